@@ -1,0 +1,42 @@
+"""Imports TensorFlow and TFF without their false alarms. All code takes `tf` and `tff` from here.
+
+Nothing here changes how TensorFlow computes, so the order of imports cannot change a result.
+"""
+
+import contextlib
+import importlib.util
+import os
+import sys
+import tempfile
+from collections.abc import Iterator
+
+from fed_core import support
+
+
+@contextlib.contextmanager
+def _stderr_shown_only_on_failure() -> Iterator[None]:
+    """TensorFlow's C++ libraries write errors that are none before a log level applies."""
+    sys.stderr.flush()
+    with tempfile.TemporaryFile() as held, os.fdopen(os.dup(2), "wb") as real:
+        os.dup2(held.fileno(), 2)
+        try:
+            yield
+        except BaseException:
+            held.seek(0)
+            real.write(held.read())
+            raise
+        finally:
+            os.dup2(real.fileno(), 2)
+
+
+if reason := support.unsupported():
+    raise ImportError(reason)
+if importlib.util.find_spec("tensorflow_federated") is None:
+    raise ImportError("pip install --no-deps tensorflow-federated==0.87.0")
+
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+with _stderr_shown_only_on_failure():
+    import tensorflow as tf
+    import tensorflow_federated as tff
+
+__all__ = ["tf", "tff"]

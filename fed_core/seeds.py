@@ -1,0 +1,57 @@
+"""Stateless seeds, as `int64[2]` tensors, keyed by a name, a round and a client's own input."""
+
+import hashlib
+import numbers
+from typing import Any
+
+import numpy as np
+
+from fed_core.errors import UserError
+from fed_core.imports import tf
+
+# Large tensors are folded to rows of this many 64-bit words. It is odd, so that the sign bits of
+# a row do not cancel in its sum and x and -x get different seeds.
+_WIDTH = 509
+
+
+def check(seed: int | None) -> int | None:
+    """Returns a user's seed, which is an integer or None."""
+    if seed is not None and not isinstance(seed, numbers.Integral):
+        raise UserError(f"seed must be an integer or None, not {seed!r}.")
+    return None if seed is None else int(seed)
+
+
+def derive(seed: int | None, name: str, *keys: Any) -> tf.Tensor:
+    """Returns the seed of one draw by the layer `name`; `keys` are nests of tensors.
+
+    TFF gives a client no id, so a client passes the round and its own input as keys. With
+    `seed=None` every execution returns fresh entropy, which no global seed can reach.
+    """
+    if seed is None:
+        return tf.raw_ops.NonDeterministicInts(shape=[2], dtype=tf.int64)
+    digest = hashlib.blake2b(f"{seed}/{name}".encode(), digest_size=16).digest()
+    return fold_in(tf.constant(np.frombuffer(digest, "<i8")), *keys)
+
+
+def fold_in(seed: tf.Tensor, *keys: Any) -> tf.Tensor:
+    """Returns an independent seed for each value of `keys`."""
+    parts = [seed, *tf.nest.flatten(keys, expand_composites=True)]
+    data = tf.concat([_summary(tf.convert_to_tensor(part)) for part in parts], 0)
+    word = tf.bitcast(tf.fingerprint(data[tf.newaxis]), tf.int64)
+    return tf.concat([word, seed[:1]], 0)
+
+
+def _summary(tensor: tf.Tensor) -> tf.Tensor:
+    """Returns few bytes that depend on every element, made on the tensor's own device."""
+    if tensor.dtype == tf.string:
+        tensor = tf.strings.to_hash_bucket_fast(tensor, 2**62)
+    elif tensor.dtype == tf.bool:
+        tensor = tf.cast(tensor, tf.uint8)
+    parts = [tf.reshape(tensor, [-1])]
+    size, per_word = tensor.shape.num_elements(), 8 // tensor.dtype.size
+    if size is not None and per_word and size >= 4 * _WIDTH * per_word:
+        head = size - size % (_WIDTH * per_word)
+        words = tf.bitcast(tf.reshape(parts[0][:head], [-1, per_word]), tf.int64)
+        words = tf.reshape(words, [-1, _WIDTH])
+        parts = [tf.reduce_sum(words, 0), tf.reduce_sum(words, 1), parts[0][head:]]
+    return tf.concat([tf.reshape(tf.bitcast(part, tf.uint8), [-1]) for part in parts], 0)

@@ -1,0 +1,61 @@
+"""Arithmetic on whole sets of weights: nests of tensors or arrays, eagerly or in a graph."""
+
+from typing import Any
+
+from fed_core.imports import tf
+
+
+def zeros_like(weights: Any) -> Any:
+    """Returns zeros in the structure of `weights`, whose leaves may also be `tf.TensorSpec`s."""
+    return tf.nest.map_structure(lambda w: tf.zeros(w.shape, w.dtype), weights)
+
+
+def add(left: Any, right: Any) -> Any:
+    """Returns left + right."""
+    return tf.nest.map_structure(tf.add, left, right)
+
+
+def subtract(left: Any, right: Any) -> Any:
+    """Returns left - right."""
+    return tf.nest.map_structure(tf.subtract, left, right)
+
+
+def scale(weights: Any, factor: Any) -> Any:
+    """Returns factor * weights."""
+    times = lambda w: w * tf.cast(tf.convert_to_tensor(factor, dtype_hint=w.dtype), w.dtype)
+    return tf.nest.map_structure(lambda w: times(tf.convert_to_tensor(w)), weights)
+
+
+def mean(total: Any, weight: tf.Tensor) -> Any:
+    """Returns total / weight, or zeros where the weight is 0."""
+    return tf.nest.map_structure(
+        lambda t: tf.math.divide_no_nan(t, tf.cast(weight, t.dtype)), total
+    )
+
+
+def norm(weights: Any) -> tf.Tensor:
+    """Returns the L2 norm of all the weights together, as float64.
+
+    It is 0 only if every weight is, and finite only if every weight is, so it also serves as the
+    test for both. The usual case takes one pass and no copy.
+    """
+    tensors = [tf.convert_to_tensor(w) for w in tf.nest.flatten(weights)]
+    tensors = [t if t.dtype.size >= 4 else tf.cast(t, tf.float32) for t in tensors]
+    if not tensors:
+        return tf.zeros([], tf.float64)
+
+    def root_of_squares(parts: list[tf.Tensor]) -> tf.Tensor:
+        return tf.sqrt(2 * tf.add_n([tf.cast(tf.nn.l2_loss(t), tf.float64) for t in parts]))
+
+    quick = root_of_squares(tensors)
+    in_range = (quick > 1e-12) & (quick < 1e18)  # Beyond it, float32 squares vanish or overflow.
+    wide = lambda: root_of_squares([tf.cast(t, tf.float64) for t in tensors])
+    return tf.cond(in_range, lambda: quick, wide)
+
+
+def num_bytes(weights: Any) -> int:
+    """Returns the bytes of plain tensors, or specs, of known shape: elements times their size."""
+    return sum(
+        tf.TensorShape(w.shape).num_elements() * tf.as_dtype(w.dtype).size
+        for w in tf.nest.flatten(weights)
+    )

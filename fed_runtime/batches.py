@@ -1,0 +1,73 @@
+"""A client's data as arrays and a batch size: the form that needs no `tf.data` pipeline."""
+
+import numbers
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from fed_core.errors import UserError
+from fed_core.imports import tf
+
+
+class Batched:
+    """Batch i is `arrays[rows[bounds[i]:bounds[i + 1]]]`; without `rows`, the rows in order."""
+
+    __slots__ = ("arrays", "bounds", "leaves", "rows")
+
+    def __init__(
+        self,
+        arrays: Any,
+        leaves: list[np.ndarray],
+        bounds: tuple[int, ...],
+        rows: np.ndarray | None = None,
+    ) -> None:
+        self.arrays, self.leaves, self.bounds, self.rows = arrays, leaves, bounds, rows
+
+    def __len__(self) -> int:
+        return len(self.bounds) - 1
+
+    def __iter__(self) -> Iterator[Any]:
+        for start, stop in zip(self.bounds, self.bounds[1:]):
+            rows = slice(start, stop) if self.rows is None else self.rows[start:stop]
+            yield tf.nest.pack_sequence_as(self.arrays, [leaf[rows] for leaf in self.leaves])
+
+
+def batched(
+    arrays: Any,
+    batch_size: int,
+    *,
+    epochs: int = 1,
+    steps: int | None = None,
+    shuffle_seed: Any = None,
+) -> Batched:
+    """Returns one client's batches. The arrays are not copied, and a short last batch is kept.
+
+    Args:
+        arrays: A nest of arrays with a row for each example, such as `(features, labels)`.
+        batch_size: Rows in a batch.
+        epochs: Passes over the rows.
+        steps: If given, exactly this many batches instead, over as many passes as that takes.
+        shuffle_seed: If given, each pass has an order of its own, drawn from
+            `np.random.default_rng(shuffle_seed)`; so a `Generator` may serve a whole cohort.
+    """
+    for name, value in (("batch_size", batch_size), ("epochs", epochs), ("steps", steps)):
+        whole = type(value) is int or isinstance(value, numbers.Integral)
+        if (value is not None or name != "steps") and not (whole and value and value > 0):
+            raise UserError(f"{name} must be a whole number from 1, not {value!r}.")
+    leaves = [np.asarray(leaf) for leaf in tf.nest.flatten(arrays)]
+    lengths = {leaf.shape[:1] for leaf in leaves}
+    if len(lengths) != 1 or () in lengths:
+        shapes = [leaf.shape for leaf in leaves]
+        raise UserError(f"batched needs arrays with one row for each example; found {shapes}.")
+    size = len(leaves[0])
+    if size == 0 or (epochs == 1 and steps is None and shuffle_seed is None):
+        return Batched(arrays, leaves, (*range(0, size, batch_size), size))
+
+    if steps is not None:
+        epochs = -(-steps // -(-size // batch_size))
+    starts = [e * size + start for e in range(epochs) for start in range(0, size, batch_size)]
+    bounds = (*starts, epochs * size)[: None if steps is None else steps + 1]
+    order = np.arange if shuffle_seed is None else np.random.default_rng(shuffle_seed).permutation
+    rows = np.concatenate([order(size) for _ in range(epochs)])[: bounds[-1]]
+    return Batched(arrays, leaves, bounds, rows)
