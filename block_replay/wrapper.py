@@ -1,0 +1,57 @@
+"""An optimizer around another one, and how to find its state within a process's."""
+
+import collections
+import numbers
+from typing import Any, TypeVar
+
+import tree
+
+from fed_core.errors import UserError
+from fed_core.imports import tff
+
+State = TypeVar("State")
+
+
+class Wrapper(tff.learning.optimizers.Optimizer):
+    """Its state is a named tuple with the inner optimizer's as `inner`.
+
+    Its hyperparameters are the inner optimizer's, and the fields that `_HPARAMS` names.
+    """
+
+    _HPARAMS: tuple[str, ...] = ()
+
+    def __init__(self, inner: tff.learning.optimizers.Optimizer | None) -> None:
+        if inner is not None and not isinstance(inner, tff.learning.optimizers.Optimizer):
+            raise UserError(
+                f"inner must be a TFF optimizer, such as tff.learning.optimizers.build_sgdm(1.0), "
+                f"not a {type(inner).__module__}.{type(inner).__name__}."
+            )
+        self._inner = inner or tff.learning.optimizers.build_sgdm(1.0)
+
+    def get_hparams(self, state: Any) -> collections.OrderedDict:
+        own = {name: getattr(state, name) for name in self._HPARAMS}
+        return collections.OrderedDict(**self._inner.get_hparams(state.inner), **own)
+
+    def set_hparams(self, state: Any, hparams: collections.OrderedDict) -> Any:
+        rest = collections.OrderedDict(hparams)
+        own = {name: rest.pop(name) for name in self._HPARAMS if name in rest}
+        return state._replace(inner=self._inner.set_hparams(state.inner, rest), **own)
+
+
+def check_whole(name: str, value: Any, low: int, high: int) -> int:
+    """Returns `value`, which must be a whole number from `low` to `high`."""
+    if not (isinstance(value, numbers.Integral) and low <= int(value) <= high):
+        raise UserError(f"{name} must be a whole number from {low} to {high:,}, not {value!r}.")
+    return int(value)
+
+
+def find(state: Any, kind: type[State], optimizer: str) -> State:
+    """Returns the part of a process's state that is a `kind`, which `optimizer` keeps."""
+    found: list[State] = []
+    tree.traverse(lambda part: found.append(part) if isinstance(part, kind) else None, state)
+    if len(found) != 1:
+        raise UserError(
+            f"The process must be built with one {optimizer} as its server optimizer; this state "
+            f"holds {len(found)}."
+        )
+    return found[0]
