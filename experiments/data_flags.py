@@ -1,0 +1,102 @@
+"""The flags that choose the data. Defining them imports nothing heavy."""
+
+import dataclasses
+from typing import TYPE_CHECKING, Any
+
+from absl import flags
+
+from fed_core.errors import UserError
+
+if TYPE_CHECKING:
+    import fed_data
+
+_TEXT, _LIST = flags.DEFINE_string, flags.DEFINE_list
+_WHOLE, _REAL = flags.DEFINE_integer, flags.DEFINE_float
+
+# Each is a keyword of `fed_data.load` or `fed_data.load_dataset`. Unset, it follows the data.
+_FLAGS: dict[str, tuple[Any, str]] = {
+    "dataset": (_TEXT, "digits (the default), fashion_mnist, emnist, cifar100 or shakespeare."),
+    "data_dir": (_TEXT, "Holds or caches the files of --dataset; by default in ~/.cache/fedlean."),
+    "data": (
+        _TEXT,
+        "Your own data: a CSV or TSV file, a folder with one for each client, .npz, LEAF JSON, "
+        "TFF's HDF5 or SQLite, or a play's text.",
+    ),
+    "test_data": (_TEXT, "Test data in the format of --data. Unset, it is split off --data."),
+    "client_column": (_TEXT, "The column that says whose a row is."),
+    "label_column": (_TEXT, "The column to predict. Unset, the one named label, target or y."),
+    "column_names": (_LIST, "The names of the columns, for files that have no header."),
+    "drop_columns": (_LIST, "Columns to leave out."),
+    "categorical_columns": (_LIST, "Columns whose values are categories, even if numbers."),
+    "missing": (_LIST, "More marks of a missing value: VALUE, or COLUMN=VALUE for one column."),
+    "decimal": (_TEXT, "The decimal mark of a table, '.' or ',', where it is ambiguous."),
+    "encoding": (_TEXT, "The encoding of text files, such as cp1252 or utf-16. Unset, UTF-8."),
+    "skip_rows": (_WHOLE, "Lines to skip at the top of each table, such as a title."),
+    "task": (_TEXT, "classification or regression. Needed where the label could be either."),
+    "label_threshold": (_REAL, "Makes two classes: labels above this, and the rest."),
+    "split": (
+        _TEXT,
+        "What is held out: random rows of each client (the default), ordered (its last rows; the "
+        "default for text) or whole clients.",
+    ),
+    "test_fraction": (_REAL, "The share held out for testing. Unset, 0.2."),
+    "validation_fraction": (_REAL, "The share held out for validation. Unset, none."),
+    "partition": (
+        _TEXT,
+        "natural, iid, dirichlet or labels. Unset, natural if the data has clients, or dirichlet.",
+    ),
+    "num_clients": (_WHOLE, "Clients to deal the rows to. Unset, 50, or fewer for small data."),
+    "dirichlet_alpha": (_REAL, "Smaller gives each client fewer labels. Unset, 0.5."),
+    "labels_per_client": (_WHOLE, "For --partition=labels. Unset, 2."),
+    "size_skew": (_REAL, "The sigma of log-normal client sizes. Unset, 0."),
+    "num_blocks": (_WHOLE, "Splits the labels into this many blocks, which take turns."),
+    "block_column": (_TEXT, "Makes a block of each value of this column."),
+    "blocks": (_TEXT, "Groups the values of --block_column, as in 'day:6-17,night:18-5'."),
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class DataConfig:
+    """The data flags' values. Exactly one of `dataset` and `data` is set."""
+
+    dataset: str | None
+    data_dir: str | None
+    data: str | None
+    test_data: str | None
+    options: "fed_data.Options"
+
+
+def define(flag_values: flags.FlagValues) -> None:
+    """Adds the data flags."""
+    where = {"flag_values": flag_values, "module_name": __name__}
+    for name, (define_flag, text) in _FLAGS.items():
+        define_flag(name, None, text, **where)
+    text = "Scales features and regression targets, by statistics of the training rows."
+    flags.DEFINE_bool("standardize", True, text, **where)
+
+
+def config(flag_values: flags.FlagValues) -> DataConfig:
+    """Returns the parsed flags, and refuses those that contradict each other. Imports TensorFlow."""
+    values = {name: flag_values[name].value for name in (*_FLAGS, "standardize")}
+    values = {name: None if value == "" else value for name, value in values.items()}
+    dataset, data_dir, data, test_data = (
+        values.pop(name) for name in ("dataset", "data_dir", "data", "test_data")
+    )
+    if data and (dataset or data_dir):
+        raise UserError("--data names your own files; remove it, or --dataset and --data_dir.")
+    if test_data and not data:
+        raise UserError("--test_data needs --data.")
+    import fed_data
+
+    dataset = None if data else dataset or "digits"
+    return DataConfig(dataset, data_dir, data, test_data, fed_data.Options(**values))
+
+
+def load(config: DataConfig, seed: int) -> "fed_data.FederatedData":
+    """Reads the data. The seed decides the split and the partition."""
+    import fed_data
+
+    options = dataclasses.asdict(config.options)
+    if config.dataset:
+        return fed_data.load_dataset(config.dataset, data_dir=config.data_dir, seed=seed, **options)
+    return fed_data.load(config.data, test=config.test_data, seed=seed, **options)

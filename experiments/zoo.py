@@ -1,0 +1,64 @@
+"""The built-in models. Each takes an example's shape and a number of outputs, and gives logits."""
+
+from collections.abc import Callable
+from typing import Any
+
+from fed_core.imports import tf
+
+layers = tf.keras.layers
+Shape = tuple[int, ...]
+
+
+def linear(shape: Shape, outputs: int) -> tf.keras.Model:
+    """Logistic or linear regression."""
+    return _stack(shape, [], [], outputs)
+
+
+def mlp(shape: Shape, outputs: int) -> tf.keras.Model:
+    """Two hidden layers of 200."""
+    return _stack(shape, [], [200, 200], outputs)
+
+
+def cnn(shape: Shape, outputs: int) -> tf.keras.Model:
+    """5x5 convolutions of 32 and 64, each pooled, and a hidden layer of 512."""
+    return _stack(shape, _convolutions([32, 64], "same"), [512], outputs)
+
+
+def lenet(shape: Shape, outputs: int) -> tf.keras.Model:
+    """5x5 convolutions of 6 and 16, each pooled, and hidden layers of 120 and 84."""
+    padding = "valid" if min(shape[:2]) >= 16 else "same"  # Smaller images would vanish.
+    return _stack(shape, _convolutions([6, 16], padding), [120, 84], outputs)
+
+
+def gru(shape: Shape, outputs: int, tokens: int, every_position: bool) -> tf.keras.Model:
+    """An embedding of 16 and a GRU of 128, which predicts at each position or only at the last."""
+    return tf.keras.Sequential(
+        [
+            layers.InputLayer((None,), dtype=tf.int32),
+            layers.Embedding(tokens, 16, tf.keras.initializers.RandomUniform(-1, 1)),
+            layers.GRU(128, return_sequences=every_position),
+            layers.Dense(outputs),
+        ]
+    )
+
+
+def _convolutions(widths: list[int], padding: str) -> list[Any]:
+    convolution = lambda width: layers.Conv2D(width, 5, padding=padding, activation="relu")
+    return [layer for width in widths for layer in (convolution(width), layers.MaxPool2D())]
+
+
+def _stack(shape: Shape, first: list[Any], hidden: list[int], outputs: int) -> tf.keras.Model:
+    dense = [layers.Dense(width, activation="relu") for width in hidden]
+    return tf.keras.Sequential(
+        [layers.InputLayer(shape), *first, layers.Flatten(), *dense, layers.Dense(outputs)]
+    )
+
+
+# Each model, and its default client learning rate for every kind of data that it takes.
+MODELS: dict[str, tuple[Callable[..., tf.keras.Model], dict[str, float]]] = {
+    "linear": (linear, {"images": 0.05, "table": 0.02}),
+    "mlp": (mlp, {"images": 0.05, "table": 0.02}),
+    "cnn": (cnn, {"images": 0.05}),
+    "lenet": (lenet, {"images": 0.05}),
+    "gru": (gru, {"text": 1.0}),
+}

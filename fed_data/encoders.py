@@ -1,0 +1,130 @@
+"""Raw features into a model's input: with NumPy for training, with stock Keras layers for export."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from fed_core.imports import tf
+
+_CHUNK = 1 << 16  # Values converted to float64 at a time; they stay in the cache.
+
+
+@dataclasses.dataclass(frozen=True)
+class Scaler:
+    """(x - mean) / scale, in float64; a missing value gives 0, which imputes the mean.
+
+    `mean` and `scale` hold one value, or one for each element of an example.
+    """
+
+    raw_shape: tuple[int, ...]
+    shape: tuple[int, ...]
+    mean: tuple[float, ...] = (0.0,)
+    scale: tuple[float, ...] = (1.0,)
+    fill: tuple[float, ...] = (0.0,)  # What a missing value gives; the mean if nothing is scaled.
+
+    def __call__(self, raw: np.ndarray) -> np.ndarray:
+        raw = raw.reshape(len(raw), np.prod(self.shape))
+        mean, scale, fill = np.array(self.mean), np.array(self.scale), np.array(self.fill)
+        result = np.empty(raw.shape, np.float32)
+        step = 1 + _CHUNK // max(1, raw.shape[1])
+        for start in range(0, len(raw), step):
+            rows = slice(start, start + step)
+            np.divide(raw[rows] - mean, scale, out=result[rows], casting="same_kind")
+            if raw.dtype.kind == "f":
+                np.copyto(result[rows], fill, "same_kind", where=np.isnan(raw[rows]))
+        return result.reshape(len(raw), *self.shape)
+
+    def layers(self) -> tuple[Any, Any]:
+        """Returns Keras inputs for raw features, and what a model is to be called on."""
+        raw = tf.keras.Input(self.raw_shape, dtype=tf.float64)
+        flat = self.scaled(tf.keras.layers.Flatten(dtype=tf.float64)(raw))
+        return raw, tf.keras.layers.Reshape(self.shape)(flat)
+
+    def scaled(self, raw: Any) -> Any:
+        """Applies the layers to a float64 Keras tensor of `[batch, features]`."""
+        layers = tf.keras.layers
+        result = layers.Rescaling([1 / scale for scale in self.scale])(_minus(raw, self.mean))
+        fill = layers.Rescaling(1.0, list(self.fill))(tf.zeros_like(result))
+        return tf.where(tf.math.is_nan(result), fill, result)
+
+
+@dataclasses.dataclass(frozen=True)
+class TableEncoder:
+    """The numeric columns, scaled, then a 0 or 1 for each category of the other columns.
+
+    A missing category, or one that training never saw, is all zeros.
+    """
+
+    numeric: tuple[str, ...]
+    scaler: Scaler
+    categories: dict[str, tuple[Any, ...]]
+    sentinels: dict[str, tuple[float, ...]]  # Numbers that stand for a missing value in a column.
+
+    def __call__(self, table: pd.DataFrame) -> np.ndarray:
+        start = len(self.numeric)
+        width = start + sum(map(len, self.categories.values()))
+        result = np.zeros((len(table), width), np.float32)
+        result[:, :start] = self.scaler(table[list(self.numeric)].to_numpy(np.float64))
+        for name, values in self.categories.items():
+            codes = pd.Categorical(table[name], values).codes.astype(np.int64)
+            result[codes >= 0, start + codes[codes >= 0]] = 1
+            start += len(values)
+        return result
+
+    def layers(self) -> tuple[Any, Any]:
+        """Returns Keras inputs for raw columns, by name, and what a model is to be called on."""
+        layers = tf.keras.layers
+        inputs = {name: tf.keras.Input((1,), dtype=tf.float64) for name in self.numeric}
+        columns = dict(inputs)
+        for name, values in self.sentinels.items():
+            for value in values:  # Division by the 0 of a sentinel, then 0 times that, is NaN.
+                distance = _minus(inputs[name], (value,))
+                columns[name] = columns[name] * (distance / distance)
+        parts = []
+        if columns:
+            parts.append(self.scaler.scaled(tf.concat(list(columns.values()), -1)))
+        for name, values in self.categories.items():
+            if isinstance(values[0], str):
+                inputs[name] = tf.keras.Input((1,), dtype=tf.string)
+                lookup = layers.StringLookup(vocabulary=list(values), output_mode="one_hot")
+                parts.append(lookup(tf.strings.strip(inputs[name]))[:, 1:])
+            else:
+                inputs[name] = tf.keras.Input((1,), dtype=tf.float64)
+                distance = _minus(tf.tile(inputs[name], [1, len(values)]), values)
+                parts.append(tf.cast(tf.equal(distance, tf.zeros_like(distance)), tf.float32))
+        return inputs, tf.concat(parts, -1)
+
+
+@dataclasses.dataclass(frozen=True)
+class Tokenizer:
+    """A token for each character, numbered as Keras does: 0 is padding and 1 is unknown."""
+
+    characters: str  # Sorted.
+
+    def __call__(self, texts: np.ndarray) -> np.ndarray:
+        """Takes strings of one length, as a NumPy array of dtype `str`."""
+        points = np.ascontiguousarray(texts).view(np.uint32).reshape(-1, texts.itemsize // 4)
+        known = [ord(character) for character in self.characters]
+        table = np.ones(max(known[-1], points.max(initial=0)) + 1, np.int32)
+        table[known] = np.arange(len(known)) + 2
+        table[0] = 0
+        return table[points]
+
+    def layers(self) -> tuple[Any, Any]:
+        """Returns a Keras input for raw strings, and what a model is to be called on."""
+        raw = tf.keras.Input((1,), dtype=tf.string)
+        tokenize = tf.keras.layers.TextVectorization(
+            standardize=None, split="character", vocabulary=list(self.characters)
+        )
+        return raw, tokenize(raw)
+
+
+Encoder = Scaler | TableEncoder | Tokenizer
+
+
+def _minus(raw: Any, values: tuple[float, ...]) -> Any:
+    """Subtracts in float64. Of the stock layers, only this one keeps its constants that exact."""
+    ones = [1.0] * len(values)
+    return tf.keras.layers.Normalization(mean=list(values), variance=ones, dtype=tf.float64)(raw)

@@ -1,0 +1,43 @@
+"""What every reader returns: a source's rows, pooled and still raw."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+
+from fed_data.data import Kind
+from fed_data.encoders import Encoder
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Examples:
+    """Each array has an entry for each row."""
+
+    source: str  # Its name in messages.
+    kind: Kind
+    x: Any  # An array, or a DataFrame of float64 and categorical columns.
+    y: np.ndarray  # Numbers or strings, none of them missing.
+    owners: np.ndarray | None = None  # Client ids as strings; None in a test row that has none.
+    is_test: np.ndarray | None = None  # Where the source comes with its own test set.
+    block_values: np.ndarray | None = None  # Numbers or strings, from the block column.
+    encoder: Encoder | None = None  # Where it does not depend on the training rows.
+    class_names: tuple[str, ...] = ()  # If given, `y` already holds indices into these.
+    sentinels: dict[str, tuple[float, ...]] = dataclasses.field(default_factory=dict)
+    notes: tuple[str, ...] = ()  # Sentences on what was left out or assumed.
+
+
+def listing(items: Any, limit: int = 8) -> str:
+    """Returns the first few items, for a message."""
+    items = [str(item) for item in items]
+    rest = f" and {len(items) - limit:,} more" if len(items) > limit else ""
+    return ", ".join(items[:limit]) + rest
+
+
+def counted(count: Any, noun: str) -> str:
+    """Returns "1 row" or "1,200 rows"."""
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def as_text(value: Any) -> str:
+    """Returns a label or an id as people write it: 3.0 is "3"."""
+    return str(int(value) if isinstance(value, float) and value.is_integer() else value)

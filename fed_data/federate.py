@@ -1,0 +1,79 @@
+"""From a source's pooled rows to clients, held-out rows and blocks."""
+
+import numpy as np
+import pandas as pd
+
+from fed_core.errors import UserError
+from fed_data import blocks, fitting, labels, splits
+from fed_data.data import Block, FederatedData, Rows
+from fed_data.examples import Examples, counted, listing
+from fed_data.options import Options
+from fed_data.splits import TEST, TRAIN, VALIDATION
+
+
+def federate(examples: Examples, options: Options, seed: int) -> FederatedData:
+    """Splits, partitions and encodes. Nothing is fitted to rows outside the training set."""
+    y, class_names = labels.encode(examples, options)
+    strata = y if class_names else pd.qcut(y, 10, labels=False, duplicates="drop")
+    parts, owners, ids, partition = splits.assign(examples, strata, options, seed)
+    phases, block_names = blocks.assign(examples, y, class_names, options)
+
+    # In this order each part, each client and each client's block is a view of one array.
+    order = np.lexsort((phases, owners, parts))
+    raw, y = examples.x.take(order, axis=0), y[order]
+    parts, owners, phases = parts[order], owners[order], phases[order]
+    train, validation, test = (np.flatnonzero(parts == p) for p in (TRAIN, VALIDATION, TEST))
+    spans = lambda rows: _spans(rows, owners, ids)
+
+    client_rows = list(spans(train).values())
+    encoder, notes = fitting.features(examples, raw, client_rows, options.standardize)
+    x, mean, scale = encoder(raw), 0.0, 1.0
+    if not class_names:
+        target = fitting.scaler(y[:, np.newaxis], client_rows, options.standardize)
+        y, (mean,), (scale,) = target(y), target.mean, target.scale
+    elif y.ndim == 1 and len(unseen := np.setdiff1d(y[len(train) :], y[train])):
+        notes.append(f"No training row has the label {listing(class_names[c] for c in unseen)}.")
+
+    def by_client(rows: np.ndarray) -> dict[str, Rows]:
+        return {name: (x[span], y[span]) for name, span in spans(rows).items()}
+
+    def block(index: int, name: str) -> Block:
+        own, checked, tested = (rows[phases[rows] == index] for rows in (train, validation, test))
+        if not len(own):
+            raise UserError(f"Block {name!r} has no training rows; use other blocks or --split.")
+        checks = (x[checked], y[checked]) if len(validation) else None
+        return Block(name, by_client(own), len(own), (x[tested], y[tested]), checks)
+
+    sizes = [span.stop - span.start for span in client_rows]
+    held = f"{len(validation):,} validation and " if len(validation) else ""
+    summary = [
+        f"{examples.source}: {counted(len(sizes), 'client')} ({partition}) with "
+        f"{counted(len(train), 'training row')}, {min(sizes):,} to {max(sizes):,} each; "
+        f"{held}{counted(len(test), 'test row')}.",
+        f"Features: {'x'.join(map(str, x.shape[1:]))} ({examples.kind}).",
+        f"{len(class_names):,} classes: {listing(map(repr, class_names), 5)}."
+        if class_names
+        else "Regression.",
+        *([f"{len(block_names)} blocks: {listing(block_names)}."] if block_names else []),
+    ]
+    return FederatedData(
+        clients=by_client(train),
+        test=(x[test[0] :], y[test[0] :]),
+        validation=(x[len(train) : test[0]], y[len(train) : test[0]]) if held else None,
+        client_test=by_client(test),
+        task="classification" if class_names else "regression",
+        kind=examples.kind,
+        class_names=class_names,
+        target_mean=mean,
+        target_scale=scale,
+        blocks=tuple(block(index, name) for index, name in enumerate(block_names)),
+        encoder=encoder,
+        description=" ".join([*summary, *examples.notes, *notes]),
+    )
+
+
+def _spans(rows: np.ndarray, owners: np.ndarray, ids: list[str]) -> dict[str, slice]:
+    """Returns each client's range of `rows`, in which a client's rows are consecutive."""
+    found, firsts, sizes = np.unique(owners[rows], return_index=True, return_counts=True)
+    ranges = zip(found.tolist(), rows[firsts].tolist(), sizes.tolist())
+    return {ids[owner]: slice(first, first + size) for owner, first, size in ranges if owner >= 0}

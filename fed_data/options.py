@@ -1,0 +1,79 @@
+"""How a source is to be read, split and dealt to clients. Each field is the flag of its name."""
+
+import dataclasses
+import math
+import numbers
+
+from fed_core.errors import UserError
+
+_LISTS = ("column_names", "drop_columns", "categorical_columns", "missing")
+_CHOICES = {
+    "task": ("classification", "regression"),
+    "split": ("random", "ordered", "clients"),
+    "partition": ("natural", "iid", "dirichlet", "labels"),
+    "decimal": (".", ","),
+}
+_COUNT = (lambda v: isinstance(v, numbers.Integral) and v >= 1, "a whole number from 1")
+_RANGES = {
+    "label_threshold": (math.isfinite, "a finite number"),
+    "test_fraction": (lambda v: 0 < v < 1, "above 0 and below 1"),
+    "validation_fraction": (lambda v: 0 <= v < 1, "at least 0 and below 1"),
+    "dirichlet_alpha": (lambda v: 0 < v < math.inf, "above 0"),
+    "size_skew": (lambda v: 0 <= v <= 10, "from 0 to 10"),
+    "skip_rows": (lambda v: isinstance(v, numbers.Integral) and v >= 0, "a whole number from 0"),
+    "num_clients": _COUNT,
+    "labels_per_client": _COUNT,
+    "num_blocks": _COUNT,
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    """The keywords of `fed_data.load`. None or an empty tuple leaves the choice to the data."""
+
+    client_column: str | None = None
+    label_column: str | None = None
+    column_names: tuple[str, ...] = ()
+    drop_columns: tuple[str, ...] = ()
+    categorical_columns: tuple[str, ...] = ()
+    missing: tuple[str, ...] = ()
+    decimal: str | None = None
+    encoding: str | None = None
+    skip_rows: int | None = None
+    task: str | None = None
+    label_threshold: float | None = None
+    standardize: bool = True
+    split: str | None = None
+    test_fraction: float | None = None
+    validation_fraction: float | None = None
+    partition: str | None = None
+    num_clients: int | None = None
+    dirichlet_alpha: float | None = None
+    labels_per_client: int | None = None
+    size_skew: float | None = None
+    num_blocks: int | None = None
+    block_column: str | None = None
+    blocks: str | None = None
+
+    def __post_init__(self) -> None:
+        for name in _LISTS:
+            value = getattr(self, name) or ()
+            items = value.split(",") if isinstance(value, str) else value
+            object.__setattr__(self, name, tuple(str(item).strip() for item in items))
+        for name, choices in _CHOICES.items():
+            if (value := getattr(self, name)) not in (None, *choices):
+                raise UserError(f"--{name} must be one of {choices}, not {value!r}.")
+        for name, (holds, rule) in _RANGES.items():
+            value = getattr(self, name)
+            if value is not None and not (isinstance(value, numbers.Real) and holds(value)):
+                raise UserError(f"--{name} must be {rule}, not {value!r}.")
+        if self.label_threshold is not None and self.task == "regression":
+            raise UserError("--label_threshold makes two classes; remove it or --task=regression.")
+        if not self.block_column:
+            self.refuse("blocks", because="without --block_column")
+
+    def refuse(self, *names: str, because: str) -> None:
+        """Raises if one of these options is set, as it would be ignored."""
+        for name in names:
+            if getattr(self, name) not in (None, ()):
+                raise UserError(f"--{name} has no effect {because}; remove it.")
