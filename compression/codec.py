@@ -1,0 +1,155 @@
+"""The interface of a codec, and what every codec gets from it: a frame and a safe range."""
+
+import dataclasses
+import math
+import numbers
+from collections.abc import Sequence
+from typing import Any
+
+from compression import payload as payloads
+from fed_core import weights
+from fed_core.errors import UserError
+from fed_core.imports import tf
+
+Tensors = list[tf.Tensor]
+Shapes = list[tf.TensorShape]
+
+MAX_COORDINATES = 2**28  # Positions and lengths are int32.
+_ZERO, _NOT_FINITE = -128, 127  # Values of the range byte after which no fields follow.
+
+
+class Codec:
+    """Turns a list of float tensors into one `uint8` vector and back, eagerly or in a graph.
+
+    A subclass defines `write` and `read`, and is best a frozen dataclass, whose settings then go
+    into the payload's signature. Input with NaN or infinity decodes to NaN throughout.
+    """
+
+    @property
+    def unbiased(self) -> bool:
+        """Whether the mean of decode(encode(x)) over seeds is x. `check_codec` tests the claim."""
+        return False
+
+    @property
+    def scale_free(self) -> bool:
+        """Whether very large or small input may be scaled by a power of two on its way."""
+        return True
+
+    @property
+    def least_norm(self) -> float:
+        """The norm up to which an update is zero at this codec's precision."""
+        return 0.0
+
+    def write(self, tensors: Tensors, seed: tf.Tensor) -> Tensors:
+        """Returns the fields to send, of any numeric dtypes.
+
+        `tensors` are float32 and finite, none is empty, and not all are zero. If the codec is
+        scale-free, their norm is between 2⁻²⁴ and 2²⁴, so squares neither vanish nor overflow.
+        """
+        raise NotImplementedError(f"{type(self).__name__} must define write and read.")
+
+    def read(self, reader: payloads.Reader, shapes: Shapes) -> Tensors:
+        """Takes the fields back and returns a float32 tensor for each shape, flat or shaped."""
+        raise NotImplementedError(f"{type(self).__name__} must define write and read.")
+
+    def encode(self, tensors: Sequence[Any], seed: Any) -> tf.Tensor:
+        """Returns the payload of a list of tensors. `seed` is an `int64[2]`."""
+        tensors, specs = checked_tensors(tensors)
+        seed = tf.cast(tf.convert_to_tensor(seed, dtype_hint=tf.int64), tf.int64)
+        if seed.shape != [2]:
+            raise UserError(f"seed must be two integers, such as [0, 1], not shape {seed.shape}.")
+        filled = [t for t in tensors if t.shape.num_elements()]
+        exponent = self._range(weights.norm(filled))
+        marker = [tf.cast(exponent, tf.int8)]
+
+        def coded() -> tf.Tensor:
+            scaled = _shifted(filled, -exponent, [tf.float32] * len(filled))
+            return payloads.join(marker + self.write(scaled, seed))
+
+        bare = lambda: payloads.join(marker)
+        body = tf.cond(_has_fields(exponent), coded, bare) if filled else bare()
+        return payloads.seal(body, self.signature(), specs)
+
+    def decode(self, payload: tf.Tensor | bytes, specs: Sequence[tf.TensorSpec]) -> Tensors:
+        """Returns the tensors that a payload stands for, given their `tf.TensorSpec`s."""
+        specs = checked_specs(specs)
+        reader = payloads.unseal(payload, self.signature(), specs)
+        exponent = tf.cast(reader.take(tf.int8), tf.int32)
+        filled = [spec for spec in specs if spec.shape.num_elements()]
+
+        def coded() -> Tensors:
+            flat = reader.finish(self.read(reader, [spec.shape for spec in filled]))
+            shaped = [tf.reshape(t, spec.shape) for t, spec in zip(flat, filled, strict=True)]
+            return _shifted(shaped, exponent, [spec.dtype for spec in filled])
+
+        def bare() -> Tensors:
+            value = tf.where(tf.equal(exponent, _ZERO), 0.0, math.nan)
+            return [tf.fill(spec.shape, tf.cast(value, spec.dtype)) for spec in filled]
+
+        found = iter(tf.cond(_has_fields(exponent), coded, bare) if filled else [])
+        return [
+            next(found) if s.shape.num_elements() else tf.zeros(s.shape, s.dtype) for s in specs
+        ]
+
+    def signature(self) -> str:
+        """Returns the class's name with the settings that are not defaults; payloads hash it."""
+        fields = dataclasses.fields(self) if dataclasses.is_dataclass(self) else ()
+        given = {f.name: v for f in fields if (v := getattr(self, f.name)) != f.default}
+        text = lambda v: f"{float(v):.12g}" if isinstance(v, numbers.Real) else str(v)
+        return f"{type(self).__name__}({', '.join(f'{k}={text(v)}' for k, v in given.items())})"
+
+    def _range(self, norm: tf.Tensor) -> tf.Tensor:
+        """Returns e such that the input is coded in units of 256ᵉ, or one of the two markers."""
+        exponent = tf.round(tf.math.log(norm) / math.log(256))
+        exponent = tf.where((tf.abs(exponent) > 2) & self.scale_free, exponent, 0)
+        exponent = tf.where(tf.math.is_finite(norm), exponent, _NOT_FINITE)
+        return tf.cast(
+            tf.where(tf.equal(norm, 0), tf.constant(_ZERO, tf.float64), exponent), tf.int32
+        )
+
+
+def checked_specs(specs: Sequence[Any]) -> list[tf.TensorSpec]:
+    """Returns the specs of a list of specs or tensors, which must be floats of known shape."""
+    if not isinstance(specs, Sequence) or not all(hasattr(s, "dtype") for s in specs):
+        raise UserError("A codec takes a flat list of tensors or specs: use tf.nest.flatten.")
+    specs = [tf.TensorSpec(s.shape, s.dtype) for s in specs]
+    for spec in specs:
+        if not (spec.dtype.is_floating and spec.shape.is_fully_defined()):
+            raise UserError(
+                f"Only float tensors of known shape can be coded, not {spec.dtype.name} of shape "
+                f"{spec.shape}. Cast it, or send it apart."
+            )
+    if (size := sum(spec.shape.num_elements() for spec in specs)) > MAX_COORDINATES:
+        raise UserError(f"A payload holds at most {MAX_COORDINATES:,} values, not {size:,}.")
+    return specs
+
+
+def checked_tensors(values: Sequence[Any]) -> tuple[Tensors, list[tf.TensorSpec]]:
+    """Returns a list of arrays, variables or tensors as tensors, and their specs."""
+    if not isinstance(values, Sequence):
+        raise UserError(f"A codec takes a list of tensors, not one {type(values).__name__}.")
+    tensors = [tf.convert_to_tensor(value) for value in values]
+    return tensors, checked_specs(tensors)
+
+
+def check_range(name: str, value: Any, low: float, high: float, *, whole: bool = False) -> None:
+    """Refuses a setting that is not a number from `low` to `high`."""
+    is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    if not (is_number and low <= value <= high and (not whole or value == int(value))):
+        kind = "a whole number" if whole else "a number"
+        raise UserError(f"{name} must be {kind} from {low:g} to {high:g}, not {value!r}.")
+
+
+def _has_fields(exponent: tf.Tensor) -> tf.Tensor:
+    return (exponent > _ZERO) & (exponent < _NOT_FINITE)
+
+
+def _shifted(tensors: Tensors, exponent: tf.Tensor, dtypes: list[tf.DType]) -> Tensors:
+    """Returns tensors·256^exponent in `dtypes`; the usual exponent, 0, costs no pass."""
+    cast = lambda values: [tf.cast(v, dtype) for v, dtype in zip(values, dtypes)]
+
+    def scaled() -> Tensors:
+        factor = tf.constant(256, tf.float64) ** tf.cast(exponent, tf.float64)
+        return cast([tf.cast(t, tf.float64) * factor for t in tensors])
+
+    return tf.cond(tf.equal(exponent, 0), lambda: cast(tensors), scaled)

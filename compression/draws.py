@@ -1,0 +1,49 @@
+"""Random draws that an encoder and its decoder can both make, from a key of four bytes."""
+
+import enum
+from collections.abc import Sequence
+
+import numpy as np
+
+from fed_core import seeds
+from fed_core.imports import tf
+
+
+class Stream(enum.IntEnum):
+    """Draws under one key are independent if their streams differ. Payloads fix these numbers."""
+
+    ROTATION = 0
+    ROUNDING = 1
+    SELECTION = 2
+    SCALES = 3
+    SKETCH = 4
+
+
+def key_of(seed: tf.Tensor, index: int = 0) -> tf.Tensor:
+    """Returns the `index`-th int32 key of an `int64[2]` seed."""
+    return tf.bitcast(seeds.fold_in(seed, index)[0], tf.int32)[0]
+
+
+def uniform(key: tf.Tensor, stream: Stream, shape: Sequence[int]) -> tf.Tensor:
+    """Returns independent float32 values in [0, 1)."""
+    return tf.raw_ops.StatelessRandomUniformV2(**_philox(key, stream, shape))
+
+
+def normal(key: tf.Tensor, stream: Stream, shape: Sequence[int]) -> tf.Tensor:
+    """Returns independent standard normal float32 values."""
+    return tf.raw_ops.StatelessRandomNormalV2(**_philox(key, stream, shape))
+
+
+def signs(key: tf.Tensor, stream: Stream, shape: Sequence[int]) -> tf.Tensor:
+    """Returns independent values of ±1."""
+    return tf.floor(2 * uniform(key, stream, shape)) * 2 - 1
+
+
+def _philox(key: tf.Tensor, stream: Stream, shape: Sequence[int]) -> dict:
+    # The algorithm is named because the default one depends on the device and on XLA.
+    return {
+        "shape": tf.convert_to_tensor(shape, tf.int32),
+        "key": tf.bitcast(tf.cast([key], tf.int64), tf.uint64),
+        "counter": np.array([0, stream], np.uint64),
+        "alg": tf.random.Algorithm.PHILOX.value,
+    }

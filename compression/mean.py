@@ -1,0 +1,135 @@
+"""The weighted mean of payloads."""
+
+import collections
+from typing import Any
+
+import numpy as np
+
+from compression import rounds
+from compression.codec import Codec, Tensors
+from compression.nests import Nest, checked_codec
+from fed_core import measurements, seeds, weights
+from fed_core.imports import tf, tff
+
+CLIENTS_DROPPED = "clients_dropped"  # int32: those of no weight, or with NaN or infinity.
+SCALAR_BYTES = 4
+
+
+class CompressedMeanFactory(tff.aggregators.WeightedAggregationFactory):
+    """Each client sends `codec`'s payload and its weight; the server decodes and averages.
+
+    An all-zero update sends its weight alone. A client with NaN or infinity, or with no positive
+    weight, is left out and counted under `clients_dropped`; if all are, the mean is zero.
+
+    Args:
+        codec: Any `Codec`.
+        seed: Makes a run repeatable. With None, even identical updates draw independently.
+        measure_error: Also reports `aggregate_error`, against the exact mean.
+    """
+
+    def __init__(self, codec: Codec, *, seed: int | None = None, measure_error: bool = False):
+        self.codec = checked_codec(codec)
+        self._seed = seeds.check(seed)
+        self._measure_error = measure_error
+
+    def create(
+        self, value_type: tff.Type, weight_type: tff.Type
+    ) -> tff.templates.AggregationProcess:
+        nest, initialize = Nest(value_type), rounds.initializer()
+
+        @tff.tensorflow.computation(nest.type, weight_type)
+        def screen(value: Any, weight: tf.Tensor) -> collections.OrderedDict:
+            tensors, weight = nest.flatten(value), tf.cast(weight, tf.float32)
+            norm = weights.norm(tensors)
+            valid = tf.math.is_finite(norm) & tf.math.is_finite(weight) & (weight > 0)
+            return collections.OrderedDict(
+                tensors=tensors,
+                weight=tf.where(valid, weight, 0.0),
+                sends=valid & (norm > self.codec.least_norm),
+                dropped=tf.cast(~valid, tf.int32),
+            )
+
+        @tff.tensorflow.computation(nest.flat_type, np.float32)
+        def divide(total: Tensors, weight: tf.Tensor) -> Any:
+            return nest.restore(weights.mean(total, weight))
+
+        @tff.federated_computation(
+            initialize.type_signature.result,
+            tff.FederatedType(value_type, tff.CLIENTS),
+            tff.FederatedType(weight_type, tff.CLIENTS),
+        )
+        def aggregate(state: tff.Value, value: tff.Value, weight: tff.Value) -> Any:
+            clients = tff.federated_map(screen, (value, weight))
+            total, traffic = self._weighted_sum(nest, tff.federated_broadcast(state), clients)
+            extras = {CLIENTS_DROPPED: tff.federated_sum(clients.dropped)}
+            if self._measure_error:
+                extras[measurements.AGGREGATE_ERROR] = _error(nest, total, clients)
+            extend = tff.tensorflow.computation(lambda a, b: collections.OrderedDict(a, **b))
+            return tff.templates.MeasuredProcessOutput(
+                state=rounds.advance(state),
+                result=tff.federated_map(divide, (total, tff.federated_sum(clients.weight))),
+                measurements=tff.federated_map(extend, (traffic, collections.OrderedDict(extras))),
+            )
+
+        return tff.templates.AggregationProcess(initialize, aggregate)
+
+    def _weighted_sum(
+        self, nest: Nest, round_number: tff.Value, clients: tff.Value
+    ) -> tuple[tff.Value, tff.Value]:
+        """Returns the estimate of Σ weight·update and the traffic, both at the server."""
+        payload = self._encode(nest, round_number, clients.tensors, clients.sends)
+        return self._decode_sum(nest, payload, clients.weight), payload_traffic(payload)
+
+    def _encode(
+        self, nest: Nest, round_number: tff.Value, tensors: tff.Value, sends: tff.Value
+    ) -> tff.Value:
+        @tff.tensorflow.computation(np.int64, nest.flat_type, np.bool_)
+        def encode(number: tf.Tensor, update: Tensors, sends: tf.Tensor) -> tf.Tensor:
+            seed = lambda: seeds.derive(self._seed, "compression", number, update)
+            coded = lambda: self.codec.encode(update, seed())
+            return tf.cond(sends, coded, lambda: tf.zeros([0], tf.uint8))
+
+        return tff.federated_map(encode, (round_number, tensors, sends))
+
+    def _decode_sum(self, nest: Nest, payload: tff.Value, factor: tff.Value) -> tff.Value:
+        message = tff.federated_zip((payload, factor))
+
+        @tff.tensorflow.computation(nest.flat_type, message.type_signature.member)
+        def accumulate(total: Tensors, message: tuple[tf.Tensor, tf.Tensor]) -> Tensors:
+            data, factor = message
+            decoded = lambda: weights.scale(self.codec.decode(data, nest.specs), factor)
+            added = lambda: weights.add(total, decoded())
+            result = tf.cond(tf.size(data) > 0, added, lambda: total)
+            return [tf.ensure_shape(t, spec.shape) for t, spec in zip(result, nest.specs)]
+
+        zero = tff.tensorflow.computation(lambda: weights.zeros_like(nest.specs))
+        merge = tff.tensorflow.computation(weights.add, nest.flat_type, nest.flat_type)
+        report = tff.federated_computation(lambda total: total, nest.flat_type)
+        return tff.federated_aggregate(message, zero(), accumulate, merge, report)
+
+
+def payload_traffic(payload: tff.Value, scalars_up: int = 1, scalars_down: int = 0) -> tff.Value:
+    """Returns the measurements of a round in which each client also trades some scalars."""
+
+    @tff.tensorflow.computation
+    def count(data: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        return tf.size(data, tf.int64) + SCALAR_BYTES * scalars_up, tf.size(data) > 0
+
+    counted = tff.federated_map(count, payload)
+    return measurements.traffic(counted[0], counted[1], SCALAR_BYTES * scalars_down)
+
+
+def _error(nest: Nest, estimate: tff.Value, clients: tff.Value) -> tff.Value:
+    """Returns ‖estimate - exact‖²/‖exact‖², a diagnostic whose traffic is not counted."""
+
+    @tff.tensorflow.computation(nest.flat_type, np.float32)
+    def weighted(tensors: Tensors, weight: tf.Tensor) -> Tensors:
+        return [tf.math.multiply_no_nan(t, tf.cast(weight, t.dtype)) for t in tensors]
+
+    @tff.tensorflow.computation(nest.flat_type, nest.flat_type)
+    def compare(found: Tensors, exact: Tensors) -> tf.Tensor:
+        miss = weights.norm(weights.subtract(found, exact))
+        return tf.cast(tf.math.xdivy(miss, weights.norm(exact)) ** 2, tf.float32)
+
+    exact = tff.federated_sum(tff.federated_map(weighted, (clients.tensors, clients.weight)))
+    return tff.federated_map(compare, (estimate, exact))

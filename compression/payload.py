@@ -1,0 +1,98 @@
+"""The frame around every payload, and a reader of its fields. docs/payloads.md has the layout."""
+
+import hashlib
+from collections.abc import Sequence
+
+import numpy as np
+
+from fed_core.errors import UserError
+from fed_core.imports import tf
+
+VERSION = 1
+FRAME_BYTES = 8  # The version, 3 bytes of signature and 4 of checksum.
+
+
+def require(condition: tf.Tensor, message: str, value: tf.Tensor) -> tf.Tensor:
+    """Returns `value` once `condition` holds: else a UserError, or in a graph TensorFlow's."""
+    if tf.executing_eagerly():
+        if not condition:
+            raise UserError(message)
+        return value
+    with tf.control_dependencies([tf.raw_ops.Assert(condition=condition, data=[message])]):
+        return tf.identity(value)
+
+
+def join(fields: Sequence[tf.Tensor]) -> tf.Tensor:
+    """Returns the little-endian bytes of numeric tensors, one after another."""
+    return tf.concat([tf.reshape(tf.bitcast(f, tf.uint8), [-1]) for f in fields], 0)
+
+
+def seal(body: tf.Tensor, name: str, specs: Sequence[tf.TensorSpec]) -> tf.Tensor:
+    """Returns the payload: `body` behind a frame that ties it to the codec `name` and `specs`."""
+    return tf.concat([[np.uint8(VERSION)], _signature(name, specs), _checksum(body), body], 0)
+
+
+class Reader:
+    """Hands out a body's fields in the order in which they were written."""
+
+    def __init__(self, body: tf.Tensor):
+        self._body, self._length = body, tf.size(body, tf.int64)
+        self._offset = tf.zeros([], tf.int64)
+
+    def take(self, dtype: tf.DType, count: int | tf.Tensor | None = None) -> tf.Tensor:
+        """Returns the next `count` values as a vector, or without a count one, as a scalar."""
+        size = tf.cast(1 if count is None else count, tf.int64) * dtype.size
+        end = self._offset + size
+        start = require((size >= 0) & (end <= self._length), _MALFORMED, self._offset)
+        data, self._offset = tf.slice(self._body, [start], [size]), end
+        shape = [] if count is None else [count]
+        return tf.bitcast(tf.reshape(data, shape + [dtype.size] * (dtype.size > 1)), dtype)
+
+    def finish(self, tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+        """Returns `tensors`, provided that every byte was read."""
+        if not tensors:
+            return []
+        return [require(tf.equal(self._offset, self._length), _MALFORMED, tensors[0]), *tensors[1:]]
+
+
+def unseal(payload: tf.Tensor | bytes, name: str, specs: Sequence[tf.TensorSpec]) -> Reader:
+    """Checks the frame, before anything is allocated, and returns a reader of the body."""
+    if isinstance(payload, bytes | bytearray | memoryview):
+        payload = np.frombuffer(payload, np.uint8)
+    data = tf.convert_to_tensor(payload, dtype_hint=tf.uint8)
+    if data.dtype != tf.uint8 or not data.shape.is_compatible_with([None]):
+        raise UserError(f"A payload is bytes or a uint8 vector, not {data.dtype.name}{data.shape}.")
+    damaged = "The payload is truncated or damaged: send or save it again."
+    data = require(tf.size(data) >= FRAME_BYTES, damaged, data)
+    data = require(
+        tf.equal(data[0], VERSION),
+        f"This is no payload of version {VERSION}, the only one known.",
+        data,
+    )
+    body = data[FRAME_BYTES:]
+    body = require(_same(data[4:FRAME_BYTES], _checksum(body)), damaged, body)
+    mismatch = (
+        f"The payload was not made by {name} from tensors {_describe(specs)}: decode it with the "
+        f"codec, settings, shapes and dtypes that encoded it."
+    )
+    return Reader(require(_same(data[1:4], _signature(name, specs)), mismatch, body))
+
+
+_MALFORMED = "The payload's fields do not add up to its length: its writer and reader disagree."
+
+
+def _same(left: tf.Tensor, right: tf.Tensor) -> tf.Tensor:
+    return tf.reduce_all(tf.equal(left, right))
+
+
+def _describe(specs: Sequence[tf.TensorSpec]) -> str:
+    return " ".join(f"{spec.dtype.name}{spec.shape.as_list()}" for spec in specs)
+
+
+def _signature(name: str, specs: Sequence[tf.TensorSpec]) -> np.ndarray:
+    text = f"{name} {_describe(specs)}"
+    return np.frombuffer(hashlib.blake2b(text.encode(), digest_size=3).digest(), np.uint8)
+
+
+def _checksum(body: tf.Tensor) -> tf.Tensor:
+    return tf.fingerprint(body[tf.newaxis])[0, :4]

@@ -1,0 +1,22 @@
+"""A list of tensors as one vector, and back."""
+
+from compression.codec import Shapes, Tensors
+from fed_core.imports import tf
+
+
+def size(items: Tensors | Shapes) -> int:
+    """Returns the number of coordinates in tensors or shapes."""
+    return sum(getattr(item, "shape", item).num_elements() for item in items)
+
+
+def flatten(tensors: Tensors, length: int | None = None) -> tf.Tensor:
+    """Returns all the values in order, followed by zeros up to `length`."""
+    padding = [tf.zeros([length - size(tensors)])] if length else []
+    return tf.concat([tf.reshape(t, [-1]) for t in tensors] + padding, 0)
+
+
+def split(values: tf.Tensor, shapes: Shapes) -> Tensors:
+    """Undoes `flatten`, and drops any padding."""
+    sizes = [shape.num_elements() for shape in shapes]
+    parts = tf.split(tf.reshape(values, [-1]), [*sizes, -1])
+    return [tf.reshape(part, shape) for part, shape in zip(parts, shapes)]
