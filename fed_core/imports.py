@@ -3,12 +3,15 @@
 Nothing here changes how TensorFlow computes, so the order of imports cannot change a result.
 """
 
+import atexit
 import contextlib
 import importlib.util
+import inspect
 import os
 import sys
 import tempfile
 from collections.abc import Iterator
+from typing import Any
 
 from fed_core import support
 
@@ -29,6 +32,13 @@ def _stderr_shown_only_on_failure() -> Iterator[None]:
             os.dup2(real.fileno(), 2)
 
 
+def _end_stock_worker(manager: Any) -> None:
+    """Does the work of TFF's destructor, which runs too late: it fails with a traceback."""
+    del type(manager).__del__
+    if manager._process is not None:
+        manager._process.kill()
+
+
 if reason := support.unsupported():
     raise ImportError(reason)
 if importlib.util.find_spec("tensorflow_federated") is None:
@@ -38,5 +48,10 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 with _stderr_shown_only_on_failure():
     import tensorflow as tf
     import tensorflow_federated as tff
+
+# Importing TFF makes a context whose worker, once started, would outlive Python.
+with contextlib.suppress(AttributeError, KeyError):  # The user may have set another already.
+    _factory = tff.framework.get_context_stack().current.executor_factory._executor_stack_fn
+    atexit.register(_end_stock_worker, inspect.getclosurevars(_factory).nonlocals["service_manager"])
 
 __all__ = ["tf", "tff"]

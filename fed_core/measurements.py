@@ -5,6 +5,7 @@ are unknown.
 """
 
 import collections
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,11 @@ CLIENTS_UPLOADED = "clients_uploaded"  # int32: how many clients sent an update.
 CLIENT_UPLINK_BYTES = "client_uplink_bytes"  # int64[clients], in cohort order.
 CLIENT_PROBABILITY = "client_probability"  # float32[clients]; from samplers only.
 AGGREGATE_ERROR = "aggregate_error"  # float32: ‖estimate - mean‖² / ‖mean‖²; on request only.
+
+
+def counts_bytes(measured: Any) -> bool:
+    """Tells whether an aggregator's measurements are those of `traffic`."""
+    return isinstance(measured, Mapping) and CLIENT_UPLINK_BYTES in measured
 
 
 def collect(value: tff.Value) -> tff.Value:

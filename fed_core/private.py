@@ -1,10 +1,24 @@
 """Every name that fedlean needs from outside the public interfaces of TFF and TensorFlow."""
 
-import fed_core.imports  # noqa: F401
+# ruff: noqa: F401
+import fed_core.imports
 
 # isort: split
+from keras.src.backend import _SEED_GENERATOR as KERAS_SEED_GENERATOR
+from tensorflow.core.framework.function_pb2 import FunctionDef
+from tensorflow.python.autograph.core import ag_ctx
+from tensorflow.python.data.ops.batch_op import _BatchDataset as BatchDataset
+from tensorflow.python.data.ops.from_tensor_slices_op import _TensorSliceDataset as TensorSliceDataset
+from tensorflow.python.framework.ops import EagerTensor
+from tensorflow_federated.python.core.impl.utils.tensorflow_utils import make_data_set_from_elements
+from tensorflow.python.eager import context as eager_context
+from tensorflow.python.framework import op_callbacks, op_def_registry
+from tensorflow.python.ops.control_flow_v2_func_graphs import WhileBodyFuncGraph
+from tensorflow.python.ops.resource_variable_ops import ResourceVariable
 from tensorflow_federated.python.core.backends.native.compiler import (
     desugar_and_transform_to_native,
 )
-
-__all__ = ["desugar_and_transform_to_native"]
+from tensorflow_federated.python.core.impl.types.type_conversions import (
+    type_to_tf_structure,
+)
+from tensorflow_federated.python.core.impl.compiler.array import from_proto as array_from_proto

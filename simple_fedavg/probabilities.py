@@ -1,0 +1,96 @@
+"""Who uploads with what probability. The server learns sums only.
+
+Chen, Horváth and Richtárik, Optimal Client Sampling for Federated Learning, TMLR 2022. Unlike the
+authors' code, this takes the cohort's size from the cohort, and gives 0 where every norm is 0.
+"""
+
+import math
+import numbers
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from fed_core.errors import UserError
+from fed_core.imports import tf, tff
+
+MAX_ITERATIONS = 64  # They are unrolled; four are nearly always enough.
+_SCALAR = 4  # The bytes of one float32 or int32.
+
+# From the clients' weights and norms to their probabilities and, at the server, the bytes that
+# each client sent and received on the way.
+Rule = Callable[[tff.Value, tff.Value], tuple[tff.Value, tff.Value]]
+
+
+def _check(expected_clients: float) -> float:
+    if not (isinstance(expected_clients, numbers.Real) and 0 < expected_clients < math.inf):
+        raise UserError(f"expected_clients must be a number above 0, not {expected_clients!r}.")
+    return float(expected_clients)
+
+
+def importance_rule(expected_clients: float, max_iterations: int) -> Rule:
+    """pᵢ = min(1, m·uᵢ/Σu), then rescaled by C = (m - k)/P to spend what the k capped ones left."""
+    m = _check(expected_clients)
+    if not (isinstance(max_iterations, numbers.Integral) and 0 <= max_iterations <= MAX_ITERATIONS):
+        raise UserError(
+            f"max_iterations must be a whole number from 0 to {MAX_ITERATIONS}, "
+            f"not {max_iterations!r}."
+        )
+
+    def split(p: tf.Tensor) -> Any:
+        capped = p >= 1
+        return p, (tf.cast(capped, tf.float64), tf.cast(tf.where(capped, 0.0, p), tf.float64))
+
+    @tff.tensorflow.computation(np.float32, np.float64)
+    def first(norm: tf.Tensor, total: tf.Tensor) -> Any:
+        share = tf.math.divide_no_nan(tf.cast(norm, tf.float64), total)
+        return split(tf.cast(tf.minimum(m * share, 1), tf.float32))
+
+    @tff.tensorflow.computation((np.float64, np.float64), np.bool_, (np.int64, np.int64))
+    def next_factor(sums: Any, active: tf.Tensor, sent: Any) -> Any:
+        factor = tf.math.divide_no_nan(m - sums[0], sums[1])
+        count = tf.cast(active, tf.int64) * _SCALAR
+        active &= factor > 1 + 1e-5
+        factor = tf.cast(tf.minimum(tf.where(active, factor, 1), tf.float32.max), tf.float32)
+        return factor, active, (sent[0] + 2 * count, sent[1] + count)
+
+    @tff.tensorflow.computation(np.float32, np.float32)
+    def rescale(p: tf.Tensor, factor: tf.Tensor) -> Any:
+        return split(tf.minimum(factor * p, 1))
+
+    widen = tff.tensorflow.computation(lambda norm: tf.cast(norm, tf.float64), np.float32)
+
+    def rule(weight: tff.Value, norm: tff.Value) -> tuple[tff.Value, tff.Value]:
+        total = tff.federated_sum(tff.federated_map(widen, norm))
+        p, terms = tff.federated_map(first, (norm, tff.federated_broadcast(total)))
+        active = tff.federated_value(True, tff.SERVER)
+        sent = tff.federated_value((np.int64(_SCALAR), np.int64(_SCALAR)), tff.SERVER)
+        for _ in range(max_iterations):
+            sums = tff.federated_sum(terms)
+            factor, active, sent = tff.federated_map(next_factor, (sums, active, sent))
+            p, terms = tff.federated_map(rescale, (p, tff.federated_broadcast(factor)))
+        return p, sent
+
+    return rule
+
+
+def uniform_rule(expected_clients: float) -> Rule:
+    """pᵢ = min(1, m/n), where n counts the clients that have any weight."""
+    m = _check(expected_clients)
+
+    def rule(weight: tff.Value, norm: tff.Value) -> tuple[tff.Value, tff.Value]:
+        is_valid = tff.tensorflow.computation(lambda w: tf.cast(w > 0, tf.float32))
+        share = tff.tensorflow.computation(lambda valid, n: valid * (m / tf.maximum(n, m)))
+        valid = tff.federated_map(is_valid, weight)
+        count = tff.federated_broadcast(tff.federated_sum(valid))
+        sent = tff.federated_value((np.int64(_SCALAR), np.int64(_SCALAR)), tff.SERVER)
+        return tff.federated_map(share, (valid, count)), sent
+
+    return rule
+
+
+def inclusion_probabilities(expected_clients: float, max_iterations: int = 4) -> tff.Computation:
+    """Returns `{float32}@CLIENTS -> {float32}@CLIENTS`, from weighted norms to probabilities."""
+    rule = importance_rule(expected_clients, max_iterations)
+    norms_type = tff.FederatedType(np.float32, tff.CLIENTS)
+    return tff.federated_computation(lambda norms: rule(None, norms)[0], norms_type)

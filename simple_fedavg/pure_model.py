@@ -1,0 +1,222 @@
+"""A Keras model, its loss and its metrics, as functions of tensors that hold no variables."""
+
+import collections
+import contextlib
+import random
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import tree
+
+from fed_core import private, seeds, weights
+from fed_core.errors import UserError
+from fed_core.imports import tf, tff
+from simple_fedavg import pure_ops, pure_variables
+
+ModelWeights = tff.learning.models.ModelWeights
+
+
+class Tally(NamedTuple):
+    """What adds up over batches and clients, and yields the scores."""
+
+    examples: Any
+    loss: Any  # The batches' losses, each times its examples.
+    metrics: Any  # The values of the metrics' variables.
+
+
+class Pass(NamedTuple):
+    """The result of one batch. In evaluation the last two are empty."""
+
+    tally: Tally
+    gradients: Any
+    statistics: Any  # New values of the non-trainable weights that the model assigned, by index.
+
+
+class PureModel:
+    """Builds a model once, and traces its passes outside TFF."""
+
+    def __init__(
+        self,
+        model_fn: Callable[[], tf.keras.Model],
+        loss: Any,
+        input_spec: Any,
+        metrics_fn: Callable[[], Any] | None = None,
+        seed: int | None = None,
+    ) -> None:
+        # tf.data orders a plain dict by its keys, so the TFF type must too.
+        in_order = lambda x: dict(sorted(x.items())) if type(x) is dict else None
+        self._batch_spec = tree.traverse(in_order, input_spec, top_down=False)
+        features, _ = _split(self._batch_spec)
+        if isinstance(model_fn, tf.keras.Model) or not callable(model_fn):
+            raise UserError("model_fn must be a function that returns a Keras model.")
+        with _seeded(seed):
+            self._model = model_fn()
+            if not isinstance(self._model, tf.keras.Model):
+                found = type(self._model).__name__
+                raise UserError(f"model_fn must return a tf.keras.Model, not a {found}.")
+            if not self._model.built:
+                self._model(_one_batch(features), training=False)
+        for layer in self._model.submodules:
+            if hasattr(layer, "_could_use_gpu_kernel"):  # That choice needs real variables.
+                layer._could_use_gpu_kernel = False
+        if not all(map(callable, tf.nest.flatten(loss))) or isinstance(loss, type):
+            raise UserError(f"loss must be an instance of tf.keras.losses.Loss, not {loss!r}.")
+        self._loss = loss
+        self._metrics = metrics_fn() if metrics_fn else []
+        self._metric_variables = [v for m in tf.nest.flatten(self._metrics) for v in m.variables]
+        self._variables = ModelWeights(
+            tuple(self._model.trainable_weights), tuple(self._model.non_trainable_weights)
+        )
+        self.initial_weights = tf.nest.map_structure(lambda v: v.numpy(), self._variables)
+        self.weight_specs = tf.nest.map_structure(_spec, self._variables)
+        self.tally_specs = Tally(
+            tf.TensorSpec([], tf.int64),
+            tf.TensorSpec([], tf.float64),
+            tuple(map(_spec, self._metric_variables)),
+        )
+        self.weights_type = tff.types.tensorflow_to_type(self.weight_specs)
+        self.batch_type = tff.types.tensorflow_to_type(self._batch_spec)
+
+    def trace(self, *, training: bool) -> tuple[Callable[..., Pass], list[int]]:
+        """Returns (weights, tally, batch, seed) -> Pass, and the indices of the statistics."""
+        specs = (self.weight_specs, self.tally_specs, self._batch_spec, tf.TensorSpec(2, tf.int64))
+        assigned: list[int] = []
+
+        def traced(in_resources: bool) -> Callable[..., Pass]:
+            def run(*args: Any) -> Pass:
+                result = self._pass(*args, training=training, in_resources=in_resources)
+                assigned[:] = result.statistics
+                return result._replace(statistics=tuple(result.statistics.values()))
+
+            return pure_ops.trace(run, specs)
+
+        try:
+            return traced(in_resources=False), assigned
+        except pure_variables.NestedAssignmentError:
+            return traced(in_resources=True), assigned
+
+    def trace_scores(self) -> Callable[[Tally], collections.OrderedDict]:
+        """Returns the function from a tally to the loss, the examples and each metric."""
+
+        def scores(tally: Tally) -> collections.OrderedDict:
+            loss = tf.cast(tally.loss / tf.cast(tally.examples, tf.float64), tf.float32)
+            result = collections.OrderedDict(loss=loss, num_examples=tally.examples)
+            with pure_variables.backed_by(self._metric_variables, tally.metrics):
+                for metric in tf.nest.flatten(self._metrics):
+                    if metric.name in result:
+                        raise UserError(f"Two scores are called {metric.name!r}; rename one.")
+                    result[metric.name] = metric.result()
+            return result
+
+        return pure_ops.trace(scores, [self.tally_specs])
+
+    def empty_tally(self) -> Tally:
+        """Returns the tally of no batches."""
+        return weights.zeros_like(self.tally_specs)
+
+    def _pass(
+        self,
+        current: ModelWeights,
+        tally: Tally,
+        batch: Any,
+        seed: tf.Tensor,
+        *,
+        training: bool,
+        in_resources: bool,
+    ) -> Pass:
+        features, labels = _split(batch)
+        others = [*current.non_trainable, *tally.metrics]
+        with (
+            pure_variables.backed_by(self._variables.trainable, current.trainable),
+            pure_variables.backed_by(
+                [*self._variables.non_trainable, *self._metric_variables],
+                others,
+                in_resources=in_resources,
+            ) as read_others,
+        ):
+            with pure_ops.stateless(seed), tf.GradientTape() as tape:
+                if training:
+                    tape.watch(current.trainable)
+                outputs = self._model(features, training=training)
+                pairs = list(zip(self._by_output(labels, outputs), tf.nest.flatten(outputs)))
+                losses = self._by_output(self._loss, outputs)
+                terms = [fn(*pair) for fn, pair in zip(losses, pairs)] + self._model.losses
+                loss = tf.add_n([tf.cast(tf.reduce_mean(term), tf.float32) for term in terms])
+            named = isinstance(self._metrics, Mapping)
+            for name, pair in zip(self._output_names(outputs), pairs if named else pairs[:1]):
+                for metric in tf.nest.flatten(
+                    self._metrics.get(name, []) if named else self._metrics
+                ):
+                    metric.update_state(*pair)
+            after = read_others()
+
+        count = tf.shape(tf.nest.flatten(labels)[0], tf.int64)[0]
+        split = len(current.non_trainable)
+        tally = Tally(
+            tally.examples + count,
+            tally.loss + tf.cast(loss, tf.float64) * tf.cast(count, tf.float64),
+            tuple(after[split:]),
+        )
+        if not training:
+            return Pass(tally, (), {})
+        gradients = tape.gradient(loss, current.trainable, unconnected_gradients="zero")
+        statistics = {i: after[i] for i in range(split) if after[i] is not others[i]}
+        return Pass(tally, tuple(map(tf.convert_to_tensor, gradients)), statistics)
+
+    def _output_names(self, outputs: Any) -> Sequence[Any]:
+        if isinstance(outputs, Mapping):
+            return sorted(outputs)
+        return self._model.output_names or range(len(tf.nest.flatten(outputs)))
+
+    def _by_output(self, value: Any, outputs: Any) -> list[Any]:
+        """Returns labels or losses, given once, in a list or by name, as one for each output."""
+        names = self._output_names(outputs)
+        if isinstance(value, Mapping) and set(value) == set(names):
+            return [value[name] for name in names]
+        flat = tf.nest.flatten(value)
+        if len(flat) == 1 or (len(flat) == len(names) and not isinstance(value, Mapping)):
+            return flat * (len(names) // len(flat))
+        raise UserError(
+            f"The model's outputs are {list(names)}. Give labels and losses once, as one for each "
+            f"in that order, or by those names; found {tf.nest.map_structure(lambda _: '.', value)}."
+        )
+
+
+def _spec(variable: tf.Variable) -> tf.TensorSpec:
+    return tf.TensorSpec(variable.shape, variable.dtype)
+
+
+def _split(batch: Any) -> tuple[Any, Any]:
+    if isinstance(batch, Mapping) and set(batch) == {"x", "y"}:
+        return batch["x"], batch["y"]
+    if isinstance(batch, tuple | list) and len(batch) == 2:
+        return batch[0], batch[1]
+    raise UserError(
+        f"input_spec must be the (features, labels) specs of one batch, or a dict of them under "
+        f"'x' and 'y'; found {batch!r}."
+    )
+
+
+def _one_batch(specs: Any) -> Any:
+    zeros = lambda spec: tf.zeros([size or 1 for size in spec.shape], spec.dtype)
+    return tf.nest.map_structure(zeros, specs)
+
+
+@contextlib.contextmanager
+def _seeded(seed: int | None) -> Iterator[None]:
+    """Seeds every generator that an initializer may use, and then puts them back as they were."""
+    if seeds.check(seed) is None:
+        yield
+        return
+    eager, keras = private.eager_context.context(), private.KERAS_SEED_GENERATOR
+    saved = random.getstate(), np.random.get_state(), getattr(keras, "generator", None)
+    eager_saved = eager._seed, getattr(eager, "_rng", None)
+    tf.keras.utils.set_random_seed(int(seed or 0) % 2**32)
+    try:
+        yield
+    finally:
+        random.setstate(saved[0])
+        np.random.set_state(saved[1])
+        keras.generator = saved[2]
+        eager._seed, eager._rng = eager_saved

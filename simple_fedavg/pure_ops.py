@@ -1,0 +1,139 @@
+"""Traces TensorFlow code into a function with no state: random draws and lookups are replaced."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from fed_core import private
+from fed_core.errors import UserError
+from fed_core.imports import tf
+
+_STATELESS: dict[str, Callable[..., tf.Tensor]] = {
+    "RandomUniform": lambda seed, dtype, shape: tf.random.stateless_uniform(
+        shape, seed, dtype=dtype, alg="philox"
+    ),
+    "RandomUniformInt": lambda seed, dtype, shape, low, high: tf.random.stateless_uniform(
+        shape, seed, low, high, dtype, alg="philox"
+    ),
+    "RandomStandardNormal": lambda seed, dtype, shape: tf.random.stateless_normal(
+        shape, seed, dtype=dtype, alg="philox"
+    ),
+    "TruncatedNormal": lambda seed, dtype, shape: tf.random.stateless_truncated_normal(
+        shape, seed, dtype=dtype, alg="philox"
+    ),
+    "Multinomial": lambda seed, dtype, logits, count: tf.random.stateless_categorical(
+        logits, count, seed, dtype
+    ),
+    "RandomShuffle": lambda seed, dtype, value: tf.random.experimental.stateless_shuffle(
+        value, seed
+    ),
+    # The state of a tf.random.Generator, as Keras's augmentation layers keep.
+    "RngReadAndSkip": lambda seed, dtype, *_: tf.random.stateless_uniform(
+        [3], seed, None, None, dtype, alg="philox"
+    ),
+}
+
+
+def _iterations() -> Iterator[tf.Tensor]:
+    """Yields the counter of each loop around the op being made."""
+    graph = tf.compat.v1.get_default_graph()
+    while graph is not None:
+        if isinstance(graph, private.WhileBodyFuncGraph):
+            yield graph.inputs[0]
+        graph = getattr(graph, "outer_graph", None)
+
+
+def _look_up_in_copy(table: tf.Tensor, keys: tf.Tensor, default: tf.Tensor) -> tf.Tensor:
+    with tf.init_scope():
+        items = tf.raw_ops.LookupTableExportV2(
+            table_handle=table, Tkeys=keys.dtype, Tvalues=default.dtype
+        )
+    names, values = (tf.constant(item.numpy()) for item in items)
+    copy = tf.raw_ops.AnonymousHashTable(key_dtype=keys.dtype, value_dtype=default.dtype)
+    filled = tf.raw_ops.LookupTableImportV2(table_handle=copy, keys=names, values=values)
+    with tf.control_dependencies([filled]):
+        return tf.raw_ops.LookupTableFindV2(table_handle=copy, keys=keys, default_value=default)
+
+
+@contextlib.contextmanager
+def stateless(seed: tf.Tensor) -> Iterator[None]:
+    """Within the block, each random op draws from `seed`, its own index and the loops around it."""
+    draws = 0
+
+    def replace(kind: str, inputs: Any, attrs: Any, outputs: Any, **_: Any) -> Any:
+        nonlocal draws
+        if not outputs or tf.executing_eagerly():
+            return None
+        if kind in _STATELESS:
+            draws += 1
+            own = tf.random.experimental.stateless_fold_in(seed, tf.constant(draws, tf.int64))
+            for counter in _iterations():
+                own = tf.random.experimental.stateless_fold_in(own, tf.cast(counter, tf.int64))
+            return [_STATELESS[kind](own, outputs[0].dtype, *inputs)]
+        if kind == "LookupTableFindV2":
+            for table, stand_in in outputs[0].graph.captures:
+                if stand_in is outputs[0].op.inputs[0] and hasattr(table, "numpy"):
+                    return [_look_up_in_copy(table, *inputs[1:])]
+        return None
+
+    private.op_callbacks.add_op_callback(replace)
+    try:
+        yield
+    finally:
+        private.op_callbacks.remove_op_callback(replace)
+
+
+def trace(fn: Callable[..., Any], specs: Sequence[Any]) -> Callable[..., Any]:
+    """Traces `fn` once, and returns a function that any graph can call, TFF's included."""
+    results = []
+
+    def recorded(*args: Any) -> Any:
+        # Keras then converts users' own layers with AutoGraph, as under `fit`, and nothing else.
+        with private.ag_ctx.ControlStatusCtx(private.ag_ctx.Status.ENABLED):
+            results.append(fn(*args))
+        return results[-1]
+
+    was_eager = tf.config.functions_run_eagerly()
+    tf.config.run_functions_eagerly(True)  # Nested functions must not be traced apart, and cached.
+    try:
+        traced = tf.function(recorded, autograph=False).get_concrete_function(*specs)
+    finally:
+        tf.config.run_functions_eagerly(was_eager)
+    if not traced.captured_inputs:
+        return traced
+
+    # What was captured from eager memory becomes a constant, or goes with the ops that used it.
+    def detached(*args: Any) -> Any:
+        values = tf.nest.flatten(args)
+        for captured in traced.captured_inputs:
+            values.append(None if captured.dtype == tf.resource else tf.constant(captured.numpy()))
+        copies = {old.ref(): new for old, new in zip(traced.inputs, values, strict=True)}
+        wanted = tf.nest.flatten(results[-1])
+        _copy_ops(traced.graph, wanted, copies)
+        return tf.nest.pack_sequence_as(results[-1], [copies[tensor.ref()] for tensor in wanted])
+
+    return tf.function(detached, autograph=False).get_concrete_function(*specs)
+
+
+def _copy_ops(source: tf.Graph, wanted: Sequence[tf.Tensor], copies: dict) -> None:
+    """Copies the ops behind `wanted` to the default graph, and adds their results to `copies`."""
+    needed, pending = set(), [tensor.op for tensor in wanted]
+    while pending:
+        if (op := pending.pop()) not in needed:
+            needed.add(op)
+            pending += [*(tensor.op for tensor in op.inputs), *op.control_inputs]
+    whole = source.as_graph_def()
+    names = {op.name for op in needed}
+    part = tf.compat.v1.GraphDef(
+        node=[node for node in whole.node if node.name in names],
+        library=whole.library,
+        versions=whole.versions,
+    )
+    inputs = {old.deref().name: new for old, new in copies.items() if old.deref().op in needed}
+    if any(new is None for new in inputs.values()):
+        raise UserError(
+            "The model uses a variable or table that is not among its weights. Create it in a "
+            "layer with add_weight, or move that step to the data's preprocessing."
+        )
+    made = tf.graph_util.import_graph_def(part, inputs, [tensor.name for tensor in wanted])
+    copies.update({old.ref(): new for old, new in zip(wanted, made)})

@@ -1,0 +1,33 @@
+"""The server's step from the mean update."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from fed_core import weights
+from fed_core.imports import tf, tff
+from simple_fedavg.pure_model import ModelWeights
+
+
+def server_update(
+    optimizer: tff.learning.optimizers.Optimizer,
+    state: Any,
+    old: ModelWeights,
+    update: Any,
+    statistics: Mapping[int, tf.Tensor],
+    any_valid: tf.Tensor,
+) -> tuple[ModelWeights, Any, tf.Tensor]:
+    """Returns the weights, the optimizer's state and whether they changed.
+
+    Both stay as they were if no client was valid, or if the step leaves the finite numbers. A zero
+    update is an ordinary step. `statistics` replaces the non-trainable weights of those indices.
+    """
+    new_state, trainable = optimizer.next(state, old.trainable, update)
+    others = list(old.non_trainable)
+    for index, mean in statistics.items():
+        dtype = others[index].dtype
+        others[index] = tf.cast(mean if dtype.is_floating else tf.round(mean), dtype)
+    accept = any_valid & tf.math.is_finite(weights.norm(trainable))
+    before, after = (old, state), (ModelWeights(trainable, tuple(others)), new_state)
+    flat = tf.nest.flatten
+    chosen = tf.cond(accept, lambda: flat(after), lambda: flat(before))
+    return *tf.nest.pack_sequence_as(before, chosen), accept
