@@ -15,8 +15,12 @@ _WHOLE, _REAL = flags.DEFINE_integer, flags.DEFINE_float
 
 # Each is a keyword of `fed_data.load` or `fed_data.load_dataset`. Unset, it follows the data.
 _FLAGS: dict[str, tuple[Any, str]] = {
-    "dataset": (_TEXT, "digits (the default), fashion_mnist, emnist, cifar100 or shakespeare."),
-    "data_dir": (_TEXT, "Holds or caches the files of --dataset; by default in ~/.cache/fedlean."),
+    "dataset": (
+        _TEXT,
+        "digits (the default), fashion_mnist, emnist (its digits), emnist_all, cifar100 or "
+        "shakespeare.",
+    ),
+    "data_dir": (_TEXT, "Holds or caches the files of --dataset; unset, ~/.tff."),
     "data": (
         _TEXT,
         "Your own data: a CSV or TSV file, a folder with one for each client, .npz, LEAF JSON, "
@@ -76,7 +80,7 @@ def define(flag_values: flags.FlagValues) -> None:
 
 
 def config(flag_values: flags.FlagValues) -> DataConfig:
-    """Returns the parsed flags, and refuses those that contradict each other. Imports TensorFlow."""
+    """Returns the parsed flags, refusing those that contradict each other. Imports TensorFlow."""
     values = {name: flag_values[name].value for name in (*_FLAGS, "standardize")}
     values = {name: None if value == "" else value for name, value in values.items()}
     dataset, data_dir, data, test_data = (

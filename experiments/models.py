@@ -3,14 +3,18 @@
 import dataclasses
 import functools
 import inspect
+import math
 import os
 from collections.abc import Callable
 from typing import Any
+
+import numpy as np
 
 from experiments import plugins, zoo
 from fed_core.errors import UserError
 from fed_core.imports import tf
 from fed_data import FederatedData
+from fed_data.encoders import Scaler
 
 _TRAINED = "fedlean_trained"  # The name of the trained model inside an exported one.
 
@@ -39,13 +43,20 @@ class Choice:
     digest: str
 
 
+class _BinaryCrossentropy(tf.keras.losses.BinaryCrossentropy):
+    """Keras's own can broadcast labels `[n]` against outputs `[n, 1]`, to a wrong loss."""
+
+    def call(self, y_true: tf.Tensor, y_pred: tf.Tensor) -> tf.Tensor:
+        return super().call(tf.reshape(y_true, [-1, 1]), tf.convert_to_tensor(y_pred))
+
+
 def choose(name: str | None, data: FederatedData) -> Choice:
     """Returns the model of that name, or the data's default. Refuses one that does not fit."""
     default = "gru" if data.kind == "text" else "mlp"
     name = name or default
     if name in zoo.MODELS:
         model_fn, digest = _built_in(name, data), ""
-    elif name.endswith((".keras", ".h5")):
+    elif name.endswith(".keras"):
         if not os.path.isfile(name):
             raise UserError(f"--model: there is no file {name}.")
         model_fn, digest = _checked(name, lambda: _load(name), data), plugins.file_digest(name)
@@ -56,7 +67,9 @@ def choose(name: str | None, data: FederatedData) -> Choice:
             f"--model must be {', '.join(zoo.MODELS)}, a .keras file or module:function, "
             f"not {name!r}."
         )
-    loss, probabilities = _objective(model_fn() if digest else None, data)
+    loss, probabilities = (
+        _matching(model_fn(), data) if digest else _objective("", data.num_classes, data)
+    )
     rate = zoo.MODELS.get(name, zoo.MODELS[default])[1][data.kind]
     if data.task == "regression":  # Squared error is stable only below about 1 / |x|².
         rate = min(0.01, 0.25 / max(1.0, _mean_square_norm(data)))
@@ -76,7 +89,7 @@ def exportable(model: tf.keras.Model, data: FederatedData) -> tf.keras.Model:
         )
         outputs = tf.keras.layers.Rescaling(data.target_scale)(outputs)
         return tf.keras.Model(raw, unscale(tf.keras.layers.Flatten()(outputs)))
-    return tf.keras.Model(raw, _objective(model, data)[1](outputs))
+    return tf.keras.Model(raw, _matching(model, data)[1](outputs))
 
 
 def _mean_square_norm(data: FederatedData) -> float:
@@ -118,12 +131,114 @@ def _plugin(name: str, data: FederatedData) -> Callable[[], Any]:
 
 
 def _checked(name: str, make: Callable[[], Any], data: FederatedData) -> Callable[[], Any]:
-    return make
+    """Returns a function that builds the user's model, once that is seen to fit the data."""
+    try:
+        model = make()
+    except Exception as error:
+        raise UserError(f"--model={name} cannot be built: {_cause(error)}") from error
+    if not isinstance(model, tf.keras.Model):
+        raise UserError(f"--model={name} gave a {type(model).__name__}, not a tf.keras.Model.")
+    x, y = (part[:2] for part in data.test)
+    inputs = [tuple(tensor.shape[1:]) for tensor in getattr(model, "inputs", None) or ()]
+    shape = x.shape[1:]
+
+    def model_fn() -> tf.keras.Model:
+        built = make()
+        if len(inputs) == 1 and _only_reshaped(shape, inputs[0]):
+            return tf.keras.Sequential(
+                [tf.keras.layers.Reshape(inputs[0], input_shape=shape), built]
+            )
+        built(x)  # A model that names no input shape gets its weights here.
+        return built
+
+    misfit = f"--model={name} does not fit the data: it"
+    try:
+        if len(inputs) > 1 or (inputs and not _takes(inputs[0], shape)):
+            raise ValueError("the shapes differ")
+        model = model_fn()
+        outputs = model(x)
+    except Exception as error:
+        raise UserError(
+            f"{misfit} takes {' and '.join(map(str, inputs)) or 'another shape'}, and an example "
+            f"has shape {shape} ({_cause(error)})."
+        ) from error
+    needed = (*(y.shape[1:] if data.num_classes else ()), data.num_classes or 1)
+    given = [tuple(tensor.shape[1:]) for tensor in tf.nest.flatten(outputs)]
+    if not tf.is_tensor(outputs) or given[0] not in (needed, (1,) if needed == (2,) else needed):
+        what = f"{data.num_classes} classes need" if data.num_classes else "regression needs"
+        raise UserError(f"{misfit} gives {' and '.join(map(str, given))}, and {what} {needed}.")
+    _check_scaling(name, model, data)
+    return model_fn
 
 
-def _objective(model: tf.keras.Model | None, data: FederatedData) -> tuple[Any, Callable]:
-    """Returns the loss for the model's last layer, and what makes probabilities of its outputs."""
+def _only_reshaped(shape: zoo.Shape, wanted: tuple) -> bool:
+    """Whether two shapes differ only by flattening or by axes of 1, which keeps values in order."""
+    if None in wanted or shape == wanted or math.prod(shape) != math.prod(wanted):
+        return False
+    ours, theirs = ([size for size in each if size != 1] for each in (shape, wanted))
+    return ours == theirs or 1 in (len(ours), len(theirs))
+
+
+def _takes(wanted: tuple, shape: zoo.Shape) -> bool:
+    return tf.TensorShape(wanted).is_compatible_with(shape) or _only_reshaped(shape, wanted)
+
+
+def _check_scaling(name: str, model: tf.keras.Model, data: FederatedData) -> None:
+    """Refuses a model that is plainly made for raw values, where the data has been scaled."""
+    layers = tf.keras.layers
+    scaled = isinstance(data.encoder, Scaler) and data.encoder.scale != (1.0,)
+    for layer in model.submodules if scaled else ():
+        rescales = isinstance(layer, layers.Rescaling) and np.max(layer.scale) < 0.1
+        if rescales or isinstance(layer, layers.Embedding):
+            raise UserError(
+                f"--model={name} has a {type(layer).__name__} layer, which expects raw features; "
+                "give --nostandardize."
+            )
+
+
+def _cause(error: Exception) -> str:
+    """Keras wraps the line that matters in paragraphs on the call."""
+    lines = [line for line in str(error).splitlines() if line and "when calling layer" not in line]
+    return f"{type(error).__name__}: {' '.join(lines[:1])[:300]}"
+
+
+def _ending(model: tf.keras.Model, data: FederatedData) -> str:
+    """Returns the last operation that changes the values, however the layers are nested."""
+    traced = tf.function(lambda x: model(x, training=False), autograph=False)
+    operation = traced.get_concrete_function(data.input_spec[0]).outputs[0].op
+    while operation.type in ("Identity", "IdentityN", "Reshape", "Squeeze", "ExpandDims", "Cast"):
+        operation = operation.inputs[0].op
+    return operation.type
+
+
+def _objective(ending: str, width: int, data: FederatedData) -> tuple[Any, Callable]:
+    """Returns the loss for a model's last layer, and what makes probabilities of its outputs."""
     losses = tf.keras.losses
     if data.task == "regression":
+        standardized = (data.target_mean, data.target_scale) != (0, 1)
+        if ending == "Softmax" or (standardized and ending in ("Sigmoid", "Relu", "Softplus")):
+            raise UserError(
+                f"The model ends in {ending.lower()}, which cannot reach standardized targets; "
+                "remove that activation."
+            )
         return losses.MeanSquaredError(), tf.identity
-    return losses.SparseCategoricalCrossentropy(from_logits=True), tf.nn.softmax
+    if ending == ("Softmax" if width == 1 else "Sigmoid"):
+        raise UserError(
+            f"The model ends in {ending.lower()} on {width} outputs; end it in sigmoid for one "
+            "output, in softmax for several, or in no activation."
+        )
+    logits = ending not in ("Softmax", "Sigmoid")
+    if width > 1:
+        return losses.SparseCategoricalCrossentropy(
+            logits
+        ), tf.nn.softmax if logits else tf.identity
+
+    def both_classes(outputs: tf.Tensor) -> tf.Tensor:
+        positive = tf.sigmoid(outputs) if logits else outputs
+        return tf.concat([1 - positive, positive], -1)
+
+    return _BinaryCrossentropy(logits), both_classes
+
+
+def _matching(model: tf.keras.Model, data: FederatedData) -> tuple[Any, Callable]:
+    return _objective(_ending(model, data), model(data.test[0][:1]).shape[-1], data)

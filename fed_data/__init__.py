@@ -2,6 +2,15 @@
 
 from fed_data.data import Block, FederatedData
 from fed_data.options import Options
-from fed_data.sources import load_dataset
+from fed_data.sources import load, load_dataset
+from fed_data.standardization import Statistics, build_standardization
 
-__all__ = ["Block", "FederatedData", "Options", "load_dataset"]
+__all__ = [
+    "Block",
+    "FederatedData",
+    "Options",
+    "Statistics",
+    "build_standardization",
+    "load",
+    "load_dataset",
+]

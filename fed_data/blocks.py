@@ -75,7 +75,7 @@ def _grouped(values: np.ndarray, spec: str) -> tuple[np.ndarray, list[str]]:
 def _matches(values: np.ndarray, item: str) -> np.ndarray:
     """A range includes both ends, and wraps around if it runs backwards."""
     bounds = re.fullmatch(f"{_NUMBER}(?:-{_NUMBER})?", item)
-    if values.dtype.kind != "f" or not bounds:
+    if values.dtype.kind not in "iuf" or not bounds:
         return values.astype(str) == item.strip()
     low, high = float(bounds[1]), float(bounds[2] or bounds[1])
     return (values >= low) & (values <= high) if low <= high else (values >= low) | (values <= high)

@@ -1,4 +1,4 @@
-"""Raw features into a model's input: with NumPy for training, with stock Keras layers for export."""
+"""Raw features into a model's input: in NumPy for training, in stock Keras layers for export."""
 
 import dataclasses
 from typing import Any
@@ -79,9 +79,9 @@ class TableEncoder:
         inputs = {name: tf.keras.Input((1,), dtype=tf.float64) for name in self.numeric}
         columns = dict(inputs)
         for name, values in self.sentinels.items():
-            for value in values:  # Division by the 0 of a sentinel, then 0 times that, is NaN.
-                distance = _minus(inputs[name], (value,))
-                columns[name] = columns[name] * (distance / distance)
+            marked = tf.reduce_any(_equals(inputs[name], values), -1, keepdims=True)
+            usable = tf.cast(tf.logical_not(marked), tf.float64)
+            columns[name] = inputs[name] * usable / usable  # 0 / 0 is NaN.
         parts = []
         if columns:
             parts.append(self.scaler.scaled(tf.concat(list(columns.values()), -1)))
@@ -92,8 +92,7 @@ class TableEncoder:
                 parts.append(lookup(tf.strings.strip(inputs[name]))[:, 1:])
             else:
                 inputs[name] = tf.keras.Input((1,), dtype=tf.float64)
-                distance = _minus(tf.tile(inputs[name], [1, len(values)]), values)
-                parts.append(tf.cast(tf.equal(distance, tf.zeros_like(distance)), tf.float32))
+                parts.append(tf.cast(_equals(inputs[name], values), tf.float32))
         return inputs, tf.concat(parts, -1)
 
 
@@ -128,3 +127,12 @@ def _minus(raw: Any, values: tuple[float, ...]) -> Any:
     """Subtracts in float64. Of the stock layers, only this one keeps its constants that exact."""
     ones = [1.0] * len(values)
     return tf.keras.layers.Normalization(mean=list(values), variance=ones, dtype=tf.float64)(raw)
+
+
+def _equals(raw: Any, values: tuple[float, ...]) -> Any:
+    """Compares in float32 where that tells the values apart, as `predict` rounds its input so."""
+    narrow = tuple(np.array(values, np.float32).tolist())
+    if len(set(narrow)) == len(values):
+        raw, values = tf.cast(tf.cast(raw, tf.float32), tf.float64), narrow
+    distance = _minus(tf.tile(raw, [1, len(values)]), values)
+    return tf.equal(distance, tf.zeros_like(distance))

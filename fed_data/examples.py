@@ -20,7 +20,7 @@ class Examples:
     owners: np.ndarray | None = None  # Client ids as strings; None in a test row that has none.
     is_test: np.ndarray | None = None  # Where the source comes with its own test set.
     block_values: np.ndarray | None = None  # Numbers or strings, from the block column.
-    encoder: Encoder | None = None  # Where it does not depend on the training rows.
+    encoder: Encoder | None = None  # Yet to be fitted; a DataFrame has none.
     class_names: tuple[str, ...] = ()  # If given, `y` already holds indices into these.
     sentinels: dict[str, tuple[float, ...]] = dataclasses.field(default_factory=dict)
     notes: tuple[str, ...] = ()  # Sentences on what was left out or assumed.

@@ -1,11 +1,14 @@
 """From a source's pooled rows to clients, held-out rows and blocks."""
 
+from typing import Any
+
 import numpy as np
 import pandas as pd
 
 from fed_core.errors import UserError
 from fed_data import blocks, fitting, labels, splits
 from fed_data.data import Block, FederatedData, Rows
+from fed_data.encoders import Encoder
 from fed_data.examples import Examples, counted, listing
 from fed_data.options import Options
 from fed_data.splits import TEST, TRAIN, VALIDATION
@@ -20,18 +23,22 @@ def federate(examples: Examples, options: Options, seed: int) -> FederatedData:
 
     # In this order each part, each client and each client's block is a view of one array.
     order = np.lexsort((phases, owners, parts))
-    raw, y = examples.x.take(order, axis=0), y[order]
     parts, owners, phases = parts[order], owners[order], phases[order]
     train, validation, test = (np.flatnonzero(parts == p) for p in (TRAIN, VALIDATION, TEST))
+    if not len(train) or not len(test):
+        raise UserError(
+            f"The {'test' if len(train) else 'training'} set of {examples.source} is empty."
+        )
     spans = lambda rows: _spans(rows, owners, ids)
 
-    client_rows = list(spans(train).values())
-    encoder, notes = fitting.features(examples, raw, client_rows, options.standardize)
-    x, mean, scale = encoder(raw), 0.0, 1.0
+    client_rows = [order[span] for span in spans(train).values()]
+    encoder, notes = fitting.features(examples, client_rows, options.standardize)
+    mean, scale = 0.0, 1.0
     if not class_names:
         target = fitting.scaler(y[:, np.newaxis], client_rows, options.standardize)
         y, (mean,), (scale,) = target(y), target.mean, target.scale
-    elif y.ndim == 1 and len(unseen := np.setdiff1d(y[len(train) :], y[train])):
+    x, y = _encoded(encoder, examples.x, order), y[order]
+    if class_names and y.ndim == 1 and len(unseen := np.setdiff1d(y[len(train) :], y[train])):
         notes.append(f"No training row has the label {listing(class_names[c] for c in unseen)}.")
 
     def by_client(rows: np.ndarray) -> dict[str, Rows]:
@@ -44,7 +51,7 @@ def federate(examples: Examples, options: Options, seed: int) -> FederatedData:
         checks = (x[checked], y[checked]) if len(validation) else None
         return Block(name, by_client(own), len(own), (x[tested], y[tested]), checks)
 
-    sizes = [span.stop - span.start for span in client_rows]
+    sizes = [len(rows) for rows in client_rows]
     held = f"{len(validation):,} validation and " if len(validation) else ""
     summary = [
         f"{examples.source}: {counted(len(sizes), 'client')} ({partition}) with "
@@ -70,6 +77,16 @@ def federate(examples: Examples, options: Options, seed: int) -> FederatedData:
         encoder=encoder,
         description=" ".join([*summary, *examples.notes, *notes]),
     )
+
+
+def _encoded(encoder: Encoder, raw: Any, order: np.ndarray) -> np.ndarray:
+    """Encodes the rows a piece at a time, so that no sorted copy of the raw ones is held."""
+    first = encoder(raw.take(order[:1], axis=0))
+    result = np.empty((len(order), *first.shape[1:]), first.dtype)
+    step = 1 + 2**21 // first.size
+    for start in range(0, len(order), step):
+        result[start : start + step] = encoder(raw.take(order[start : start + step], axis=0))
+    return result
 
 
 def _spans(rows: np.ndarray, owners: np.ndarray, ids: list[str]) -> dict[str, slice]:

@@ -1,0 +1,122 @@
+"""Readers of arrays: .npz, LEAF's JSON, and TFF's HDF5, SQLite and ClientData."""
+
+import contextlib
+import json
+import re
+import sqlite3
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import h5py
+import numpy as np
+
+from fed_core.errors import UserError
+from fed_core.imports import tf
+from fed_data import text_files
+from fed_data.arrays import Part, as_test, part
+from fed_data.examples import listing
+
+_SPLIT = re.compile(r"(?:^|_)(train|test)(?:$|_)", re.IGNORECASE)
+_PROTO_TYPES = {"bytes_list": tf.string, "float_list": tf.float32, "int64_list": tf.int64}
+_ROWS_AT_ONCE = 4096
+
+
+def npz(path: Path) -> list[Part]:
+    """Arrays named as `x_train` and `x_test`, or `train_x` and `test_x`, bring their own split."""
+    train: dict[str, np.ndarray] = {}
+    test: dict[str, np.ndarray] = {}
+    with np.load(path) as file:  # It refuses pickles.
+        for name, array in file.items():
+            split = _SPLIT.search(name)
+            (test if split and split[1].lower() == "test" else train)[_SPLIT.sub("", name)] = array
+    return [part(str(path), train), *as_test([part(str(path), test)] if test else [])]
+
+
+def leaf(path: Path) -> list[Part]:
+    """One shard, `{"users": [...], "num_samples": [...], "user_data": {id: {"x": , "y": }}}`."""
+    shard = json.loads(text_files.read(path, None))
+    parts = []
+    for index, user in enumerate(shard["users"]):
+        rows = shard["user_data"][str(user)]
+        if "num_samples" in shard and len(rows["y"]) != shard["num_samples"][index]:
+            raise UserError(
+                f"{path}, client {user!r} has {len(rows['y'])} labels, but num_samples says "
+                f"{shard['num_samples'][index]}; the file is damaged."
+            )
+        parts.append(part(str(path), {"x": rows["x"], "y": rows["y"]}, user))
+    return parts
+
+
+def hdf5(path: Path) -> list[Part]:
+    """`/examples/<client>/<feature>`."""
+    with h5py.File(path) as file:
+        return [
+            part(str(path), {name: array[()] for name, array in features.items()}, client)
+            for client, features in file["examples"].items()
+        ]
+
+
+def sqlite(path: Path) -> list[Part]:
+    """`examples(split_name, client_id, serialized_example_proto)`; a test split is optional."""
+    with contextlib.closing(sqlite3.connect(f"{path.resolve().as_uri()}?mode=ro", uri=True)) as db:
+        splits = [name for (name,) in db.execute("SELECT DISTINCT split_name FROM examples")]
+        train, test = ([s for s in splits if str(s).endswith(end)] for end in ("train", "test"))
+        if len(splits) == 1:
+            train, test = splits, []
+        if len(train) != 1 or len(test) > 1:
+            raise UserError(
+                f"{path} has the splits [{listing(splits)}], and one ending in 'train' is needed, "
+                "with at most one in 'test'. For TFF's EMNIST, use --dataset and --data_dir."
+            )
+        return _split(db, path, train[0]) + as_test(_split(db, path, test[0]) if test else [])
+
+
+def _split(db: sqlite3.Connection, path: Path, split: str) -> list[Part]:
+    query = "SELECT client_id, serialized_example_proto FROM examples WHERE split_name IS ?"
+    cursor, spec, parts = db.execute(query, [split]), None, []
+    while rows := cursor.fetchmany(_ROWS_AT_ONCE):
+        ids, protos = zip(*rows)
+        spec = spec or _spec(protos[0])
+        parsed = part(
+            str(path), {k: v.numpy() for k, v in tf.io.parse_example(protos, spec).items()}
+        )
+        parts.append(parsed._replace(owners=np.array([str(owner) for owner in ids], object)))
+    return parts
+
+
+def _spec(proto: bytes) -> dict[str, tf.io.FixedLenFeature]:
+    """A proto stores no shapes; those of EMNIST and CIFAR are known by their sizes."""
+    spec = {}
+    for name, feature in sorted(tf.train.Example.FromString(proto).features.feature.items()):
+        kind = feature.WhichOneof("kind")
+        size = len(getattr(feature, kind).value)
+        shape = {1: (), 784: (28, 28), 3072: (32, 32, 3)}.get(size, (size,))
+        spec[name] = tf.io.FixedLenFeature(shape, _PROTO_TYPES[kind])
+    return spec
+
+
+def client_data(name: str, source: Any) -> list[Part]:
+    """Any `tff.simulation.datasets.ClientData` of dicts or of pairs `(x, y)`, batched or not."""
+    ids = list(source.client_ids)
+    if not ids:
+        raise UserError(f"{name} has no clients.")
+
+    def batches(index: tf.Tensor, client: tf.Tensor) -> tf.data.Dataset:
+        rows = source.serializable_dataset_fn(client)
+        if all(spec.shape[:1].as_list() == [None] for spec in tf.nest.flatten(rows.element_spec)):
+            rows = rows.unbatch()
+        return tf.data.Dataset.zip(
+            tf.data.Dataset.from_tensors(index).repeat(), rows.batch(_ROWS_AT_ONCE)
+        )
+
+    # One pipeline for all the clients: making one for each would trace its functions each time.
+    everyone = tf.data.Dataset.from_tensor_slices(ids).enumerate().flat_map(batches)
+    parts = []
+    for index, rows in everyone.as_numpy_iterator():
+        if hasattr(rows, "_asdict"):
+            rows = rows._asdict()
+        elif isinstance(rows, tuple) and len(rows) == 2:
+            rows = dict(zip("xy", rows))
+        parts.append(part(name, rows if isinstance(rows, Mapping) else {"x": rows}, ids[index]))
+    return parts

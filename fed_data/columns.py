@@ -1,0 +1,140 @@
+"""Decides what a table's column holds: numbers, categories or ids. Doubt is an error."""
+
+import dataclasses
+import re
+import unicodedata
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from fed_core.errors import UserError
+from fed_data.examples import as_text
+
+MISSING = ("", "?", "NA", "N/A", "n/a", "NaN", "nan", "null", "NULL", "#N/A")
+MAX_CATEGORIES, MAX_DECLARED_CATEGORIES = 256, 10_000
+
+_SPACES = " \t\n\r\v\f"  # What tf.strings.strip removes, in an exported model.
+_MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
+_DATE = re.compile(
+    rf"(\d{{1,4}}([-/.])\d\d?\2\d{{1,4}}|\d\d?[ -]{_MONTH}[ -]\d{{2,4}}|{_MONTH} \d\d?,? \d{{4}}"
+    r"|\d{4}-\d\d|\d\d?:\d\d(:\d\d)?)([T ].*)?",
+    re.IGNORECASE,
+)
+_FORMATTED_NUMBER = re.compile(r"[-+−(]?[$€£¥]?\s?[-+]?[.,]?\d[\d.,'\s]*[%$€£¥)]?")
+
+
+def key(name: Any) -> str:
+    """Returns what is compared of a name or a category: not its case, spacing or Unicode form."""
+    return " ".join(unicodedata.normalize("NFKC", str(name)).casefold().split())
+
+
+@dataclasses.dataclass(frozen=True)
+class Column:
+    """A column's cells, as they were parsed."""
+
+    name: str
+    cells: pd.Series
+    locate: Callable[[int], str]  # Gives the file and row of a position.
+    decimal: str = "."
+    missing: tuple[str, ...] = ()  # Marks of a missing value, beyond `MISSING`.
+
+    @property
+    def sentinels(self) -> tuple[float, ...]:
+        """The marks of a missing value that are numbers."""
+        numbers = pd.to_numeric(np.array(self.missing, object), errors="coerce")
+        return tuple(float(number) for number in numbers if np.isfinite(number))
+
+    def error(self, rows: Any, problem: str) -> UserError:
+        """Returns an error about the first of the marked cells."""
+        row = int(np.argmax(np.asarray(rows)))
+        cell = self.cells.iloc[row]
+        shown = "an empty cell" if pd.isna(cell) else repr(as_text(cell)[:60])
+        return UserError(f"{self.locate(row)}, column {self.name!r}: {shown} {problem}")
+
+    def ids(self) -> np.ndarray:
+        """Returns strings, in which only the space around an id is of no account."""
+        codes, values = pd.factorize(self.cells)
+        ids = [unicodedata.normalize("NFC", as_text(value).strip()) for value in values]
+        return np.array([*ids, ""], object)[codes]
+
+    def values(self, declared: bool = False) -> np.ndarray | pd.Categorical:
+        """Returns float64 numbers or text categories; NaN is missing.
+
+        Only a column that is `declared` categorical may mix numbers with words, or hold dates.
+        """
+        if self.cells.dtype.kind in "biuf":
+            return self._finite(self.cells.to_numpy(np.float64, na_value=np.nan))
+        codes, values = pd.factorize(self.cells)
+        words = pd.Series([as_text(value).strip(_SPACES) for value in values], dtype=object)
+        absent = words.isin([*MISSING, *self.missing]).to_numpy()
+        plain = words.replace({"True": "1", "False": "0"}) if len(words) < 9 else words
+        if self.decimal == ",":
+            swap, is_text = str.maketrans(",.", ".,"), [isinstance(v, str) for v in values]
+            plain = plain.mask(is_text, plain.str.translate(swap))
+        numbers = pd.to_numeric(plain.mask(absent), errors="coerce").to_numpy(np.float64)
+        is_word = np.isnan(numbers) & ~absent
+        if not is_word.any():
+            return self._finite(np.append(numbers, np.nan)[codes])
+        if not declared:
+            self._check_words(words.where(is_word), ~np.isnan(numbers), codes)
+        merged = pd.Categorical(words.mask(absent))
+        return pd.Categorical.from_codes(np.append(merged.codes, -1)[codes], merged.categories)
+
+    def feature(self, declared: bool) -> np.ndarray | pd.Categorical:
+        """Returns `values`, as categories if so declared, and refuses too many categories."""
+        values = self.values(declared)
+        if not declared and isinstance(values, np.ndarray):
+            return values
+        values = pd.Categorical(values)
+        limit = min(MAX_CATEGORIES, max(30, len(values) // 2))
+        if len(values.categories) > (MAX_DECLARED_CATEGORIES if declared else limit):
+            raise self.error(
+                values.codes >= 0,
+                f"is one of {len(values.categories):,} different values, as in free text or ids. "
+                "Put the column in --drop_columns; or, for up to "
+                f"{MAX_DECLARED_CATEGORIES:,} real categories, in --categorical_columns.",
+            )
+        return values
+
+    def _finite(self, numbers: np.ndarray) -> np.ndarray:
+        if (infinite := np.isinf(numbers)).any():
+            raise self.error(infinite, "is not finite. Correct it, or empty the cell.")
+        if self.sentinels:
+            return np.where(np.isin(numbers, self.sentinels), np.nan, numbers)
+        return numbers
+
+    def _check_words(self, words: pd.Series, is_number: np.ndarray, codes: np.ndarray) -> None:
+        """Refuses text that is likely not meant as categories. `words` has each distinct value."""
+        rows = lambda marked: np.append(marked, False)[codes]
+        matching = lambda pattern: rows(words.str.fullmatch(pattern, na=False))
+        otherwise = "put the column in --categorical_columns or --drop_columns."
+        if (dates := matching(_DATE)).any():
+            raise self.error(dates, f"is a date or a time. Turn it into numbers, or {otherwise}")
+        if (formatted := matching(_FORMATTED_NUMBER)).any():
+            raise self.error(
+                formatted,
+                f"is not a plain number with the decimal mark {self.decimal!r}. Save it with no "
+                f"thousands marks or units, give --decimal, or {otherwise}",
+            )
+        numeric, worded = rows(is_number), rows(words.notna())
+        if numeric.sum() * 10 >= worded.sum():
+            raise self.error(
+                worded,
+                "is a word in a column of numbers. Correct it, name it in --missing, or "
+                + otherwise,
+            )
+        if numeric.any():
+            raise self.error(
+                numeric, f"is a number in a column of words. Correct it, or {otherwise}"
+            )
+        # Most frequent first, so that the rarer spelling is the one to be named.
+        counts = pd.Series(np.bincount(codes[codes >= 0]))
+        spellings: dict[str, str] = {}
+        for word in words[counts.nlargest(MAX_DECLARED_CATEGORIES).index].dropna():
+            if (usual := spellings.setdefault(key(word).rstrip("."), word)) != word:
+                raise self.error(
+                    rows(words == word),
+                    f"is another spelling of {usual!r}. Correct it, or if they differ {otherwise}",
+                )

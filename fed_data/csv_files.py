@@ -1,0 +1,143 @@
+"""Parses a delimited text file into a sheet, and refuses a layout that would be misread."""
+
+import collections
+import csv
+import io
+import itertools
+import re
+import warnings
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+import pandas as pd
+
+from fed_core.errors import UserError
+from fed_data import columns, text_files
+from fed_data.options import Options
+from fed_data.tables import Sheet
+
+_HEAD = 1000  # The rows that decide the separator and the decimal mark.
+_GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")  # As 1,234 and 1.234: either mark may group.
+_DECIMAL = re.compile(r"^ *([-+]?\d*[.,]\d+(?:[eE][-+]?\d+)?) *$", re.MULTILINE)
+_TOTAL = re.compile(r"\s*(grand )?(totals?|sum):?\s*", re.IGNORECASE)
+
+Record = tuple[int, list[str]]  # A row's number, as a spreadsheet shows it, and its cells.
+
+
+def read(path: Path, options: Options, client: str | None = None) -> Sheet:
+    """Returns the rows, indexed by their numbers in the file. Only plain numbers are converted."""
+    content = text_files.read(path, options.encoding).encode()
+    records = lambda separator: _records(path, content, separator, options.skip_rows or 0)
+    present = [mark for mark in "\t;|," if mark.encode() in content] or [","]
+    separator = max(present, key=lambda mark: _agreement(records(mark)))
+    head = list(itertools.islice(records(separator), _HEAD))
+    if not head:
+        raise UserError(f"{path} is empty; export it again, or remove it.")
+    names, body = _header(path, head, options)
+    _check_widths(path, body, len(names))
+    decimal = options.decimal or _decimal(path, body, separator)
+
+    start = body[0][0] if body else head[0][0] + 1
+    keys = [columns.key(name) for name in names]
+    ids = columns.key(options.client_column or "")
+    as_written = {ids, *map(columns.key, options.categorical_columns)}
+    rest = lambda: (record for record in records(separator) if record[0] >= start)
+    try:
+        with warnings.catch_warnings(action="ignore", category=pd.errors.DtypeWarning):
+            frame = pd.read_csv(
+                io.BytesIO(content),
+                sep=separator,
+                decimal=decimal,
+                names=range(len(names)),
+                dtype={i: str for i, key in enumerate(keys) if key and key in as_written},
+                na_values={
+                    i: [""] if key == ids else columns.MISSING for i, key in enumerate(keys)
+                },
+                keep_default_na=False,
+                skiprows=start - 1,
+                skip_blank_lines=False,
+                skipinitialspace=True,
+            )
+    except pd.errors.ParserError as error:
+        _check_widths(path, rest(), len(names))
+        raise UserError(f"{path} is not a table: {str(error).strip()}") from error
+    frame.index = pd.RangeIndex(start, start + len(frame))
+    if frame[len(names) - 1].hasnans:  # pandas pads short rows, and says nothing.
+        _check_widths(path, rest(), len(names))
+        frame = frame.dropna(how="all")
+    _check_last_row(path, frame)
+    frame.columns = pd.Index(names)
+    return Sheet(str(path), frame, client, decimal)
+
+
+def _records(path: Path, content: bytes, separator: str, skip: int) -> Iterator[Record]:
+    """Yields the rows that are not blank."""
+    lines = io.TextIOWrapper(io.BytesIO(content), "utf-8")
+    rows = enumerate(csv.reader(lines, delimiter=separator, skipinitialspace=True), 1)
+    number = 0
+    try:
+        for number, cells in rows:
+            if number > skip and any(map(str.strip, cells)):
+                yield number, cells
+    except csv.Error as error:
+        raise UserError(f"{path}, row {number + 1}: {error}; is a quote left open?") from error
+
+
+def _agreement(records: Iterator[Record]) -> int:
+    """Returns how many of the first rows a separator divides into the same number of cells."""
+    widths = collections.Counter(len(cells) for _, cells in itertools.islice(records, 30))
+    return max((count for width, count in widths.items() if width > 1), default=0)
+
+
+def _header(path: Path, head: list[Record], options: Options) -> tuple[list[str], list[Record]]:
+    """Returns the columns' names, and the rows of `head` that follow them."""
+    number, first = head[0]
+    if given := list(options.column_names):
+        repeats_names = list(map(columns.key, first)) == list(map(columns.key, given))
+        return given, head[repeats_names:]
+    filled = lambda cells: sum(bool(cell.strip()) for cell in cells)
+    usual = collections.Counter(filled(cells) for _, cells in head).most_common(1)[0][0]
+    if filled(first) < max(2, usual - 1) <= usual:  # One name may be blank: that of an index.
+        header = next(row for row, cells in head if filled(cells) >= usual)
+        raise UserError(
+            f"{path}, row {number} names {filled(first)} of {usual} columns. If it is a title, "
+            f"remove what is above the header, or give --skip_rows={header - 1}."
+        )
+    return [cell.strip() for cell in first], head[1:]
+
+
+def _check_widths(path: Path, records: Iterable[Record], width: int) -> None:
+    for number, cells in records:
+        if len(cells) != width:
+            raise UserError(
+                f"{path}, row {number} has {len(cells)} columns, not the {width} that are named. "
+                "Check the header or --column_names, quote values that hold the separator, and "
+                "remove titles and notes or give --skip_rows."
+            )
+
+
+def _decimal(path: Path, body: list[Record], separator: str) -> str:
+    """Returns the decimal mark, where a number shows it beyond doubt."""
+    if separator == ",":
+        return "."
+    found = _DECIMAL.findall("\n".join(cell for _, cells in body for cell in cells))
+    for mark in ".,":
+        if any(mark in number and not _GROUPED.fullmatch(number) for number in found):
+            return mark
+    if doubtful := next((number for number in found if "," in number or separator == ";"), None):
+        row, cells = next(record for record in body if doubtful in "".join(record[1]))
+        column = next(i for i, cell in enumerate(cells, 1) if doubtful in cell)
+        raise UserError(
+            f"{path}, row {row}, column {column}: {doubtful!r} may be a fraction or thousands. "
+            "Give the decimal mark, as --decimal=, or --decimal=. and save no thousands marks."
+        )
+    return "."
+
+
+def _check_last_row(path: Path, frame: pd.DataFrame) -> None:
+    for column, cell in enumerate(frame.iloc[-1] if len(frame) > 2 else ()):
+        if _TOTAL.fullmatch(str(cell)) and (frame[column] == cell).sum() == 1:
+            raise UserError(
+                f"{path}, row {frame.index[-1]}, column {column + 1}: {cell!r} marks a row of "
+                "totals, which is not an example; remove it."
+            )

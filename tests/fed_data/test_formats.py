@@ -1,0 +1,267 @@
+import contextlib
+import gzip
+import hashlib
+import http.server
+import json
+import lzma
+import sqlite3
+import threading
+
+import h5py
+import numpy as np
+import pytest
+
+import fed_data
+from fed_core.errors import UserError
+from fed_core.imports import tf, tff
+from fed_data import datasets, downloads
+
+RNG = np.random.default_rng(0)
+PIXELS = np.where(RNG.random((6, 28, 28)) < 0.2, np.float32(0.25), np.float32(1))
+LABELS = np.array([0, 1, 2, 2, 1, 0])
+TRAIN, TEST = {"007": slice(0, 3), "O'Brien": slice(3, 5)}, {"007": slice(5, 6)}
+LINE = "To be, or not to be: that is the question. " * 6
+
+
+def fields(rows):
+    return {"pixels": PIXELS[rows], "label": LABELS[rows]}
+
+
+def write_sqlite(path, splits):
+    """`splits` is {split: {client: {feature: rows}}}."""
+
+    def feature(value):
+        flat = np.ravel(value)
+        kind = {"f": "float_list", "i": "int64_list", "S": "bytes_list"}[flat.dtype.kind]
+        return tf.train.Feature(**{kind: {"value": flat.tolist()}})
+
+    with contextlib.closing(sqlite3.connect(path)) as db, db:
+        db.execute("CREATE TABLE examples (split_name, client_id, serialized_example_proto)")
+        db.execute("CREATE TABLE client_metadata (client_id, split_name, num_examples)")
+        for split, clients in splits.items():
+            for client, columns in clients.items():
+                rows = list(zip(*columns.values()))
+                db.execute("INSERT INTO client_metadata VALUES (?,?,?)", (client, split, len(rows)))
+                for row in rows:
+                    features = {"feature": dict(zip(columns, map(feature, row)))}
+                    proto = tf.train.Example(features=features).SerializeToString()
+                    db.execute("INSERT INTO examples VALUES (?,?,?)", (split, client, proto))
+    return path
+
+
+def leaf(folder):
+    for split, clients in (("train", TRAIN), ("test", TEST)):
+        (folder / split).mkdir()
+        for shard, (name, rows) in enumerate(clients.items()):
+            user = {"x": PIXELS[rows].reshape(-1, 784).tolist(), "y": LABELS[rows].tolist()}
+            content = {"users": [name], "num_samples": [len(user["y"])], "user_data": {name: user}}
+            (folder / split / f"{shard}.json").write_text(json.dumps(content))
+    return folder, None
+
+
+def hdf5(folder):
+    for split, clients in (("train", TRAIN), ("test", TEST)):
+        with h5py.File(folder / f"emnist_{split}.h5", "w") as file:
+            for name, rows in clients.items():
+                file.create_group(f"examples/{name}").update(fields(rows))
+    return folder, None
+
+
+def sqlite(folder):
+    splits = {"train": TRAIN, "test": TEST}
+    splits = {s: {name: fields(rows) for name, rows in each.items()} for s, each in splits.items()}
+    return write_sqlite(folder / "a b?.sqlite", splits), None
+
+
+def npz(folder):
+    train = {
+        "x_train": PIXELS[:5],
+        "y_train": LABELS[:5],
+        "client_train": ["007"] * 3 + ["O'Brien"] * 2,
+    }
+    np.savez(folder / "a.npz", **train, x_test=PIXELS[5:], y_test=LABELS[5:], client_test=["007"])
+    return folder / "a.npz", None
+
+
+def npz_folders(folder):
+    for split, clients in (("train", TRAIN), ("test", TEST)):
+        (folder / split).mkdir()
+        for name, rows in clients.items():
+            np.savez(folder / split / name, x=PIXELS[rows], y=np.eye(3)[LABELS[rows]])
+    return folder / "train", folder / "test"
+
+
+def dicts(_):
+    return [{name: (PIXELS[r], LABELS[r]) for name, r in each.items()} for each in (TRAIN, TEST)]
+
+
+def client_data(_):
+    make = tff.simulation.datasets.TestClientData
+    return [make({name: fields(rows) for name, rows in each.items()}) for each in (TRAIN, TEST)]
+
+
+def batched_client_data(_):
+    pairs = lambda rows: rows.map(lambda row: (row["pixels"], row["label"])).batch(2)
+    return [each.preprocess(pairs) for each in client_data(_)]
+
+
+@pytest.mark.parametrize(
+    "write", [leaf, hdf5, sqlite, npz, npz_folders, dicts, client_data, batched_client_data]
+)
+def test_every_format_gives_the_same_clients(write, tmp_path):
+    source, test = write(tmp_path)
+    data = fed_data.load(source, test=test)
+    assert (data.kind, data.num_classes) == ("images", 3)
+    for found, expected in ((data.clients, TRAIN), (data.client_test, TEST)):
+        assert found.keys() == expected.keys()
+        for name, rows in expected.items():
+            np.testing.assert_array_equal(found[name][0], 1 - PIXELS[rows, ..., np.newaxis])
+            np.testing.assert_array_equal(found[name][1], LABELS[rows])
+
+
+@pytest.mark.parametrize("name", ["a.npz", "a.h5", "a.sqlite", "a.json", "a.xlsx", "a.txt"])
+@pytest.mark.parametrize("content", [b"", b"[1, 2]", b"PK\x03\x04 cut short"])
+def test_a_file_of_another_format_is_named(name, content, tmp_path):
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(UserError, match=name):
+        fed_data.load(tmp_path / name)
+
+
+def test_pickles_are_not_loaded(tmp_path):
+    np.savez(tmp_path / "a.npz", x=np.array([{}, {}]), y=[0, 1])
+    with pytest.raises(UserError, match="plain arrays"):
+        fed_data.load(tmp_path / "a.npz")
+
+
+@pytest.mark.parametrize(
+    "source, message",
+    [
+        ((PIXELS, LABELS[:5]), "one row for each example"),
+        (([[1, 2], [3]], [0, 1]), "numbers of one shape"),
+        ((np.ones((6, 3, 8, 8)), LABELS), "channels last"),
+        ((np.array([[1, 2], [3, np.inf]]), [0, 1]), r"not finite in row 1, at \[1\]"),
+        ((PIXELS, np.ones((6, 3))), "one label a row"),
+        ((PIXELS, [np.nan] * 6), "no rows with a label"),
+        ({"a": (PIXELS, LABELS), "b": (PIXELS[:, :9], LABELS)}, "client 'b'"),
+        ((PIXELS[:0], LABELS[:0]), "no training rows"),
+        ((["ab", "c"], [0, 1]), "1 to 2 characters"),
+        ([1, 2, 3], "found list"),
+        ("nowhere.csv", "no file or folder"),
+    ],
+)
+def test_bad_arrays_are_refused(source, message):
+    with pytest.raises(UserError, match=message):
+        fed_data.load(source)
+
+
+def test_arrays_of_single_values_are_a_table(tmp_path):
+    np.savez(tmp_path / "a.npz", site=[1, 2] * 5, age=range(10), diet=["a", "b"] * 5, y=[0, 1] * 5)
+    data = fed_data.load(tmp_path / "a.npz", client_column="site")
+    assert (list(data.clients), data.test[0].shape) == (["1", "2"], (2, 3))
+
+
+def spelled(data, tokens):
+    return "".join(data.class_names[token] for token in tokens)
+
+
+def test_a_play_is_split_by_speaker(tmp_path):
+    play = f"A PLAY\n\nHAMLET:\n{LINE}\n\nGhost:\n\nOld Man:\n{LINE}\n\n\nHAMLET:\n{LINE}\n"
+    (tmp_path / "play.txt").write_text(play, newline="\r\n")
+    data = fed_data.load(tmp_path / "play.txt")
+    assert (list(data.clients), data.kind) == (["HAMLET", "Old Man"], "text")
+    (x, y), said = data.clients["HAMLET"], f"{LINE}\n{LINE}"
+    assert (spelled(data, x.ravel()), spelled(data, y.ravel())) == (said[:400], said[1:401])
+    assert spelled(data, data.client_test["HAMLET"][0][0]) == said[400:480]
+    assert "1 client with under 81" in data.description
+    assert "1 paragraph with no speaker" in data.description
+
+
+def test_leaf_s_shakespeare_has_one_label_a_row(tmp_path):
+    user = {"x": [LINE[i : i + 80] for i in range(20)], "y": list(LINE[80:100])}
+    (tmp_path / "a.json").write_text(json.dumps({"users": ["a"], "user_data": {"a": user}}))
+    data = fed_data.load(tmp_path / "a.json")
+    x, y = data.clients["a"]
+    assert (x.shape, spelled(data, y)) == ((16, 80), LINE[80:96])
+
+
+@pytest.fixture
+def served(monkeypatch):
+    """The datasets' host, on loopback: {file name: (content, the length that is announced)}."""
+    files = {}
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            if self.path[1:] not in files:
+                return self.send_error(404)
+            content, length = files[self.path[1:]]
+            self.send_response(200)
+            self.send_header("Content-Length", length or len(content))
+            self.end_headers()
+            return self.wfile.write(content)
+
+    with http.server.HTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+        monkeypatch.setenv("no_proxy", "*")
+        for name in ("FASHION_URL", "TFF_URL"):
+            monkeypatch.setattr(datasets, name, f"http://127.0.0.1:{server.server_port}/")
+        yield files
+        server.shutdown()
+
+
+def test_fashion_mnist_is_downloaded_once(served, tmp_path, monkeypatch):
+    images = RNG.integers(0, 256, (60, 28, 28), np.uint8)
+    arrays = [images[:50], np.arange(50) % 10, images[50:], np.arange(10)]
+    for name, array in zip(datasets.FASHION_FILES, arrays):
+        header = bytes([0, 0, 8, array.ndim]) + np.array(array.shape, ">u4").tobytes()
+        served[name] = (gzip.compress(header + array.astype(np.uint8).tobytes()), None)
+        checksum = hashlib.sha256(served[name][0]).hexdigest()
+        monkeypatch.setitem(datasets.FASHION_FILES, name, checksum)
+    data = fed_data.load_dataset("fashion_mnist", data_dir=tmp_path / "new")
+    x, y = data.test
+    np.testing.assert_array_equal(x[..., 0], images[50 + y] / np.float32(255))
+    served.clear()
+    assert fed_data.load_dataset("fashion_mnist", data_dir=tmp_path / "new").digest == data.digest
+    (tmp_path / "new" / name).write_bytes(b"<html>")
+    with pytest.raises(UserError, match=f"{name} is damaged"):
+        fed_data.load_dataset("fashion_mnist", data_dir=tmp_path / "new")
+
+
+@pytest.mark.parametrize(
+    "name, reply",
+    [("a", (b"cut", 100)), ("a", (b"other", None)), ("a.lzma", (lzma.compress(b"x")[:-9], None))],
+)
+def test_a_failed_download_leaves_nothing(served, tmp_path, name, reply):
+    served[name] = reply
+    checksum = None if name.endswith("lzma") else hashlib.sha256(b"whole").hexdigest()
+    with pytest.raises(UserError, match="Could not download"):
+        downloads.fetch(datasets.TFF_URL + name, tmp_path / "a", checksum)
+    assert not list(tmp_path.iterdir())
+
+
+def test_without_the_host_the_message_says_what_to_put_where(served, tmp_path):
+    with pytest.raises(UserError, match=f"cifar100.sqlite.lzma.*xz -d.*{tmp_path}/cifar100.sqlite"):
+        fed_data.load_dataset("cifar100", data_dir=tmp_path)
+
+
+CIFAR = {"image": RNG.integers(0, 256, (6, 32, 32, 3)), "label": LABELS, "coarse_label": LABELS}
+
+
+@pytest.mark.parametrize(
+    "name, file, prefix, columns, shape, classes",
+    [
+        ("emnist", "emnist_all", "digits_only_", fields(slice(6)), (6, 28, 28, 1), 10),
+        ("emnist_all", "emnist_all", "all_", fields(slice(6)), (6, 28, 28, 1), 62),
+        ("cifar100", "cifar100", "", CIFAR, (6, 32, 32, 3), 100),
+        ("shakespeare", "shakespeare", "", {"snippets": [b"ab" * 50] * 2}, (2, 80), 5),
+    ],
+)
+def test_tff_s_datasets(served, tmp_path, name, file, prefix, columns, shape, classes):
+    splits = {prefix + "train": {"a": columns, "b": columns}, prefix + "test": {"a": columns}}
+    content = write_sqlite(tmp_path / "made", splits).read_bytes()
+    served[f"{file}.sqlite.lzma"] = (lzma.compress(content, preset=0), None)
+    data = fed_data.load_dataset(name, data_dir=tmp_path)
+    assert (list(data.clients), list(data.client_test)) == (["a", "b"], ["a"])
+    assert (data.clients["b"][0].shape, data.num_classes) == (shape, classes)
+    (tmp_path / f"{file}.sqlite").write_bytes(content[:200])
+    with pytest.raises(UserError, match="is damaged"):
+        fed_data.load_dataset(name, data_dir=tmp_path)
