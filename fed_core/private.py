@@ -8,7 +8,9 @@ from keras.src.backend import _SEED_GENERATOR as KERAS_SEED_GENERATOR
 from tensorflow.core.framework.function_pb2 import FunctionDef
 from tensorflow.python.autograph.core import ag_ctx
 from tensorflow.python.data.ops.batch_op import _BatchDataset as BatchDataset
-from tensorflow.python.data.ops.from_tensor_slices_op import _TensorSliceDataset as TensorSliceDataset
+from tensorflow.python.data.ops.from_tensor_slices_op import (
+    _TensorSliceDataset as TensorSliceDataset,
+)
 from tensorflow.python.framework.ops import EagerTensor
 from tensorflow_federated.python.core.impl.utils.tensorflow_utils import make_data_set_from_elements
 from tensorflow.python.eager import context as eager_context

@@ -1,5 +1,6 @@
 """What all our contexts share: being made the default, for good or for a `with` block."""
 
+import abc
 from typing import Self
 
 from fed_core.imports import tff
@@ -15,6 +16,10 @@ class Context(tff.framework.SyncContext):
         self._replaced = tff.framework.get_context_stack().current
         tff.framework.set_default_context(self)
         return self
+
+    @abc.abstractmethod
+    def describe(self) -> str:
+        """Says in one line what the context runs on."""
 
     def close(self) -> None:
         """Ends the context's threads and processes."""

@@ -92,6 +92,10 @@ class NativeContext(Context):
         """Runs a computation."""
         return self._context.invoke(comp, arg)
 
+    def describe(self) -> str:
+        """Says what the context runs on."""
+        return "native runtime: TFF's executor on the CPU"
+
     def close(self) -> None:
         """Ends the worker."""
         self._stop()

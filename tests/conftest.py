@@ -21,8 +21,8 @@ def native_context():
 
 
 @pytest.fixture(scope="session", autouse=True)
-def local_context(native_context):
-    with native_context as context:
+def local_context():
+    with fed_runtime.LocalContext() as context:
         yield context
 
 

@@ -1,0 +1,129 @@
+"""A sequence inside a compiled function: packed batches, or the handle of a `tf.data.Dataset`."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Self
+
+from fed_core import private
+from fed_core.imports import tf, tff
+from fed_runtime import values
+
+Step = Callable[[list[tf.Tensor], Any], list[tf.Tensor]]
+
+
+class Element(NamedTuple):
+    """An element as tf.data structures it, and as the flat parameters of a body."""
+
+    structure: Any
+    specs: list[tf.TensorSpec]
+    flatten: Callable[[Any], list[Any]]
+
+    @classmethod
+    def of_type(cls, type_: tff.Type) -> Self:
+        """Parameters in TFF's order, which keeps a dict's."""
+        structure = _without_lists(private.type_to_tf_structure(type_))
+        return cls(structure, values.leaf_specs(type_), values.flattener(type_))
+
+    @classmethod
+    def of_components(cls, specs: list[tf.TensorSpec]) -> Self:
+        """Parameters in tf.data's order, which sorts a dict's keys."""
+        return cls(tuple(specs), specs, tf.nest.flatten)
+
+    def pack(self, leaves: Sequence[Any]) -> Any:
+        """The inverse of `flatten`."""
+        places = self.flatten(tf.nest.pack_sequence_as(self.structure, range(len(leaves))))
+        by_place = dict(zip(places, leaves))
+        return tf.nest.pack_sequence_as(self.structure, [by_place[i] for i in range(len(leaves))])
+
+
+def _without_lists(structure: Any) -> Any:
+    """tf.data takes a list for a tensor."""
+    return tf.__internal__.nest.list_to_tuple(structure)
+
+
+class Packed(NamedTuple):
+    """Batches `first` to `stop`; batch b is the rows from `starts[b]` to `starts[b + 1]`.
+
+    With `stacked`, the leaves have a leading axis of clients whose batches have the same sizes.
+    """
+
+    element: Element
+    leaves: list[tf.Tensor]
+    starts: tf.Tensor  # int32[batches + 1, 1]
+    first: tf.Tensor
+    stop: tf.Tensor
+    stacked: bool = False
+
+    def batch(self, index: tf.Tensor) -> Any:
+        """Returns one element."""
+        begin, end = tf.gather(self.starts, index), tf.gather(self.starts, index + 1)
+        if self.stacked:
+            offset = tf.gather(self.starts, self.first)
+            cuts = [leaf[:, (begin - offset)[0] : (end - offset)[0]] for leaf in self.leaves]
+        else:
+            cuts = [tf.strided_slice(leaf, begin, end, [1]) for leaf in self.leaves]
+        for cut, spec in zip(cuts, self.element.specs):
+            cut.set_shape([None] * self.stacked + spec.shape.as_list())
+        return self.element.pack(cuts)
+
+    def handle(self) -> tf.Tensor:
+        """Returns the same batches as a dataset, for ops that take nothing else."""
+        indices = tf.data.Dataset.range(self.first, self.stop, output_type=tf.int32)
+        batch = tf.autograph.experimental.do_not_convert(lambda index: self.batch(index))
+        return tf.data.experimental.to_variant(indices.map(batch))
+
+
+def as_tensor(value: Any) -> tf.Tensor:
+    """Returns a tensor as it is, and packed batches as a dataset's handle."""
+    return value.handle() if isinstance(value, Packed) else value
+
+
+def reduce(
+    sequence: Packed | tf.Tensor,
+    element: Element,
+    start: list[tf.Tensor],
+    shapes: list[tf.TensorShape],
+    step: Step,
+) -> tuple[tf.Tensor, list[tf.Tensor]]:
+    """Loops over a sequence. Returns a tensor that is ready when the loop is, and the state."""
+    if isinstance(sequence, Packed):
+        advance = lambda i, state: step(state, sequence.batch(i))
+        return count_loop(sequence.first, sequence.stop, advance, start, shapes)
+
+    options = tf.data.Options()  # Tuning a pipeline takes longer than reading a client's data.
+    options.autotune.enabled = False
+    options.experimental_optimization.apply_default_optimizations = False
+    dataset = tf.data.experimental.from_variant(sequence, element.structure)
+    iterator = iter(dataset.with_options(options))
+
+    def read(more: tf.Tensor, state: list[tf.Tensor]) -> tuple[tf.Tensor, list[tf.Tensor]]:
+        item = iterator.get_next_as_optional()
+        more = item.has_value()
+        result = tf.cond(
+            more, lambda: [more, *step(state, item.get_value())], lambda: [more, *state]
+        )
+        return more, _shaped(result[1:], shapes)
+
+    return _loop(lambda more, _: more, read, tf.constant(True), start, shapes)
+
+
+def count_loop(
+    first: tf.Tensor,
+    stop: tf.Tensor,
+    step: Callable[[tf.Tensor, list[tf.Tensor]], list[tf.Tensor]],
+    start: list[tf.Tensor],
+    shapes: list[tf.TensorShape],
+) -> tuple[tf.Tensor, list[tf.Tensor]]:
+    """Runs `state = step(i, state)` for i from `first` to `stop`; returns the last i and state."""
+    body = lambda i, state: (i + 1, _shaped(step(i, state), shapes))
+    return _loop(lambda i, _: i < stop, body, first, start, shapes)
+
+
+def _loop(cond: Any, body: Any, first: tf.Tensor, start: list, shapes: list) -> Any:
+    loop_vars, invariants = (first, _shaped(start, shapes)), (tf.TensorShape([]), list(shapes))
+    return tf.while_loop(cond, body, loop_vars, invariants, parallel_iterations=1)
+
+
+def _shaped(tensors: Sequence[tf.Tensor], shapes: Sequence[tf.TensorShape]) -> list[tf.Tensor]:
+    for tensor, shape in zip(tensors, shapes, strict=True):
+        tensor.set_shape(shape)
+    return list(tensors)

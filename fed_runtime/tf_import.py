@@ -1,0 +1,220 @@
+"""Reads the GraphDef of a TFF TensorFlow computation into our graph, with its calls inlined."""
+
+import functools
+import hashlib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+from fed_core import private
+from fed_core.errors import UserError
+from fed_core.imports import tf
+from fed_runtime import graph as ir
+from fed_runtime.graph import Ref
+from fed_runtime.sequences import Element
+
+_HANDED_THROUGH = {"Identity", "IdentityN", "PlaceholderWithDefault", "PreventGradient"}
+_HANDED_THROUGH |= {"NoOp", "Snapshot", "StopGradient"}
+_CALLS = {"PartitionedCall", "StatefulPartitionedCall"}
+# A resource that has a name is shared by all who run the op, but each client needs its own.
+_ANONYMOUS = {
+    "HashTableV2": "AnonymousHashTable",
+    "MutableHashTableV2": "AnonymousMutableHashTable",
+    "MutableHashTableOfTensorsV2": "AnonymousMutableHashTableOfTensors",
+    "MutableDenseHashTableV2": "AnonymousMutableDenseHashTable",
+}
+
+
+@functools.cache
+def _op_def(op: str) -> Any:
+    return private.op_def_registry.get(op)
+
+
+def _output_dtypes(op: str, attrs: Mapping[str, Any]) -> dict[str, list[tf.DType]]:
+    """Returns the types behind each of an op's named outputs."""
+    result = {}
+    for arg in _op_def(op).output_arg:
+        if arg.type_list_attr:
+            enums = list(attrs[arg.type_list_attr].list.type)
+        else:
+            enums = [attrs[arg.type_attr].type if arg.type_attr else arg.type]
+            enums *= attrs[arg.number_attr].i if arg.number_attr else 1
+        result[arg.name] = [tf.as_dtype(enum) for enum in enums]
+    return result
+
+
+def _producer(name: str) -> str:
+    return name.lstrip("^").partition(":")[0]
+
+
+def _in_order(nodes: Mapping[str, Any], roots: Iterable[str], done: Iterable[str]) -> Iterator[Any]:
+    """Yields the NodeDefs that `roots` need, each after its data and control inputs."""
+    seen = set(done)
+    pending = [(_producer(root), False) for root in reversed(list(roots))]
+    while pending:
+        name, ready = pending.pop()
+        if ready:
+            yield nodes[name]
+        elif name not in seen:
+            seen.add(name)
+            pending.append((name, True))
+            pending += [(_producer(source), False) for source in reversed(nodes[name].input)]
+
+
+def _bound_names(binding: Any) -> list[str]:
+    kind = binding.WhichOneof("binding")
+    if kind == "struct":
+        return [name for part in binding.struct.element for name in _bound_names(part)]
+    if kind == "sequence":
+        return [binding.sequence.variant_tensor_name]
+    return [binding.tensor.tensor_name] if kind else []
+
+
+def _specs(dtypes: Any, shapes: Any) -> list[tf.TensorSpec]:
+    return [
+        tf.TensorSpec(shape, dtype) for dtype, shape in zip(dtypes.list.type, shapes.list.shape)
+    ]
+
+
+class TensorFlowFunction:
+    """A TFF `TensorFlow` proto, as a function of flat references."""
+
+    def __init__(self, graph: ir.Graph, proto: Any) -> None:
+        self._graph, self._proto = graph, proto
+        self._graph_def = tf.compat.v1.GraphDef.FromString(proto.graph_def.value)
+        self._functions = {f.signature.name: f for f in self._graph_def.library.function}
+        self._renamed: dict[str, str] = {}
+
+    def __call__(self, args: Sequence[Ref]) -> list[Ref]:
+        proto = self._proto
+        given = dict(zip(_bound_names(proto.parameter), args, strict=True))
+        if proto.session_token_tensor_name:
+            token = self._graph.python(lambda: tf.constant("fedlean"), tf.string)
+            given[proto.session_token_tensor_name] = token
+        first = [proto.initialize_op] if proto.initialize_op else []
+        results = _bound_names(proto.result)
+        return self._graph.with_effects(
+            lambda: self._inline(self._graph_def.node, given, results, first)
+        )
+
+    def _call(
+        self, name: str, args: Sequence[Ref], wanted: Iterable[int] | None = None
+    ) -> list[Ref]:
+        function = self._functions[name]
+        signature = function.signature
+        given = {arg.name: ref for arg, ref in zip(signature.input_arg, args, strict=True)}
+        results = [function.ret[arg.name] for arg in signature.output_arg]
+        results = results if wanted is None else [results[port] for port in wanted]
+        effects = [function.control_ret[name] for name in signature.control_output]
+        return self._inline(function.node_def, given, results, effects)
+
+    def _inline(
+        self, node_defs: Any, given: Mapping[str, Ref], results: list[str], effects: list[str]
+    ) -> list[Ref]:
+        values = {_producer(name): [ref] for name, ref in given.items()}
+        offsets: dict[tuple[str, str], int] = {}
+        order = list(_in_order({n.name: n for n in node_defs}, [*effects, *results], values))
+        used = {*results, *(name for node in order for name in node.input)}
+
+        def value(name: str) -> Ref:
+            # A GraphDef says node or node:port, and a FunctionDef node:output:index.
+            producer, *path = name.split(":")
+            port = int(path[-1]) if path else 0
+            return values[producer][port + (offsets.get((producer, path[0]), 0) if path else 0)]
+
+        for node in order:
+            try:
+                inputs = [value(name) for name in node.input if name[0] != "^"]
+            except KeyError:
+                raise UserError(
+                    "This computation has a TensorFlow 1 while loop, which only the native runtime "
+                    "runs. Leave control flow v2 enabled."
+                ) from None
+            if node.op in self._functions:
+                values[node.name] = self._call(node.op, inputs)
+                continue
+            attrs = {a.name: a.default_value for a in _op_def(node.op).attr}
+            attrs = {name: node.attr.get(name, default) for name, default in attrs.items()}
+            dtypes: list[tf.DType] = []
+            for output, types in _output_dtypes(node.op, attrs).items():
+                offsets[node.name, output] = len(dtypes)
+                dtypes += types
+            if node.op in ("If", "StatelessIf"):
+                # Outside a tf.function, a cond also returns every intermediate, for gradients.
+                names = {name for name in used if name[0] != "^" and _producer(name) == node.name}
+                ports = {int(name.rpartition(":")[2]) if ":" in name else 0 for name in names}
+                values[node.name] = self._cond(inputs, attrs, sorted(ports))
+            else:
+                values[node.name] = self._node(node.op, inputs, dtypes, attrs)
+        return [value(name) for name in results]
+
+    def _cond(self, inputs: list[Ref], attrs: dict[str, Any], ports: list[int]) -> Any:
+        specs = [tf.TensorSpec(ref.shape, ref.dtype) for ref in inputs[1:]]
+
+        def branch(name: str) -> ir.Body:
+            # A cond that only has effects still needs a result to tie them to.
+            nothing = lambda: [self._graph.python(lambda: tf.constant(True), tf.bool)]
+            build = lambda params: self._call(attrs[name].func.name, params, ports) or nothing()
+            return self._graph.body(specs, build)
+
+        bodies = [branch("then_branch"), branch("else_branch")]
+        dtypes = [ref.dtype for ref in bodies[0].results]
+        outputs = dict(zip(ports, self._graph.add(ir.COND, inputs, dtypes, bodies=bodies)))
+        for port, shape in enumerate(attrs["output_shapes"].list.shape):
+            if port in outputs:
+                ir.declare(outputs[port], tf.TensorShape(shape))
+        return outputs
+
+    def _node(self, op: str, inputs: list[Ref], dtypes: list, attrs: dict[str, Any]) -> list[Ref]:
+        if op in _HANDED_THROUGH:
+            return inputs
+        if op in _CALLS:
+            return self._call(attrs["f"].func.name, inputs)
+        if op == "ReduceDataset":
+            return self._reduce(inputs, attrs)
+        if op == "VarHandleOp":
+            name = private.eager_context.anonymous_name().encode()
+            attrs["shared_name"] = tf.compat.v1.AttrValue(s=name)
+        elif op in _ANONYMOUS:
+            op = _ANONYMOUS[op]
+            attrs = {attr.name: attrs[attr.name] for attr in _op_def(op).attr}
+        attrs = {name: self._with_unique_names(attr) for name, attr in attrs.items()}
+        identity = tuple(attr.SerializeToString(deterministic=True) for attr in attrs.values())
+        stateful = _op_def(op).is_stateful
+        return self._graph.add(op, inputs, dtypes, attrs, stateful=stateful, identity=identity)
+
+    def _reduce(self, inputs: list[Ref], attrs: dict[str, Any]) -> list[Ref]:
+        """Makes a plain loop of `ReduceDataset`, which is slow to start and can deadlock."""
+        state_specs = _specs(attrs["output_types"], attrs["output_shapes"])
+        start, captured = inputs[1 : 1 + len(state_specs)], inputs[1 + len(state_specs) :]
+        name = attrs["f"].func.name
+        function = self._functions[name]
+        args = function.signature.input_arg
+        shapes = list(function.attr["_input_shapes"].list.shape) or [None] * len(args)
+        specs = [tf.TensorSpec(shape, arg.type) for shape, arg in zip(shapes, args)]
+        element = Element.of_components(specs[len(start) : len(args) - len(captured)])
+        step = lambda state, components: self._call(name, [*state, *components, *captured])
+        return self._graph.reduce(inputs[0], start, state_specs, element, step)
+
+    def _with_unique_names(self, attr: Any) -> Any:
+        """Names the functions in an attribute by their content, as all share one library."""
+        if not (attr.HasField("func") or attr.list.func):
+            return attr
+        copy = tf.compat.v1.AttrValue()
+        copy.CopyFrom(attr)
+        for function in [copy.func] if copy.HasField("func") else copy.list.func:
+            function.name = self._unique_name(function.name)
+        return copy
+
+    def _unique_name(self, name: str) -> str:
+        if name in self._functions and name not in self._renamed:
+            function = private.FunctionDef()
+            function.CopyFrom(self._functions[name])
+            for node in function.node_def:
+                node.op = self._unique_name(node.op)
+                for attr in node.attr.values():
+                    if (renamed := self._with_unique_names(attr)) is not attr:
+                        attr.CopyFrom(renamed)
+            digest = hashlib.sha256(function.SerializeToString(deterministic=True)).hexdigest()
+            self._renamed[name] = function.signature.name = f"fedlean_{digest[:32]}"
+            self._graph.library[function.signature.name] = function
+        return self._renamed.get(name, name)

@@ -1,0 +1,133 @@
+"""Converts between users' Python values and the flat leaves of their TFF types."""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import attrs
+import numpy as np
+
+from fed_core import private
+from fed_core.errors import UserError
+from fed_core.imports import tf, tff
+
+VARIANT = tf.TensorSpec([], tf.variant)
+
+
+def leaf_types(type_: tff.Type) -> list[tff.Type]:
+    """Returns the tensor and sequence types within a type, whatever their placement."""
+    if isinstance(type_, tff.StructType):
+        return [leaf for part in type_ for leaf in leaf_types(part)]
+    return leaf_types(type_.member) if isinstance(type_, tff.FederatedType) else [type_]
+
+
+def leaf_specs(type_: tff.Type) -> list[tf.TensorSpec]:
+    """Returns a spec for each leaf; a sequence is a scalar handle."""
+    is_tensor = lambda leaf: isinstance(leaf, tff.TensorType)
+    spec = lambda leaf: tf.TensorSpec(leaf.shape, leaf.dtype)
+    return [spec(leaf) if is_tensor(leaf) else VARIANT for leaf in leaf_types(type_)]
+
+
+def at_each_client(type_: tff.Type) -> bool:
+    """Tells whether a value of this type is a list with an entry for each client."""
+    return isinstance(type_, tff.FederatedType) and not type_.all_equal
+
+
+def fields(value: Any, type_: tff.StructType, names: list[str | None]) -> Any:
+    """Returns a container's entries in the order of the type, whose field names are `names`."""
+    if isinstance(value, tff.structure.Struct) and dir(value):
+        value = dict(tff.structure.to_elements(value)) if len(dir(value)) == len(value) else value
+    elif hasattr(value, "_asdict"):
+        value = value._asdict() if set(value._fields) == set(names) else tuple(value)
+    elif attrs.has(type(value)):
+        value = attrs.asdict(value, recurse=False)
+    elif isinstance(value, tf.SparseTensor | tf.RaggedTensor) and all(names):
+        value = {name: getattr(value, name or "") for name in names}
+    if isinstance(value, Mapping):
+        if set(value) == set(names):
+            return [value[name] for name in names]
+        if not any(names) and len(value) == len(names):
+            return list(value.values())
+    elif isinstance(value, tuple | list | tff.structure.Struct) and len(value) == len(names):
+        return value
+    found = tf.nest.map_structure(lambda leaf: type(leaf).__name__, value)
+    raise UserError(f"Expected a structure of the type {type_}; found {str(found)[:200]}.")
+
+
+def flattener(type_: tff.Type) -> Callable[[Any], list[Any]]:
+    """Returns a function from a value to its leaves. A value at each client is one leaf."""
+    if isinstance(type_, tff.FederatedType) and type_.all_equal:
+        return flattener(type_.member)
+    if not isinstance(type_, tff.StructType):
+        return lambda value: [value]
+    names = [name for name, _ in tff.structure.iter_elements(type_)]
+    parts = [flattener(part) for part in type_]
+
+    def flatten(value: Any) -> list[Any]:
+        if type(value) is not tuple or len(value) != len(names):
+            value = fields(value, type_, names)
+        return [leaf for part, entry in zip(parts, value) for leaf in part(entry)]
+
+    return flatten
+
+
+def check_cast(array: np.ndarray, dtype: tf.DType) -> None:
+    """Refuses a conversion that would change more than a float's precision."""
+    if dtype == tf.string:
+        fits = array.dtype.kind in "OSU"
+    elif dtype.is_integer and array.dtype.kind in "iu":
+        fits = not array.size or (dtype.min <= array.min() and array.max() <= dtype.max)
+    else:
+        fits = np.can_cast(array.dtype, dtype.as_numpy_dtype, "same_kind")
+    if array.size and not fits:
+        raise UserError(f"Expected {dtype.name} values; found {array.dtype} ones that do not fit.")
+
+
+def to_array(value: Any, spec: tf.TensorSpec) -> np.ndarray:
+    """Returns a tensor-like value as an array that fits the spec."""
+    is_text = spec.dtype == tf.string and not isinstance(value, np.ndarray | tf.Tensor)
+    array = np.asarray(value, object if is_text else None)
+    if array.dtype != spec.dtype.as_numpy_dtype:
+        check_cast(array, spec.dtype)
+        array = array.astype(spec.dtype.as_numpy_dtype)
+    if not spec.shape.is_compatible_with(array.shape):
+        raise UserError(f"Expected the shape {spec.shape}; found {array.shape}.")
+    return array
+
+
+def to_tensor(value: np.ndarray | tf.data.Dataset) -> tf.Tensor:
+    """Returns a dataset's handle, or an array as a tensor, in the same memory if it is aligned."""
+    if isinstance(value, tf.data.Dataset):
+        return tf.data.experimental.to_variant(value)
+    return private.EagerTensor(value, device="/job:localhost/replica:0/task:0/device:CPU:0")
+
+
+def nested(type_: tff.Type, leaves: Iterator[Any]) -> Any:
+    """Returns leaves as nested tuples in the shape of the type."""
+    if isinstance(type_, tff.StructType):
+        return tuple(nested(part, leaves) for part in type_)
+    return nested(type_.member, leaves) if isinstance(type_, tff.FederatedType) else next(leaves)
+
+
+def flat(value: Any) -> list[Any]:
+    """Returns the leaves of plain nested tuples."""
+    return [leaf for part in value for leaf in flat(part)] if type(value) is tuple else [value]
+
+
+def to_python(type_: tff.Type, leaves: Iterator[Any]) -> Any:
+    """Returns a result in the containers that TFF gives. At each client, a leaf is a list."""
+    return tff.types.type_to_py_container(_to_struct(type_, leaves), type_)
+
+
+def _to_struct(type_: tff.Type, leaves: Iterator[Any]) -> Any:
+    if isinstance(type_, tff.StructType):
+        parts = tff.structure.iter_elements(type_)
+        return tff.structure.Struct([(name, _to_struct(part, leaves)) for name, part in parts])
+    if at_each_client(type_):
+        clients, *columns = (next(leaves) for _ in range(1 + len(leaf_types(type_))))
+        return [_to_struct(type_.member, (column[i] for column in columns)) for i in clients]
+    if isinstance(type_, tff.FederatedType):
+        return _to_struct(type_.member, leaves)
+    leaf = next(leaves)
+    if isinstance(type_, tff.SequenceType):
+        return tf.data.experimental.from_variant(leaf, private.type_to_tf_structure(type_.element))
+    return leaf.numpy() if isinstance(leaf, tf.Tensor) else leaf
