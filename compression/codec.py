@@ -15,6 +15,10 @@ Tensors = list[tf.Tensor]
 Shapes = list[tf.TensorShape]
 
 MAX_COORDINATES = 2**28  # Positions and lengths are int32.
+MIN_BITS = 0.01  # The lowest budget per coordinate; side information would eat a lower one.
+# A payload may exceed its budget by 64 bytes. This much is left of them after the frame, the range,
+# a key and the padding of fields to whole bytes.
+SPARE_BITS = 8 * (64 - payloads.FRAME_BYTES - 1 - 4 - 4)
 _ZERO, _NOT_FINITE = -128, 127  # Values of the range byte after which no fields follow.
 
 

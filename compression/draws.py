@@ -8,6 +8,8 @@ import numpy as np
 from fed_core import seeds
 from fed_core.imports import tf
 
+_COLUMNS = 1024
+
 
 class Stream(enum.IntEnum):
     """Draws under one key are independent if their streams differ. Payloads fix these numbers."""
@@ -19,14 +21,27 @@ class Stream(enum.IntEnum):
     SKETCH = 4
 
 
-def key_of(seed: tf.Tensor, index: int = 0) -> tf.Tensor:
-    """Returns the `index`-th int32 key of an `int64[2]` seed."""
-    return tf.bitcast(seeds.fold_in(seed, index)[0], tf.int32)[0]
+def key_of(seed: tf.Tensor) -> tf.Tensor:
+    """Returns the int32 key of an `int64[2]` seed. Key + 1 and so on are independent of it."""
+    return tf.bitcast(seeds.fold_in(seed)[0], tf.int32)[0]
 
 
 def uniform(key: tf.Tensor, stream: Stream, shape: Sequence[int]) -> tf.Tensor:
     """Returns independent float32 values in [0, 1)."""
     return tf.raw_ops.StatelessRandomUniformV2(**_philox(key, stream, shape))
+
+
+def dither(key: tf.Tensor, stream: Stream, size: int) -> tf.Tensor:
+    """Returns pairwise independent values in [0, 1), far faster than independent ones.
+
+    They are the sums, modulo 1, of a row's draw and a column's. Means and variances of any sum of
+    rounded values are exactly what independent draws would give.
+    """
+    if size <= 2 * _COLUMNS:
+        return uniform(key, stream, [size])
+    values = uniform(key, stream, [_COLUMNS - (-size // _COLUMNS)])
+    sums = tf.reshape(values[_COLUMNS:, tf.newaxis] + values[:_COLUMNS], [-1])[:size]
+    return sums - tf.floor(sums)
 
 
 def normal(key: tf.Tensor, stream: Stream, shape: Sequence[int]) -> tf.Tensor:

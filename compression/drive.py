@@ -28,7 +28,7 @@ class Drive(Codec):
     def read(self, reader: Reader, shapes: Shapes) -> Tensors:
         key, blocks = reader.take(tf.int32), Blocks.covering(vectors.size(shapes), _BLOCK)
         scales = reader.take(tf.float32, blocks.count)
-        signs = tf.reshape(packing.unpack(reader, blocks.size, [-1.0, 1.0]), [blocks.count, -1])
+        signs = 2 * tf.reshape(packing.unpack(reader, blocks.size, 2), [blocks.count, -1]) - 1
         return vectors.split(blocks.restore(scales[:, tf.newaxis] * signs, key), shapes)
 
 

@@ -12,7 +12,7 @@ from fed_core import weights
 from fed_core.errors import UserError
 from fed_core.imports import tf
 
-_NAMES = ("float64", "float32", "float16", "bfloat16")
+DTYPES = ("float64", "float32", "float16", "bfloat16")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,8 +29,8 @@ class Float(Codec):
             name = tf.as_dtype(self.dtype).name
         except TypeError:
             name = None
-        if name not in _NAMES:
-            raise UserError(f"dtype must be one of {', '.join(_NAMES)}, not {self.dtype!r}.")
+        if name not in DTYPES:
+            raise UserError(f"dtype must be one of {', '.join(DTYPES)}, not {self.dtype!r}.")
         object.__setattr__(self, "dtype", name)
 
     @property
@@ -40,7 +40,7 @@ class Float(Codec):
     def encode(self, tensors: Sequence[Any], seed: Any = None) -> tf.Tensor:
         tensors, specs = checked_tensors(tensors)
         narrow = [tf.cast(t, self.dtype) for t in tensors]
-        body = payloads.join([tf.zeros([0], tf.uint8), *narrow])
+        body = payloads.join([payloads.empty(), *narrow])
         if any(t.dtype != self.dtype for t in tensors):
             body = payloads.require(
                 self._holds(tensors, narrow),

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from compression import payload as payloads
 from compression import rounds
 from compression.codec import Codec, Tensors
 from compression.nests import Nest, checked_codec
@@ -87,7 +88,7 @@ class CompressedMeanFactory(tff.aggregators.WeightedAggregationFactory):
         def encode(number: tf.Tensor, update: Tensors, sends: tf.Tensor) -> tf.Tensor:
             seed = lambda: seeds.derive(self._seed, "compression", number, update)
             coded = lambda: self.codec.encode(update, seed())
-            return tf.cond(sends, coded, lambda: tf.zeros([0], tf.uint8))
+            return tf.cond(sends, coded, payloads.empty)
 
         return tff.federated_map(encode, (round_number, tensors, sends))
 

@@ -1,7 +1,7 @@
 """The frame around every payload, and a reader of its fields. docs/payloads.md has the layout."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -27,6 +27,18 @@ def join(fields: Sequence[tf.Tensor]) -> tf.Tensor:
     return tf.concat([tf.reshape(tf.bitcast(f, tf.uint8), [-1]) for f in fields], 0)
 
 
+def empty() -> tf.Tensor:
+    """Returns no bytes."""
+    return tf.zeros([0], tf.uint8)
+
+
+def repeat(condition: Callable, step: Callable, state: list[tf.Tensor]) -> list[tf.Tensor]:
+    """A `tf.while_loop` over tensors whose lengths may change."""
+    shapes = [tf.TensorShape([None] * t.shape.rank) for t in state]
+    shaped = lambda *values: list(map(tf.ensure_shape, step(*values), shapes))
+    return tf.while_loop(condition, shaped, state, shape_invariants=shapes)
+
+
 def seal(body: tf.Tensor, name: str, specs: Sequence[tf.TensorSpec]) -> tf.Tensor:
     """Returns the payload: `body` behind a frame that ties it to the codec `name` and `specs`."""
     return tf.concat([[np.uint8(VERSION)], _signature(name, specs), _checksum(body), body], 0)
@@ -43,16 +55,42 @@ class Reader:
         """Returns the next `count` values as a vector, or without a count one, as a scalar."""
         size = tf.cast(1 if count is None else count, tf.int64) * dtype.size
         end = self._offset + size
-        start = require((size >= 0) & (end <= self._length), _MALFORMED, self._offset)
+        start = self.expect((size >= 0) & (end <= self._length), self._offset)
         data, self._offset = tf.slice(self._body, [start], [size]), end
         shape = [] if count is None else [count]
         return tf.bitcast(tf.reshape(data, shape + [dtype.size] * (dtype.size > 1)), dtype)
+
+    def expect(self, condition: tf.Tensor, value: tf.Tensor) -> tf.Tensor:
+        """Returns `value`, or refuses the payload if something that was read is impossible."""
+        return require(condition, "The payload is malformed: its fields do not fit it.", value)
+
+    def branch(self, condition: tf.Tensor, then: Callable, otherwise: Callable) -> tf.Tensor:
+        """A `tf.cond` whose branches may read."""
+        start = self._offset
+        run = lambda function: lambda: self._from(start, function)
+        self._offset, result = tf.cond(condition, run(then), run(otherwise))
+        return result
+
+    def repeat(self, condition: Callable, step: Callable, state: list) -> list[tf.Tensor]:
+        """A `tf.while_loop` whose step may read."""
+
+        def advance(start: tf.Tensor, *values: tf.Tensor) -> list[tf.Tensor]:
+            return tf.nest.flatten(self._from(start, lambda: step(*values)))
+
+        proceed = lambda _, *values: condition(*values)
+        self._offset, *state = repeat(proceed, advance, [self._offset, *state])
+        return state
+
+    def _from(self, start: tf.Tensor, function: Callable) -> tuple:
+        self._offset = start
+        result = function()
+        return self._offset, result
 
     def finish(self, tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
         """Returns `tensors`, provided that every byte was read."""
         if not tensors:
             return []
-        return [require(tf.equal(self._offset, self._length), _MALFORMED, tensors[0]), *tensors[1:]]
+        return [self.expect(tf.equal(self._offset, self._length), tensors[0]), *tensors[1:]]
 
 
 def unseal(payload: tf.Tensor | bytes, name: str, specs: Sequence[tf.TensorSpec]) -> Reader:
@@ -78,7 +116,9 @@ def unseal(payload: tf.Tensor | bytes, name: str, specs: Sequence[tf.TensorSpec]
     return Reader(require(_same(data[1:4], _signature(name, specs)), mismatch, body))
 
 
-_MALFORMED = "The payload's fields do not add up to its length: its writer and reader disagree."
+def is_signed(payload: bytes, name: str, specs: Sequence[tf.TensorSpec]) -> bool:
+    """Returns whether a payload says that the codec `name` made it from `specs`."""
+    return bytes(payload[1:4]) == _signature(name, specs).tobytes()
 
 
 def _same(left: tf.Tensor, right: tf.Tensor) -> tf.Tensor:

@@ -3,11 +3,17 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from compression.baselines import Qsgd, RandK, ScaledSign, TopK
 from compression.codec import check_range
 from compression.downlink import CompressedDistributor
 from compression.drive import Drive
+from compression.eden import Eden
 from compression.floats import Float
+from compression.low_rank import LowRank
 from compression.mean import CompressedMeanFactory
+from compression.shared_step import SharedStepFactory
+from compression.terngrad import TernGrad
+from compression.uniform import Binary, RotatedUniform, Uniform
 from fed_core.errors import UserError
 from fed_core.imports import tff
 
@@ -17,11 +23,23 @@ class Method(NamedTuple):
 
     make: Callable[..., Any]
     options: dict[str, Any] = {}
+    is_codec: bool = True
 
 
 METHODS = {
     "float16": Method(lambda: Float("float16")),
+    "binary": Method(Binary, {"entropy_coding": False}),
+    "uniform": Method(Uniform, {"num_levels": 16, "entropy_coding": False}),
+    "rotated": Method(RotatedUniform, {"num_levels": 16}),
     "drive": Method(Drive),
+    "terngrad": Method(TernGrad, {"entropy_coding": False}),
+    "eden": Method(Eden, {"bits": 1}),
+    "lowrank": Method(LowRank, {"bits": 1}),
+    "shared_step": Method(SharedStepFactory, {"density": 1}, is_codec=False),
+    "qsgd": Method(Qsgd, {"num_levels": 16}),
+    "topk": Method(TopK, {"density": 0.01}),
+    "randk": Method(RandK, {"density": 0.1}),
+    "scaled_sign": Method(ScaledSign),
 }
 
 
@@ -38,19 +56,20 @@ def build_aggregator(
     """Returns the aggregation factory of a method in `METHODS`; unset options take its defaults."""
     if name not in METHODS:
         raise UserError(f"Unknown compression {name!r}. The known ones are {', '.join(METHODS)}.")
-    make, defaults = METHODS[name]
+    make, defaults, is_codec = METHODS[name]
     given = {"bits": bits, "num_levels": num_levels, "density": density}
     given["entropy_coding"] = entropy_coding or None
     given = {option: value for option, value in given.items() if value is not None}
     for option in sorted(given.keys() - defaults.keys()):
         takers = ", ".join(other for other, row in METHODS.items() if option in row.options)
         raise UserError(f"Compression {name} takes no {option}: leave it out, or use {takers}.")
-    if isinstance(make, type) and issubclass(make, CompressedMeanFactory):
-        return make(**defaults | given, seed=seed, measure_error=measure_error)
-    return CompressedMeanFactory(make(**defaults | given), seed=seed, measure_error=measure_error)
+    common: dict[str, Any] = {"seed": seed, "measure_error": measure_error}
+    if is_codec:
+        return CompressedMeanFactory(make(**defaults | given), **common)
+    return make(**defaults | given, **common)
 
 
 def build_downlink(bits: int, *, seed: int | None = None) -> CompressedDistributor:
-    """Returns a distributor that sends each weight in `bits` bits."""
+    """Returns a distributor that rounds each tensor of weights to 2^bits even levels."""
     check_range("downlink_bits", bits, 1, 16, whole=True)
-    return CompressedDistributor(Float("float16"), seed=seed)
+    return CompressedDistributor(Uniform(2 ** int(bits)), seed=seed)

@@ -1,6 +1,9 @@
 """Arithmetic on whole sets of weights: nests of tensors or arrays, eagerly or in a graph."""
 
+import sys
 from typing import Any
+
+import numpy as np
 
 from fed_core.imports import tf
 
@@ -8,6 +11,12 @@ from fed_core.imports import tf
 def zeros_like(weights: Any) -> Any:
     """Returns zeros in the structure of `weights`, whose leaves may also be `tf.TensorSpec`s."""
     return tf.nest.map_structure(lambda w: tf.zeros(w.shape, w.dtype), weights)
+
+
+def copy(weights: Any) -> Any:
+    """Returns the present values as tensors, which later changes to `weights` do not reach."""
+    detach = lambda w: w.copy() if isinstance(w, np.ndarray) else w
+    return tf.nest.map_structure(lambda w: tf.convert_to_tensor(detach(w)), weights)
 
 
 def add(left: Any, right: Any) -> Any:
@@ -59,3 +68,10 @@ def num_bytes(weights: Any) -> int:
         tf.TensorShape(w.shape).num_elements() * tf.as_dtype(w.dtype).size
         for w in tf.nest.flatten(weights)
     )
+
+
+def show(weights: Any) -> None:
+    """Prints each tensor's position, dtype, shape and outer values, eagerly or in a graph."""
+    for i, tensor in enumerate(tf.nest.flatten(copy(weights))):
+        heading = f"{i}: {tensor.dtype.name}{tensor.shape.as_list()}\n"
+        tf.print(heading, tensor, sep="", output_stream=sys.stdout)
