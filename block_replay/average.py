@@ -60,11 +60,8 @@ class CycleAverage(wrapper.Wrapper):
         )
 
         def close() -> tuple:
-            put = lambda rows, t: tf.tensor_scatter_nd_update(
-                rows, [[segment % self._segments]], [t]
-            )
             zeros = tf.nest.map_structure(tf.zeros_like, opened)
-            return *tf.nest.map_structure(put, closed, opened), *zeros
+            return *wrapper.put_row(closed, segment % self._segments, opened), *zeros
 
         parts = tf.cond(following > segment, close, lambda: (*closed, *opened))
         return AverageState(state.rounds + 1, *parts, inner), weights

@@ -2,17 +2,17 @@
 
 from typing import NamedTuple
 
-from block_replay.replay import Replay
+from block_replay.replay import Replay, ReplayState, Tensors
 from fed_core import seeds
 from fed_core.imports import tf, tff
 
 
 class Moments(NamedTuple):
-    """Welford's running moments of one tensor's updates, over all of a block's rounds."""
+    """Welford's running moments of the updates, over all of a block's rounds."""
 
-    count: tf.Tensor
-    mean: tf.Tensor
-    variance: tf.Tensor
+    rounds: tf.Tensor
+    mean: Tensors
+    variance: Tensors
 
 
 class GaussianReplay(Replay):
@@ -37,30 +37,28 @@ class GaussianReplay(Replay):
         super().__init__(num_blocks, inner)
         self._seed = seeds.check(seed)
 
-    def _blank(self, spec: tf.TensorSpec) -> Moments:
-        zeros = tf.zeros(spec.shape, spec.dtype)
+    def _blank(self, shapes: list[tf.TensorShape]) -> Moments:
+        zeros = [tf.zeros(shape) for shape in shapes]
         return Moments(tf.constant(0, tf.int64), zeros, zeros)
 
-    def _resume(self, memory: Moments) -> Moments:
-        return memory
+    def _observe(self, memory: Moments, weights: Tensors, updates: Tensors) -> Moments:
+        count = memory.rounds + 1
+        step = tf.cast(1 / count, tf.float32)
+        errors = [g - m for g, m in zip(updates, memory.mean)]
+        mean = [m + step * e for m, e in zip(memory.mean, errors)]
+        variance = [(1 - step) * (v + step * e * e) for v, e in zip(memory.variance, errors)]
+        return Moments(count, mean, variance)
 
-    def _observe(self, memory: Moments, weight: tf.Tensor, update: tf.Tensor) -> Moments:
-        count = memory.count + 1
-        step = tf.cast(1 / count, update.dtype)
-        error = update - memory.mean
-        variance = (1 - step) * (memory.variance + step * tf.square(error))
-        return Moments(count, memory.mean + step * error, variance)
-
-    def _combine(self, stored: Moments, shares: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    def _combine(self, stored: Moments, shares: tf.Tensor) -> list[tuple[tf.Tensor, tf.Tensor]]:
         # A sum of independent Gaussians is one Gaussian, so a round draws once for all blocks.
-        shares = tf.cast(shares, stored.mean.dtype)
-        variance = tf.tensordot(tf.square(shares), stored.variance, 1)
-        return tf.tensordot(shares, stored.mean, 1), tf.sqrt(variance)
+        return [
+            (tf.tensordot(shares, means, 1), tf.sqrt(tf.tensordot(shares**2, variances, 1)))
+            for means, variances in zip(stored.mean, stored.variance)
+        ]
 
-    def _recall(
-        self, others: tuple[tf.Tensor, tf.Tensor], weight: tf.Tensor, key: tuple[tf.Tensor, int]
-    ) -> tf.Tensor:
-        mean, deviation = others
-        seed = seeds.derive(self._seed, "gaussian_replay", key)
-        noise = tf.random.stateless_normal(mean.shape, seed, dtype=mean.dtype, alg="philox")
-        return mean + deviation * noise
+    def _recall(self, state: ReplayState, weights: Tensors) -> Tensors:
+        seed = lambda index: seeds.derive(self._seed, f"gaussian_replay/{index}", state.rounds)
+        return [
+            tf.random.stateless_normal(mean.shape, seed(i), mean, deviation, alg="philox")
+            for i, (mean, deviation) in enumerate(state.others)
+        ]

@@ -1,7 +1,6 @@
 """What the replays share: the blocks, their sizes, and a memory for each."""
 
 import abc
-import math
 import numbers
 from typing import Any, NamedTuple
 
@@ -13,6 +12,7 @@ from fed_core.errors import UserError
 from fed_core.imports import tf, tff
 
 MAX_BLOCKS = 1000
+Tensors = list[tf.Tensor]
 
 
 class ReplayState(NamedTuple):
@@ -23,7 +23,7 @@ class ReplayState(NamedTuple):
     last_block: tf.Tensor  # The block of the last round.
     sizes: tf.Tensor  # 0 for a block that has had no round.
     rounds: tf.Tensor
-    active: Any  # For each tensor of the model, the memory of `last_block`.
+    active: Any  # The memory of `last_block`.
     stored: Any  # Every block's memory, stacked.
     others: Any  # The inactive blocks' memories, weighted and combined.
     inner: Any
@@ -32,8 +32,9 @@ class ReplayState(NamedTuple):
 class Replay(wrapper.Wrapper):
     """Gives `inner` the update a_b·g + Σ_{j≠b} a_j·(a guess at block j's update).
 
-    Block b is active, and a is the sizes of the blocks seen so far, normalised. A subclass says
-    what is remembered of one tensor, and how the guess is made.
+    Block b is active, and a is the sizes of the blocks seen so far, normalised. A visit is a run of
+    rounds in one block. A subclass says what is remembered of a block, and how the guess is made;
+    it sees weights and updates as flat lists of float32 tensors.
     """
 
     _HPARAMS = ("block", "block_size")
@@ -43,29 +44,30 @@ class Replay(wrapper.Wrapper):
         self._num_blocks = wrapper.check_whole("num_blocks", num_blocks, 2, MAX_BLOCKS)
 
     @abc.abstractmethod
-    def _blank(self, spec: tf.TensorSpec) -> Any:
+    def _blank(self, shapes: list[tf.TensorShape]) -> Any:
         """Returns the memory of a block that has had no round."""
 
     @abc.abstractmethod
-    def _resume(self, memory: Any) -> Any:
-        """Returns what a block keeps of its memory when it becomes active again."""
-
-    @abc.abstractmethod
-    def _observe(self, memory: Any, weight: tf.Tensor, update: tf.Tensor) -> Any:
+    def _observe(self, memory: Any, weights: Tensors, updates: Tensors) -> Any:
         """Returns the active block's memory after one more round."""
+
+    def _close(self, state: ReplayState, before: Any) -> Any:
+        """Returns what is stored of `state.active` as its visit ends; it began as `before`."""
+        return state.active
 
     @abc.abstractmethod
     def _combine(self, stored: Any, shares: tf.Tensor) -> Any:
         """Returns what `_recall` needs of all blocks; the active one has a share of 0."""
 
     @abc.abstractmethod
-    def _recall(self, others: Any, weight: tf.Tensor, key: tuple[tf.Tensor, int]) -> tf.Tensor:
-        """Returns the sum of the weighted guesses; `key` is the round and the tensor's index."""
+    def _recall(self, state: ReplayState, weights: Tensors) -> Tensors:
+        """Returns the weighted sum of the guesses, from `state.others`."""
 
     def initialize(self, specs: Any) -> ReplayState:
         sizes = tf.zeros([self._num_blocks])
-        active = [self._blank(spec) for spec in tf.nest.flatten(specs)]
-        stored = tf.nest.map_structure(lambda t: tf.stack([t] * self._num_blocks), active)
+        active = self._blank([spec.shape for spec in tf.nest.flatten(specs)])
+        stacked = lambda t: tf.broadcast_to(t, [self._num_blocks, *t.shape])
+        stored = tf.nest.map_structure(stacked, active)
         return ReplayState(
             block=tf.constant(0),
             block_size=tf.constant(1.0),
@@ -74,45 +76,46 @@ class Replay(wrapper.Wrapper):
             rounds=tf.constant(0, tf.int64),
             active=active,
             stored=stored,
-            others=[self._combine(memories, sizes) for memories in stored],
+            others=self._combine(stored, sizes),
             inner=self._inner.initialize(specs),
         )
 
     def next(self, state: ReplayState, weights: Any, gradients: Any) -> tuple[ReplayState, Any]:
         state = self._enter(state)
+        gradients = tf.nest.map_structure(tf.convert_to_tensor, gradients)
+        w, g = ([tf.cast(t, tf.float32) for t in tf.nest.flatten(x)] for x in (weights, gradients))
         share = state.block_size / tf.reduce_sum(state.sizes)
-        active, updates = [], []
-        for i, (w, g) in enumerate(zip(tf.nest.flatten(weights), tf.nest.flatten(gradients))):
-            w, g = tf.convert_to_tensor(w), tf.convert_to_tensor(g)
-            active.append(self._observe(state.active[i], w, g))
-            recalled = self._recall(state.others[i], w, (state.rounds, i))
-            updates.append(tf.cast(share, g.dtype) * g + recalled)
-        update = tf.nest.pack_sequence_as(gradients, updates)
+        mix = lambda own, others: tf.cast(share, own.dtype) * own + tf.cast(others, own.dtype)
+        recalled = tf.nest.pack_sequence_as(gradients, self._recall(state, w))
+        update = tf.nest.map_structure(mix, gradients, recalled)
         inner, weights = self._inner.next(state.inner, weights, update)
+        active = self._observe(state.active, w, g)
         return state._replace(rounds=state.rounds + 1, active=active, inner=inner), weights
 
     def _enter(self, state: ReplayState) -> ReplayState:
         """Brings the memories in line with the hyperparameters, if those have changed."""
         block, size = tf.cast(state.block, tf.int32), tf.cast(state.block_size, tf.float32)
         is_active = tf.equal(tf.range(self._num_blocks), block)
-        sizes = tf.where(is_active, size, state.sizes)
-        same_block = tf.equal(block, state.last_block)
+        valid = tf.reduce_any(is_active) & (size > 0) & tf.math.is_finite(size)
+        rule = f"block must be from 0 to {self._num_blocks - 1}, and block_size positive; found"
+        with tf.control_dependencies([tf.debugging.Assert(valid, [rule, block, size])]):
+            sizes = tf.where(is_active, size, state.sizes)
+            same_block = tf.equal(block, state.last_block)
+        row = lambda stored, index: tf.nest.map_structure(lambda t: tf.gather(t, index), stored)
+
+        def switch() -> tuple:
+            closed = self._close(state, row(state.stored, state.last_block))
+            stored = wrapper.put_row(state.stored, state.last_block, closed)
+            return row(stored, block), stored
 
         def change() -> tuple:
-            valid = tf.reduce_any(is_active) & (size > 0) & tf.math.is_finite(size)
-            rule = f"block must be from 0 to {self._num_blocks - 1}, and block_size positive:"
-            with tf.control_dependencies([tf.debugging.Assert(valid, [rule, block, size])]):
-                row = tf.identity(block)
-            put = lambda rows, t: tf.tensor_scatter_nd_update(rows, [[state.last_block]], [t])
-            stored = tf.nest.map_structure(put, state.stored, state.active)
-            taken = tf.nest.map_structure(lambda rows: rows[row], stored)
-            active = tf.cond(same_block, lambda: taken, lambda: [self._resume(m) for m in taken])
+            active, stored = tf.cond(same_block, lambda: (state.active, state.stored), switch)
             shares = tf.where(is_active, 0.0, sizes / tf.reduce_sum(sizes))
-            return active, stored, [self._combine(memories, shares) for memories in stored]
+            return active, stored, self._combine(stored, shares)
 
         same = same_block & tf.reduce_all(tf.equal(sizes, state.sizes))
-        keep = lambda: (state.active, state.stored, state.others)
-        active, stored, others = tf.cond(same, keep, change)
+        memories = tf.cond(same, lambda: (state.active, state.stored, state.others), change)
+        active, stored, others = memories
         return ReplayState(
             block, size, block, sizes, state.rounds, active, stored, others, state.inner
         )
@@ -135,9 +138,7 @@ def change_block(
     del process  # Its state says all.
     replay = wrapper.find(state, ReplayState, "GaussianReplay or CovarianceReplay")
     block = wrapper.check_whole("block", block, 0, len(replay.sizes) - 1)
-    if not (
-        isinstance(size, numbers.Real) and math.isfinite(size) and 1e-30 <= float(size) <= 1e30
-    ):
+    if not (isinstance(size, numbers.Real) and 1e-30 <= float(size) <= 1e30):
         raise UserError(f"size must be a positive number, from 1e-30 to 1e30, not {size!r}.")
     changed = replay._replace(block=np.int32(block), block_size=np.float32(float(size)))
     return tree.traverse(lambda part: changed if part is replay else None, state)

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import tree
 
 from fed_core.errors import UserError
-from fed_core.imports import tff
+from fed_core.imports import tf, tff
 
 State = TypeVar("State")
 
@@ -43,6 +43,12 @@ def check_whole(name: str, value: Any, low: int, high: int) -> int:
     if not (isinstance(value, numbers.Integral) and low <= int(value) <= high):
         raise UserError(f"{name} must be a whole number from {low} to {high:,}, not {value!r}.")
     return int(value)
+
+
+def put_row(stacked: Any, index: tf.Tensor, row: Any) -> Any:
+    """Returns a nest of stacked tensors with one row of each replaced."""
+    put = lambda rows, value: tf.tensor_scatter_nd_update(rows, [[index]], value[tf.newaxis])
+    return tf.nest.map_structure(put, stacked, tf.nest.map_structure(tf.convert_to_tensor, row))
 
 
 def find(state: Any, kind: type[State], optimizer: str) -> State:
