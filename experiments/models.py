@@ -14,8 +14,9 @@ from experiments import plugins, zoo
 from fed_core.errors import UserError
 from fed_core.imports import tf
 from fed_data import FederatedData
-from fed_data.encoders import Scaler
+from fed_data.encoders import Scaler, Tokenizer
 
+_BATCH_SIZE = 10
 _TRAINED = "fedlean_trained"  # The name of the trained model inside an exported one.
 
 
@@ -71,11 +72,11 @@ def choose(name: str | None, data: FederatedData) -> Choice:
         _matching(model_fn(), data) if digest else _objective("", data.num_classes, data)
     )
     rate = zoo.MODELS.get(name, zoo.MODELS[default])[1][data.kind]
-    if data.task == "regression":  # Squared error is stable only below about 1 / |x|².
-        rate = min(0.01, 0.25 / max(1.0, _mean_square_norm(data)))
+    if data.task == "regression":
+        rate = _stable_rate(data)
     elif data.kind == "images" and data.test[0][0].size <= 64:
         rate = 0.2
-    return Choice(name, model_fn, loss, probabilities, rate, 10, digest)
+    return Choice(name, model_fn, loss, probabilities, rate, _BATCH_SIZE, digest)
 
 
 def exportable(model: tf.keras.Model, data: FederatedData) -> tf.keras.Model:
@@ -92,9 +93,12 @@ def exportable(model: tf.keras.Model, data: FederatedData) -> tf.keras.Model:
     return tf.keras.Model(raw, _matching(model, data)[1](outputs))
 
 
-def _mean_square_norm(data: FederatedData) -> float:
-    rows = [x for x, _ in data.clients.values()]
-    return sum(float((x**2).sum()) for x in rows) / sum(map(len, rows))
+def _stable_rate(data: FederatedData) -> float:
+    """SGD on squared error diverges above 1 / mean |x|², and one client that does is enough."""
+    worst = max(
+        np.square(x, dtype=float).sum() / max(len(x), _BATCH_SIZE) for x, _ in data.clients.values()
+    )
+    return float(f"{0.5 / max(worst, 50):.1g}")
 
 
 def _built_in(name: str, data: FederatedData) -> Callable[[], tf.keras.Model]:
@@ -107,8 +111,10 @@ def _built_in(name: str, data: FederatedData) -> Callable[[], tf.keras.Model]:
             f"--model={name} takes {needs}, but the data is {data.kind} of shape {shape}; "
             f"use {' or '.join(fits[:2])}."
         )
-    text = (len(data.encoder.characters) + 2, data.test[1].ndim > 1) if name == "gru" else ()
-    return functools.partial(build, shape, data.num_classes or 1, *text)
+    if isinstance(data.encoder, Tokenizer):
+        tokens = len(data.encoder.characters) + 2
+        return functools.partial(build, tokens, data.num_classes or 1, data.test[1].ndim > 1)
+    return functools.partial(build, shape, data.num_classes or 1)
 
 
 def _load(path: str) -> tf.keras.Model:
@@ -118,7 +124,7 @@ def _load(path: str) -> tf.keras.Model:
 
 
 def _plugin(name: str, data: FederatedData) -> Callable[[], Any]:
-    """The function is given `input_shape`, `num_outputs` and `data`, where it has those names."""
+    """The function is given those of the values below that it has parameters for."""
     function = plugins.resolve(name)
     offered = {
         "input_shape": data.test[0].shape[1:],
@@ -152,16 +158,15 @@ def _checked(name: str, make: Callable[[], Any], data: FederatedData) -> Callabl
         return built
 
     misfit = f"--model={name} does not fit the data: it"
+    takes = " and ".join(map(str, inputs)) or "another shape"
+    mismatch = f"{misfit} takes {takes}, and an example has shape {shape}"
+    if len(inputs) > 1 or (inputs and not _takes(inputs[0], shape)):
+        raise UserError(f"{mismatch}.")
     try:
-        if len(inputs) > 1 or (inputs and not _takes(inputs[0], shape)):
-            raise ValueError("the shapes differ")
         model = model_fn()
         outputs = model(x)
     except Exception as error:
-        raise UserError(
-            f"{misfit} takes {' and '.join(map(str, inputs)) or 'another shape'}, and an example "
-            f"has shape {shape} ({_cause(error)})."
-        ) from error
+        raise UserError(f"{mismatch} ({_cause(error)}).") from error
     needed = (*(y.shape[1:] if data.num_classes else ()), data.num_classes or 1)
     given = [tuple(tensor.shape[1:]) for tensor in tf.nest.flatten(outputs)]
     if not tf.is_tensor(outputs) or given[0] not in (needed, (1,) if needed == (2,) else needed):

@@ -1,4 +1,4 @@
-"""The built-in models. Each takes an example's shape and a number of outputs, and gives logits."""
+"""The built-in models. Each ends in no activation."""
 
 from collections.abc import Callable
 from typing import Any
@@ -30,7 +30,7 @@ def lenet(shape: Shape, outputs: int) -> tf.keras.Model:
     return _stack(shape, _convolutions([6, 16], padding), [120, 84], outputs)
 
 
-def gru(shape: Shape, outputs: int, tokens: int, every_position: bool) -> tf.keras.Model:
+def gru(tokens: int, outputs: int, every_position: bool) -> tf.keras.Model:
     """An embedding of 16 and a GRU of 128, which predicts at each position or only at the last."""
     return tf.keras.Sequential(
         [

@@ -112,8 +112,10 @@ def client_data(name: str, source: Any) -> list[Part]:
 
     # One pipeline for all the clients: making one for each would trace its functions each time.
     everyone = tf.data.Dataset.from_tensor_slices(ids).enumerate().flat_map(batches)
+    options = tf.data.Options()
+    options.autotune.enabled = False  # Its threads cost more than parsing a row does.
     parts = []
-    for index, rows in everyone.as_numpy_iterator():
+    for index, rows in everyone.with_options(options).as_numpy_iterator():
         if hasattr(rows, "_asdict"):
             rows = rows._asdict()
         elif isinstance(rows, tuple) and len(rows) == 2:

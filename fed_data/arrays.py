@@ -56,7 +56,8 @@ def as_test(parts: Iterable[Part]) -> list[Part]:
 
 def examples(source: str, parts: list[Part], options: Options) -> Examples:
     """Finds the label, the client and the features among the arrays, and their kind."""
-    options.refuse("column_names", "decimal", "encoding", "skip_rows", because="on arrays")
+    unused = ("column_names", "decimal", "encoding", "skip_rows")
+    options.refuse(*unused, because=f"on {source}, which is not a table in text")
     parts = [_with_owners(each, options) for each in parts]
     filled = [each for each in parts if len(next(iter(each.fields.values())))]
     for is_test in {False, *(each.is_test for each in parts)}:
@@ -90,13 +91,14 @@ def examples(source: str, parts: list[Part], options: Options) -> Examples:
     blocks = fields[options.block_column] if options.block_column else None
     if blocks is not None and (blocks.ndim > 1 or pd.isna(blocks).any()):
         raise UserError(f"{source}: {options.block_column!r} needs one value in every row.")
-    rows = [fields[feature], y, owners, is_test, blocks]
+    rows: list[Any] = [fields[feature], y, owners, is_test, blocks]
     if (absent := y == "" if y.dtype.kind in "OU" else np.isnan(y)).any():
         if absent.all():
             raise UserError(f"{source} has no rows with a label.")
         notes.append(f"Left out {counted(absent.sum(), 'row')} with no label.")
         rows = [None if each is None else each[~absent] for each in rows]
-    found = Examples(source, "table", *rows, notes=tuple(notes))
+    x, y, owners, is_test, blocks = rows
+    found = Examples(source, "table", x, y, owners, is_test, blocks, notes=tuple(notes))
     return texts.labelled(found) if is_text else _numeric(found, feature)
 
 

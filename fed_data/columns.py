@@ -1,6 +1,7 @@
 """Decides what a table's column holds: numbers, categories or ids. Doubt is an error."""
 
 import dataclasses
+import functools
 import re
 import unicodedata
 from collections.abc import Callable
@@ -25,9 +26,10 @@ _DATE = re.compile(
 _FORMATTED_NUMBER = re.compile(r"[-+−(]?[$€£¥]?\s?[-+]?[.,]?\d[\d.,'\s]*[%$€£¥)]?")
 
 
+@functools.lru_cache(4096, typed=True)
 def key(name: Any) -> str:
-    """Returns what is compared of a name or a category: not its case, spacing or Unicode form."""
-    return " ".join(unicodedata.normalize("NFKC", str(name)).casefold().split())
+    """Returns what is compared of a name or a category: not its case, spacing or last period."""
+    return " ".join(unicodedata.normalize("NFKC", str(name)).casefold().split()).rstrip(".")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -133,7 +135,7 @@ class Column:
         counts = pd.Series(np.bincount(codes[codes >= 0]))
         spellings: dict[str, str] = {}
         for word in words[counts.nlargest(MAX_DECLARED_CATEGORIES).index].dropna():
-            if (usual := spellings.setdefault(key(word).rstrip("."), word)) != word:
+            if (usual := spellings.setdefault(key(word), word)) != word:
                 raise self.error(
                     rows(words == word),
                     f"is another spelling of {usual!r}. Correct it, or if they differ {otherwise}",

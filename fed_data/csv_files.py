@@ -8,6 +8,7 @@ import re
 import warnings
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 
@@ -41,6 +42,9 @@ def read(path: Path, options: Options, client: str | None = None) -> Sheet:
     keys = [columns.key(name) for name in names]
     ids = columns.key(options.client_column or "")
     as_written = {ids, *map(columns.key, options.categorical_columns)}
+    gaps: Any = [*columns.MISSING, *options.missing]
+    if ids and ids in keys:  # NA is an id like any other.
+        gaps = {i: [""] if key == ids else gaps for i, key in enumerate(keys)}
     rest = lambda: (record for record in records(separator) if record[0] >= start)
     try:
         with warnings.catch_warnings(action="ignore", category=pd.errors.DtypeWarning):
@@ -50,9 +54,7 @@ def read(path: Path, options: Options, client: str | None = None) -> Sheet:
                 decimal=decimal,
                 names=range(len(names)),
                 dtype={i: str for i, key in enumerate(keys) if key and key in as_written},
-                na_values={
-                    i: [""] if key == ids else columns.MISSING for i, key in enumerate(keys)
-                },
+                na_values=gaps,
                 keep_default_na=False,
                 skiprows=start - 1,
                 skip_blank_lines=False,
@@ -95,7 +97,7 @@ def _header(path: Path, head: list[Record], options: Options) -> tuple[list[str]
     if given := list(options.column_names):
         repeats_names = list(map(columns.key, first)) == list(map(columns.key, given))
         return given, head[repeats_names:]
-    filled = lambda cells: sum(bool(cell.strip()) for cell in cells)
+    filled = lambda cells: sum(map(bool, cells))
     usual = collections.Counter(filled(cells) for _, cells in head).most_common(1)[0][0]
     if filled(first) < max(2, usual - 1) <= usual:  # One name may be blank: that of an index.
         header = next(row for row, cells in head if filled(cells) >= usual)

@@ -24,7 +24,7 @@ def fetch(url: str, path: Path, sha256: str | None = None) -> Path:
         with (
             tempfile.TemporaryDirectory(dir=path.parent, prefix=".download-") as folder,
             urllib.request.urlopen(url, timeout=30) as response,
-            Path(folder, path.name).open("w+b") as file,
+            (Path(folder) / path.name).open("w+b") as file,
             tqdm.tqdm.wrapattr(
                 response, "read", response.length, desc=path.name, disable=None, leave=False
             ) as source,

@@ -3,6 +3,7 @@
 import dataclasses
 import sqlite3
 import zipfile
+import zlib
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
@@ -33,8 +34,19 @@ _FORMATS = (  # A folder is read as the first of these that it has files of.
     _Format("LEAF's JSON", (".json",), array_files.leaf),
     _TEXT,
 )
-_DAMAGE = (OSError, EOFError, ValueError, LookupError, TypeError, AttributeError)
-_DAMAGE += (zipfile.BadZipFile, sqlite3.Error, DecodeError, tf.errors.OpError)
+_DAMAGE = (
+    OSError,
+    EOFError,
+    ValueError,
+    LookupError,
+    TypeError,
+    AttributeError,
+    zlib.error,
+    zipfile.BadZipFile,
+    sqlite3.Error,
+    DecodeError,
+    tf.errors.OpError,
+)
 
 
 class _Files(NamedTuple):
@@ -85,7 +97,7 @@ def _parts(kind: _Format, path: Path, client: str | None) -> list[arrays.Part]:
     except UserError:
         raise
     except _DAMAGE as error:
-        cause = f"{type(error).__name__}: {str(error).splitlines()[0][:200]}"
+        cause = f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"
         raise UserError(f"{path} is not {kind.name} ({cause}).") from error
     if not parts:
         raise UserError(f"{path} has no clients.")

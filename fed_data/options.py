@@ -13,14 +13,17 @@ _CHOICES = {
     "partition": ("natural", "iid", "dirichlet", "labels"),
     "decimal": (".", ","),
 }
-_COUNT = (lambda v: isinstance(v, numbers.Integral) and v >= 1, "a whole number from 1")
+_COUNT = (lambda v: isinstance(v, numbers.Integral) and int(v) >= 1, "a whole number from 1")
 _RANGES = {
     "label_threshold": (math.isfinite, "a finite number"),
     "test_fraction": (lambda v: 0 < v < 1, "above 0 and below 1"),
     "validation_fraction": (lambda v: 0 <= v < 1, "at least 0 and below 1"),
     "dirichlet_alpha": (lambda v: 0 < v < math.inf, "above 0"),
     "size_skew": (lambda v: 0 <= v <= 10, "from 0 to 10"),
-    "skip_rows": (lambda v: isinstance(v, numbers.Integral) and v >= 0, "a whole number from 0"),
+    "skip_rows": (
+        lambda v: isinstance(v, numbers.Integral) and int(v) >= 0,
+        "a whole number from 0",
+    ),
     "num_clients": _COUNT,
     "labels_per_client": _COUNT,
     "num_blocks": _COUNT,

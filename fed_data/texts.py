@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import re
+import unicodedata
 from pathlib import Path
 from typing import Any
 
@@ -14,12 +15,13 @@ from fed_data.encoders import Tokenizer
 from fed_data.examples import Examples, counted
 
 WINDOW = 80
-_SPEECH = re.compile(r"([^\n:]{1,60}):[ \t]*(?:\n|$)(.*)", re.DOTALL)
+_SPEECH = re.compile(r"([^\n:]{1,60}):(?:\n|$)(.*)", re.DOTALL)
 
 
 def speeches(path: Path, encoding: str | None) -> tuple[list[str], list[str], list[str]]:
     """Returns a play's speakers, their speeches, and notes. Blank lines divide the speeches."""
-    paragraphs = re.split(r"\n\s*\n", text_files.read(path, encoding).strip())
+    lines = unicodedata.normalize("NFKC", text_files.read(path, encoding)).strip().split("\n")
+    paragraphs = re.split(r"\n\n+", "\n".join(line.rstrip() for line in lines))
     found = [match for each in paragraphs if (match := _SPEECH.fullmatch(each))]
     if len(found) * 2 <= len(paragraphs):
         raise UserError(

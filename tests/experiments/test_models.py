@@ -234,3 +234,12 @@ def test_plain_keras_predicts_the_same_from_raw_features(tmp_path):
     np.testing.assert_allclose(narrowed, expected[3], atol=1e-5)
     for found, wanted in zip(pickle.loads(run.stdout), expected, strict=True):
         np.testing.assert_allclose(found, wanted, atol=1e-5, rtol=0)
+
+
+def test_one_client_of_outliers_lowers_the_regression_rate():
+    x, ids = RNG.normal(size=(2000, 8)), np.arange(2000) // 50
+    x[:50] = RNG.normal(size=(50, 1)) * 100
+    data = fed_data.load((x, RNG.normal(size=2000), ids))
+    outliers = data.clients["0"][0]
+    curvature = 2 * np.linalg.eigvalsh(outliers.T @ outliers / len(outliers))[-1]
+    assert models.choose("linear", data).learning_rate < 2 / curvature < 0.01

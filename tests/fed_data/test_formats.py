@@ -20,7 +20,7 @@ RNG = np.random.default_rng(0)
 PIXELS = np.where(RNG.random((6, 28, 28)) < 0.2, np.float32(0.25), np.float32(1))
 LABELS = np.array([0, 1, 2, 2, 1, 0])
 TRAIN, TEST = {"007": slice(0, 3), "O'Brien": slice(3, 5)}, {"007": slice(5, 6)}
-LINE = "To be, or not to be: that is the question. " * 6
+LINE = " To be, or not to be: that is the question." * 6
 
 
 def fields(rows):
@@ -166,7 +166,7 @@ def spelled(data, tokens):
 
 def test_a_play_is_split_by_speaker(tmp_path):
     play = f"A PLAY\n\nHAMLET:\n{LINE}\n\nGhost:\n\nOld Man:\n{LINE}\n\n\nHAMLET:\n{LINE}\n"
-    (tmp_path / "play.txt").write_text(play, newline="\r\n")
+    (tmp_path / "play.txt").write_text(play.replace("\n", " \n"), newline="\r\n")
     data = fed_data.load(tmp_path / "play.txt")
     assert (list(data.clients), data.kind) == (["HAMLET", "Old Man"], "text")
     (x, y), said = data.clients["HAMLET"], f"{LINE}\n{LINE}"

@@ -251,3 +251,15 @@ def test_train_and_test_files_are_a_split_and_not_two_clients(tmp_path):
     (tmp_path / "test.csv").write_text(HEADER)
     with pytest.raises(UserError, match="test.csv has no rows"):
         fed_data.load(tmp_path, **COLUMNS)
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_client_may_have_no_value_in_a_column(folder):
+    (folder / "c.csv").write_text(re.sub("meat|fish|none", "", TABLE))
+    data = fed_data.load(folder, label_column="outcome", drop_columns="site")
+    assert not data.clients["c"][0][:, 2:].any()
+    assert "encoded as none: diet (20)" in data.description
+
+
+def test_ids_that_are_spelled_alike_are_pointed_out(load):
+    assert "though spelled alike: A, a." in load(cell(5, "site", "a")).description
