@@ -1,0 +1,87 @@
+"""What the binaries share: parsing, `--help`, the log, and errors in one line."""
+
+import contextlib
+import logging
+import sys
+import textwrap
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import NoReturn
+
+from absl import flags
+from tqdm import tqdm
+
+from fed_core.errors import UserError
+
+_LOGGERS = ("experiments", "fed_data", "fed_runtime", "simple_fedavg")
+
+
+class _Log(logging.Handler):
+    """Writes above the progress bar."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix = "Warning: " if record.levelno >= logging.WARNING else ""
+        tqdm.write(prefix + record.getMessage(), sys.stderr)
+
+
+def parse(values: flags.FlagValues, args: Sequence[str], *, paths: bool = False) -> list[str]:
+    """Parses `args` into `values`, and returns the other arguments, if `paths` allows any."""
+    try:
+        rest = values(["fedlean", *args])[1:]
+    except flags.Error as error:
+        raise UserError(str(error)) from None
+    except UnicodeDecodeError:
+        raise UserError("A flagfile must be UTF-8 text, with one flag on each line.") from None
+    if rest and not paths:
+        raise UserError(f"Unexpected argument {rest[0]!r}. Flags look like --name=value.")
+    return rest
+
+
+def exit_if_help(values: flags.FlagValues, args: Sequence[str], usage: str | None) -> None:
+    """Answers `--help`, with the flags in the order of their definition."""
+    if not {"-h", "-help", "--help", "--helpfull", "--helpshort"}.intersection(args):
+        return
+    print(usage)
+    for flag in (values[name] for name in values):
+        unset = flag.default in (None, []) or flag.default is False
+        default = "" if unset else f" (default: {flag.default_as_str.strip(chr(39))})"
+        print(f"  --{'[no]' if flag.boolean else ''}{flag.name}{default}")
+        text = flag.help.partition(";\n")[0]  # absl adds a line to flags that may be repeated.
+        print(textwrap.fill(text, 96, initial_indent=" " * 6, subsequent_indent=" " * 6))
+    print("  --flagfile\n      A file with more flags, one on each line.")
+    sys.exit(0)
+
+
+@contextlib.contextmanager
+def about(subject: str | None) -> Iterator[None]:
+    """Names the subject, if there is one, in an error of the block."""
+    try:
+        yield
+    except UserError as error:
+        raise UserError(f"{subject}: {error}" if subject else str(error)) from None
+
+
+def print_report(table: str, warnings: Sequence[str], page: Path) -> None:
+    """Ends a command that wrote a report."""
+    print("", table, "", *(f"Warning: {text}" for text in warnings), f"Report: {page}", sep="\n")
+
+
+def one_line(error: BaseException) -> str:
+    """Returns an error's message."""
+    return " ".join(str(error).split())
+
+
+def run(main: Callable[[list[str]], None]) -> NoReturn:
+    """Runs a binary's `main` on the command line, and exits."""
+    for logger in map(logging.getLogger, _LOGGERS):
+        logger.handlers, logger.propagate = [_Log()], False
+        logger.setLevel(logging.INFO)
+    try:
+        main(sys.argv[1:])
+    except BrokenPipeError:  # As in `--help | head`.
+        sys.exit(141)
+    except (UserError, OSError, ImportError) as error:
+        sys.exit(f"Error: {one_line(error)}")
+    except KeyboardInterrupt:
+        sys.exit(130)
+    sys.exit(0)

@@ -1,0 +1,154 @@
+"""Turns settings into a process: optimizers, sampling, compression and replay."""
+
+import dataclasses
+import inspect
+import logging
+from typing import Any
+
+import block_replay
+import compression
+import fed_runtime
+import simple_fedavg
+from experiments import models, plugins
+from experiments.train_flags import Settings
+from fed_core.errors import UserError
+from fed_core.imports import tff
+from fed_data import FederatedData
+
+_COHORT = 32
+_ROUNDS_PER_EVAL = 10
+_ROUNDS_PER_BLOCK = 5
+_SERVER_RATES = {"sgd": 1.0, "momentum": 0.3, "adam": 0.01, "yogi": 0.01, "adagrad": 0.01}
+_ADAPTIVE_CLIENT_RATE = 0.003
+
+_log = logging.getLogger(__name__)
+
+
+def context(settings: Settings) -> tff.framework.SyncContext:
+    """Starts the runtime, for a `with` block."""
+    if settings.runtime == "ray":
+        return fed_runtime.set_ray_context(settings.ray_address)
+    if settings.runtime == "native":
+        return fed_runtime.set_native_context()
+    return fed_runtime.set_local_context()
+
+
+def resolve(given: Settings, data: FederatedData, model: models.Choice) -> Settings:
+    """Fills in the defaults that follow the data, and refuses a cohort that it cannot supply."""
+    population = len(data.clients)
+    cohort = given.train_clients_per_round or min(_COHORT, population)
+    if cohort > population:
+        raise UserError(
+            f"--train_clients_per_round is {cohort}, but there are only {population} clients with "
+            f"training rows."
+        )
+    if (given.expected_clients_per_round or 0) > cohort:
+        _log.warning("--expected_clients_per_round is above the cohort of %d: all upload.", cohort)
+    client_rate = {
+        "momentum": float(f"{model.learning_rate * (1 - given.client_momentum) ** 0.5:.3g}"),
+        "adam": _ADAPTIVE_CLIENT_RATE,
+        "yogi": _ADAPTIVE_CLIENT_RATE,
+    }.get(given.client_optimizer, model.learning_rate)
+    visit = (given.rounds_per_block or _ROUNDS_PER_BLOCK) if data.blocks else None
+    defaults: dict[str, Any] = {
+        "model": model.name,
+        "train_clients_per_round": cohort,
+        "client_epochs_per_round": None if given.client_steps_per_round else 1,
+        "batch_size": model.batch_size,
+        "client_learning_rate": client_rate,
+        "server_learning_rate": None if given.baseline else _SERVER_RATES[given.server_optimizer],
+        "rounds_per_block": visit,
+        "rounds_per_eval": min(_ROUNDS_PER_EVAL, visit or _ROUNDS_PER_EVAL),
+    }
+    unset = {name: value for name, value in defaults.items() if getattr(given, name) is None}
+    return dataclasses.replace(given, **unset)
+
+
+def build(
+    settings: Settings, data: FederatedData, model: models.Choice
+) -> tff.learning.templates.LearningProcess:
+    """Returns the process. `first_state` sets the clients' rate, so one serves a grid of rates."""
+    seed, bits = settings.random_seed, settings.downlink_bits
+    return simple_fedavg.build_fed_avg(
+        model.model_fn,
+        model.loss,
+        data.input_spec,
+        client_optimizer=_optimizer(settings.client_optimizer, 1.0, settings.client_momentum),
+        server_optimizer=_server_optimizer(settings, len(data.blocks)),
+        aggregator=aggregator(settings),
+        distributor=compression.build_downlink(bits, seed=seed) if bits else None,
+        client_weighting=settings.client_weighting,
+        proximal_strength=settings.proximal_strength,
+        weight_decay=settings.weight_decay,
+        clip_norm=settings.clip_norm,
+        seed=seed,
+    )
+
+
+def first_state(process: tff.learning.templates.LearningProcess, settings: Settings) -> Any:
+    """Returns the state at round 0."""
+    state = process.initialize()
+    hparams = process.get_hparams(state)
+    hparams["client_work"]["learning_rate"] = settings.client_learning_rate
+    return process.set_hparams(state, hparams)
+
+
+def aggregator(settings: Settings) -> tff.aggregators.WeightedAggregationFactory | None:
+    """Returns the codec's factory inside the sampler's; None for the plain mean."""
+    inner, seed = _compression(settings), settings.random_seed
+    expected = settings.expected_clients_per_round
+    if expected is None:
+        return inner
+    if not settings.importance_sampling:
+        return simple_fedavg.UniformSamplingFactory(expected, inner, seed=seed)
+    return simple_fedavg.ImportanceSamplingFactory(
+        expected, inner, max_iterations=settings.j_max_iter_greedy_alg, seed=seed
+    )
+
+
+def _compression(settings: Settings) -> tff.aggregators.WeightedAggregationFactory | None:
+    name = settings.compression
+    options: dict[str, Any] = {
+        option: value
+        for option in ("bits", "num_levels", "density", "entropy_coding")
+        if (value := getattr(settings, option))
+    }
+    common: dict[str, Any] = {"seed": settings.random_seed, "measure_error": settings.measure_error}
+    if name == "none":
+        return None
+    if ":" not in name:
+        return compression.build_aggregator(name, **options, **common)
+    function = plugins.resolve(name)
+    try:
+        inspect.signature(function).bind(**options)
+    except TypeError as error:
+        raise UserError(f"--compression={name} does not fit the codec's flags: {error}.") from None
+    return compression.CompressedMeanFactory(function(**options), **common)
+
+
+def _server_optimizer(settings: Settings, num_blocks: int) -> tff.learning.optimizers.Optimizer:
+    rate = settings.server_learning_rate or 1.0
+    optimizer = _optimizer(settings.server_optimizer, rate, settings.server_momentum, server=True)
+    if settings.replay == "gaussian":
+        optimizer = block_replay.GaussianReplay(num_blocks, optimizer, seed=settings.random_seed)
+    elif settings.replay == "covariance":
+        optimizer = block_replay.CovarianceReplay(num_blocks, optimizer)
+    if settings.cycle_average:
+        cycle = num_blocks * (settings.rounds_per_block or 1)
+        optimizer = block_replay.CycleAverage(cycle, optimizer)
+    return optimizer
+
+
+def _optimizer(
+    name: str, rate: float, momentum: float, *, server: bool = False
+) -> tff.learning.optimizers.Optimizer:
+    optimizers = tff.learning.optimizers
+    if name in ("sgd", "momentum"):
+        return optimizers.build_sgdm(rate, momentum if name == "momentum" else None)
+    build = getattr(optimizers, f"build_{name}")
+    if not server:
+        return build(rate)
+    # An update is far smaller than a gradient, and often exactly 0 under sampling.
+    if name == "adagrad":
+        return build(rate, initial_preconditioner_value=1e-6)
+    return build(rate, beta_2=0.99, epsilon=1e-3)

@@ -1,0 +1,102 @@
+"""What a run writes once: its description at the start; its model and summary at the end."""
+
+import platform
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+import simple_fedavg
+from experiments import models, plugins, run_folder, scoring
+from experiments.train_flags import Settings
+from fed_core import files, tables
+from fed_core.imports import tf, tff
+from fed_data import FederatedData
+from simple_fedavg.scores import client_scores, is_error
+
+_SHOWN = 100  # The report draws the labels of at most this many clients, and this many classes.
+_CHANCE_MARGIN = 0.02  # A run is at chance if it removes less of a constant prediction's error.
+
+
+def manifest(settings: Settings, data: FederatedData, model: models.Choice) -> dict[str, Any]:
+    """Returns the content of run.json."""
+    codec = plugins.digest(settings.compression) if ":" in settings.compression else ""
+    return {
+        "flags": settings.values(),
+        "digests": {"data": data.digest, "model's file": model.digest, "codec's source": codec},
+        "description": data.description,
+        "score": scoring.main_score(data),
+        "chance": scoring.chance(data),
+        "classes": data.class_names,
+        "blocks": [block.name for block in data.blocks],
+        "partition": _partition(data),
+    }
+
+
+def finish(
+    folder: Path,
+    settings: Settings,
+    data: FederatedData,
+    model: models.Choice,
+    scorer: scoring.Scorer,
+    state: Any,
+) -> dict[str, Any]:
+    """Writes model.keras, client_test.csv and, as the sign that all is there, summary.json."""
+    if settings.baseline != "local_only":
+        trained = simple_fedavg.to_keras_model(model.model_fn, scorer.weights(state))
+        with files.replacing(folder / "model.keras") as partial:
+            models.exportable(trained, data).save(partial)
+    scores = dict(scorer(state))
+    if data.client_test and (result := scorer.by_client(state)):
+        each = dict(result["clients"])
+        table = {"id": data.client_test, "examples": each.pop("num_examples"), **each}
+        rows = [dict(zip(table, values)) for values in zip(*table.values())]
+        tables.write_csv(folder / "client_test.csv", rows)
+        scores |= client_scores(result)
+
+    history = pd.read_csv(folder / run_folder.METRICS)
+    name, chance = scoring.main_score(data), scoring.chance(data)
+    if cycle := len(data.blocks) * (settings.rounds_per_block or 0):
+        scores[f"last_cycle_test_{name}"] = history[f"test_{name}"].tail(cycle).mean()
+    error = lambda score: score if is_error(name) else 1 - score
+    total = lambda column: None if settings.baseline else int(history[column].sum())
+    summary = {
+        "rounds": settings.total_rounds,
+        **scores,
+        "at_chance": not error(scores[f"test_{name}"]) < (1 - _CHANCE_MARGIN) * error(chance),
+        "uplink_bytes": total("uplink_bytes"),
+        "downlink_bytes": total("downlink_bytes"),
+        "clients_dropped": int(history["clients_dropped"].sum()),
+        "seconds_per_round": history["seconds"].median(),
+        "runtime": tff.framework.get_context_stack().current.describe(),
+        "versions": {
+            "fedlean": metadata.version("fedlean"),
+            "python": platform.python_version(),
+            **{module.__name__: module.__version__ for module in (tf, tff, np)},
+        },
+    }
+    (folder / run_folder.PAGE).unlink(missing_ok=True)  # It would show fewer rounds.
+    run_folder.write(folder / run_folder.SUMMARY, summary)
+    return summary
+
+
+def _partition(data: FederatedData) -> dict[str, Any]:
+    """Counts the labels of clients of all sizes, largest first. Targets count by their decile."""
+    ids = sorted(data.clients, key=lambda name: -len(data.clients[name][1]))
+    shown = np.unique(np.linspace(0, len(ids) - 1, _SHOWN).round().astype(int))
+    labels = [data.clients[ids[i]][1].ravel() for i in shown]
+    names = list(data.class_names)
+    if not names:
+        edges = np.unique(np.quantile(np.concatenate(labels), np.arange(10) / 10))
+        labels = [np.searchsorted(edges, targets, "right") - 1 for targets in labels]
+        names = [f"≥ {edge * data.target_scale + data.target_mean:.3g}" for edge in edges]
+    counts = np.array([np.bincount(own, minlength=len(names)) for own in labels])
+    commonest = np.sort(np.argsort(-counts.sum(0), kind="stable")[:_SHOWN])
+    return {
+        "population": len(ids),
+        "ids": [ids[i] for i in shown],
+        "labels": [names[i] for i in commonest],
+        "counts": counts[:, commonest].tolist(),
+    }

@@ -1,0 +1,70 @@
+"""Writes one report from finished runs: a page, its figures as PDF and PNG, and its tables as CSV.
+
+Usage: fedlean-report [FLAGS] DIR...
+
+Each DIR is a run folder, a comparison's folder, or a folder of those. Runs that differ only in
+their seed are shown as one.
+"""
+
+import math
+from pathlib import Path
+from typing import NoReturn
+
+from absl import flags
+
+from experiments import cli, run_folder
+from fed_core.errors import UserError
+
+
+def define_target(values: flags.FlagValues) -> None:
+    """Adds `--target`, which `fedlean-compare` has too."""
+    text = (
+        "The test accuracy (from 0 to 1), or RMSE, to count bytes and rounds to. Unset, 97% of the "
+        "way from chance to the best variant's score."
+    )
+    flags.DEFINE_float("target", None, text, flag_values=values, module_name=__name__)
+    holds = lambda value: value is None or 0 < value < math.inf
+    flags.register_validator("target", holds, "it must be above 0.", flag_values=values)
+
+
+def main(args: list[str]) -> None:
+    """Runs the command with these arguments."""
+    values = flags.FlagValues()
+    define_target(values)
+    text = (
+        "Where the report goes. Unset, into DIR if that is one run or comparison, or under runs/."
+    )
+    flags.DEFINE_string("output_dir", None, text, flag_values=values, module_name=__name__)
+    cli.exit_if_help(values, args, __doc__)
+    folders = [Path(name) for name in cli.parse(values, args, paths=True)]
+    if not folders:
+        raise UserError("Name the runs to report on: fedlean-report DIR...")
+
+    from experiments import report_page, results  # They take a second, which --help need not wait.
+
+    study = results.load(folders)
+    table = report_page.text_table(study, values.target)
+    page = report_page.write(study, _destination(folders, values.output_dir), values.target)
+    cli.print_report(table, report_page.warnings(study), page)
+
+
+def _destination(folders: list[Path], output_dir: str | None) -> Path:
+    markers = (run_folder.RUN, run_folder.COMPARISON)
+    own = len(folders) == 1 and any(run_folder.read(folders[0] / name) for name in markers)
+    if own and Path(output_dir or folders[0]).resolve() == folders[0].resolve():
+        return folders[0]
+    sources = [str(folder.resolve()) for folder in folders]
+    folder = Path(output_dir).expanduser() if output_dir else run_folder.default("report", sources)
+    run_folder.check(folder, run_folder.REPORT)
+    folder.mkdir(parents=True, exist_ok=True)
+    run_folder.write(folder / run_folder.REPORT, {"sources": sources})
+    return folder
+
+
+def run() -> NoReturn:
+    """The console script."""
+    cli.run(main)
+
+
+if __name__ == "__main__":
+    run()

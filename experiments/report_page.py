@@ -1,0 +1,202 @@
+"""Lays a study out as one HTML page that loads nothing and runs nothing."""
+
+import io
+import math
+from collections.abc import Iterable, Sequence
+from html import escape
+from pathlib import Path
+from typing import Any
+
+from experiments import report_figures, report_tables, run_folder
+from experiments.report_figures import Drawing
+from experiments.results import Row, Study
+from fed_core import files, tables
+
+_BIASED = ("topk", "scaled_sign")
+_NO_METADATA = dict.fromkeys(["Creator", "Date", "Format", "Type"])
+_HEAD = """<!doctype html>
+<html lang="en">
+<meta charset="utf-8">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<meta http-equiv="Content-Security-Policy"
+      content="default-src 'none'; style-src 'unsafe-inline'; img-src data:">
+<style>
+body { font: 16px/1.5 system-ui, sans-serif; color: #1c2024; background: #fff; max-width: 72rem;
+       margin: 0 auto; padding: 1rem 1rem 3rem; overflow-wrap: anywhere; }
+h1 { font-size: 1.6rem; margin: .5rem 0; }
+h2 { font-size: 1.2rem; margin: 2rem 0 .5rem; border-bottom: 1px solid #d8dce0; }
+h3 { font-size: 1rem; margin: .5rem 0 0; }
+p, figcaption { color: #50575e; margin: .4rem 0; }
+figcaption, table { font-size: .875rem; }
+.warning { color: #1c2024; background: #fff4d6; border-left: 4px solid #e69f00; padding: .5rem; }
+.figures { display: grid; gap: 1rem 2rem;
+           grid-template-columns: repeat(auto-fill, minmax(min(26rem, 100%), 1fr)); }
+figure { margin: 0; }
+svg { width: 100%; height: auto; }
+.scroll { overflow-x: auto; }
+table { border-collapse: collapse; font-variant-numeric: tabular-nums; overflow-wrap: normal; }
+th, td { padding: .3rem .6rem; border-bottom: 1px solid #e6e8eb; text-align: right; }
+th { vertical-align: bottom; }
+td { white-space: nowrap; }
+.text { text-align: left; white-space: normal; min-width: 6rem; }
+</style>
+"""
+
+
+def write(study: Study, folder: Path, target: float | None, *, for_papers: bool = True) -> Path:
+    """Writes report.html and returns its path; `for_papers` adds figures/ and tables/."""
+    goal = report_tables.target(study, target)
+    sheets = {
+        "to_target": report_tables.to_target(study, goal),
+        "final": report_tables.final(study),
+        "grid": study.grid,
+        "dropped": report_tables.dropped(study),
+        "failures": study.failures,
+    }
+    with report_figures.style():
+        scores = list(report_figures.scores(study, goal))
+        blocks, clients = list(report_figures.blocks(study)), list(report_figures.clients(study))
+        if for_papers:
+            _save(
+                folder, scores + blocks + clients, sheets | {"curves": report_tables.curves(study)}
+            )
+        title = escape(f"fedlean report: {folder.resolve().name}")
+        table = lambda name: _table(sheets[name], study.score)
+        shown = _value("target", goal, study.score)
+        reaching = (
+            f"The target is a test {study.score} of {shown}, as the mean of three evaluations in a "
+            f"row. Rounds and bytes are means over the seeds that reached it, and the saving is "
+            f"against the first row."
+        )
+        parts = [
+            _HEAD,
+            f"<title>{title}</title>\n<h1>{title}</h1>",
+            _paragraph(study.first.manifest["description"]),
+            *(f'<p class="warning">{escape(text)}</p>' for text in warnings(study)),
+            _figures(scores),
+            _section("Bytes and rounds to the target", table("to_target"), reaching),
+            _section("After the last round", table("final"), "Means over seeds."),
+            _section("Grid", table("grid"), "Each variant's point is chosen on validation data."),
+            _section("Failed runs", table("failures")),
+            _section("Blocks", _figures(blocks)),
+            _section("Clients", _figures(clients)),
+            _section("Clients dropped", table("dropped") or _paragraph("No client was dropped.")),
+            _section("Flags", _table(_flags(study), study.score)),
+        ]
+    files.write_text(folder / run_folder.PAGE, "\n".join(filter(None, parts)) + "\n</html>\n")
+    return folder / run_folder.PAGE
+
+
+def warnings(study: Study) -> list[str]:
+    """Returns what a reader must know before comparing."""
+    found = list(study.warnings)
+    if study.failures:
+        found.append(f"Runs that failed or did not finish: {len(study.failures)}.")
+    for variant in study.variants:
+        if stuck := sum(run.summary["at_chance"] for run in variant.runs):
+            found.append(
+                f"{variant.name} is stuck at chance in {stuck} of {len(variant.runs)} seeds."
+            )
+        if variant.runs[0].flags["compression"] in _BIASED:
+            found.append(
+                f"{variant.name} has a biased codec that is usually run with error feedback. "
+                f"Stateless clients cannot keep that, so it runs without."
+            )
+    return found
+
+
+def text_table(study: Study, target: float | None) -> str:
+    """Returns the main result for a terminal."""
+    goal, name = report_tables.target(study, target), f"test_{study.score}"
+    rows = [
+        {"variant": row.pop("variant"), name: last[name], **row}
+        for row, last in zip(report_tables.to_target(study, goal), report_tables.final(study))
+    ]
+    keys, cells = _cells(rows, study.score)
+    lines = [list(map(_heading, keys)), *cells]
+    first, *widths = (max(map(len, column)) for column in zip(*lines))
+    padded = lambda line: [line[0].ljust(first), *map(str.rjust, line[1:], widths)]
+    return "\n".join("  ".join(padded(line)) for line in lines)
+
+
+def _save(folder: Path, drawings: Iterable[Drawing], sheets: dict[str, list[Row]]) -> None:
+    for part in ("figures", "tables"):
+        (folder / part).mkdir(exist_ok=True)
+    for drawing in drawings:
+        drawing.figure.savefig(folder / "figures" / f"{drawing.name}.pdf")
+        drawing.figure.set_layout_engine("none")  # The layout that was just found serves the rest.
+        drawing.figure.savefig(folder / "figures" / f"{drawing.name}.png")
+    for name, rows in sheets.items():
+        path = folder / "tables" / f"{name}.csv"
+        tables.write_csv(path, rows) if rows else path.unlink(missing_ok=True)
+
+
+def _flags(study: Study) -> list[Row]:
+    """Returns the flags that all variants share, and then each one's own."""
+    every = [variant.runs[0].flags | {"random_seed": None} for variant in study.variants]
+    shared = {name for name in every[0] if all(f.get(name) == every[0][name] for f in every)}
+    text = lambda flags: " ".join(f"--{k}={v}" for k, v in flags.items() if v is not None)
+    rows = [{"variant": "all", "flags": text({k: v for k, v in every[0].items() if k in shared})}]
+    for variant, flags in zip(study.variants, every):
+        if own := text({name: value for name, value in flags.items() if name not in shared}):
+            rows.append({"variant": variant.name, "flags": own})
+    return rows
+
+
+def _section(title: str, body: str, note: str = "") -> str:
+    return body and f"<h2>{title}</h2>\n{note and _paragraph(note)}{body}"
+
+
+def _paragraph(text: str) -> str:
+    return f"<p>{escape(text)}</p>\n"
+
+
+def _figures(drawings: Sequence[Drawing]) -> str:
+    def one(drawing: Drawing) -> str:
+        drawing.figure.savefig(buffer := io.StringIO(), format="svg", metadata=_NO_METADATA)
+        svg, title = buffer.getvalue().partition("<svg")[2], escape(drawing.title)
+        return (
+            f'<figure><h3>{title}</h3><svg role="img" aria-label="{title}"{svg}'
+            f"<figcaption>{escape(drawing.caption)}</figcaption></figure>"
+        )
+
+    return f'<div class="figures">{"".join(map(one, drawings))}</div>' if drawings else ""
+
+
+def _table(rows: Sequence[Row], score: str) -> str:
+    if not rows:
+        return ""
+    keys, cells = _cells(rows, score)
+    looks = [' class="text"' if isinstance(rows[0][key], str) else "" for key in keys]
+
+    def line(tag: str, texts: Iterable[str]) -> str:
+        items = (f"<{tag}{look}>{escape(text)}</{tag}>" for look, text in zip(looks, texts))
+        return f"<tr>{''.join(items)}</tr>\n"
+
+    body = line("th", map(_heading, keys)) + "".join(line("td", texts) for texts in cells)
+    return f'<div class="scroll" tabindex="0"><table>\n{body}</table></div>'
+
+
+def _cells(rows: Sequence[Row], score: str) -> tuple[list[str], list[list[str]]]:
+    """Returns the columns that have any value, and the rows as text."""
+    keys = [key for key in rows[0] if any(row[key] is not None for row in rows)]
+    return keys, [[_value(key, row[key], score) for key in keys] for row in rows]
+
+
+def _heading(key: str) -> str:
+    words = {"auc": "AUC", "rmse": "RMSE", "mae": "MAE", "r2": "R²", "std": "Std. dev. of"}
+    text = " ".join(words.get(word, word) for word in key.split("_"))
+    return text[0].upper() + text[1:]
+
+
+def _value(key: str, value: Any, score: str) -> str:
+    if isinstance(value, str):
+        return value
+    if value is None or math.isnan(value):
+        return "–"
+    if key.endswith("bytes"):
+        return tables.format_bytes(value)
+    if score == "accuracy" and key.endswith(("accuracy", "target", "forgetting", "validation")):
+        return f"{value:.1%}"
+    number = f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
+    return f"{number}×" if key.endswith("saving") else number

@@ -1,0 +1,149 @@
+"""One run, from its settings to a finished folder."""
+
+import dataclasses
+import logging
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import block_replay
+import simple_fedavg
+from experiments import (
+    data_flags,
+    local_only,
+    logs,
+    methods,
+    models,
+    outputs,
+    report_page,
+    results,
+    run_folder,
+    scoring,
+    train_flags,
+)
+from experiments.schedule import Schedule
+from fed_core.errors import UserError
+
+_T = TypeVar("_T")
+_log = logging.getLogger(__name__)
+
+
+class Reuse:
+    """Keeps the latest thing of each kind, so that a series of runs loads and compiles it once."""
+
+    def __init__(self) -> None:
+        self._latest: dict[str, tuple[Any, Any]] = {}
+
+    def get(self, kind: str, key: Any, make: Callable[[], _T]) -> _T:
+        """Returns what `make` gave for this key, or calls it now."""
+        if kind not in self._latest or self._latest[kind][0] != key:
+            self._latest.pop(kind, None)  # Frees the old before the new is made.
+            self._latest[kind] = key, make()
+        return self._latest[kind][1]
+
+
+class Run:
+    """Reads the data and checks the settings and the folder. Only `train` writes anything."""
+
+    def __init__(self, given: train_flags.Settings, reuse: Reuse | None = None) -> None:
+        self._reuse = reuse or Reuse()
+        methods.aggregator(given)  # An unknown codec is refused before any data is read.
+        source = given.source, given.random_seed
+        self.data = data = self._reuse.get("data", source, lambda: data_flags.load(*source))
+        choose = lambda: models.choose(given.model, data)
+        self._model = self._reuse.get("model", (source, given.model), choose)
+        self.settings = methods.resolve(given, data, self._model)
+        self.folder = run_folder.RunFolder(outputs.manifest(self.settings, data, self._model))
+
+    def train(self, *, for_papers: bool = True) -> dict[str, Any]:
+        """Does what is left to do, on the current runtime, and returns the summary.
+
+        Args:
+            for_papers: Whether the report's figures and tables are also saved as files.
+        """
+        summary, path = self.folder.summary() or self._train(), self.folder.path
+        if not (path / run_folder.PAGE).exists():
+            report_page.write(results.load([path]), path, None, for_papers=for_papers)
+        return summary
+
+    def _train(self) -> dict[str, Any]:
+        settings, path = self.settings, self.folder.path
+        process, state, scorer = self._build()
+        checkpoints = simple_fedavg.Checkpoints(
+            path / "checkpoints", seconds=settings.checkpoint_seconds
+        )
+        trainer = self._trainer(process, state, scorer, checkpoints)
+        with self.folder.claimed(train_flags.flagfile(settings)):
+            try:
+                state = trainer.run()
+                return outputs.finish(path, settings, self.data, self._model, scorer, state)
+            except simple_fedavg.DivergedError as error:
+                raise UserError(f"{error} {_kept(checkpoints)}") from None
+            except OSError as error:
+                raise UserError(f"Cannot write to {path}: {error}. {_kept(checkpoints)}") from None
+            except (KeyboardInterrupt, SystemExit):
+                _log.info("Stopped. %s The same command resumes.", _kept(checkpoints))
+                raise
+
+    def _build(self) -> tuple[Any, Any, scoring.Scorer]:
+        settings, data, model = self.settings, self.data, self._model
+        shared = dataclasses.replace(settings, client_learning_rate=None, output_dir=None)
+        process = self._reuse.get("process", shared, lambda: methods.build(settings, data, model))
+        # A plug-in may be given the data, so only a built-in model is the same for other seeds.
+        key = model.name, model.digest and data.digest, data.input_spec, data.num_classes
+        evaluation = self._reuse.get(
+            "evaluation", (key, data.target_scale), lambda: scoring.build_evaluation(data, model)
+        )
+        state = methods.first_state(process, settings)
+        if settings.baseline == "local_only":
+            return (
+                local_only.Process(process, state, data),
+                None,
+                local_only.Scorer(data, evaluation),
+            )
+        averaged = lambda state: block_replay.averaged_weights(process, state)
+        weights = averaged if settings.cycle_average else lambda state: state.global_model_weights
+        return process, state, scoring.Scorer(data, evaluation, weights)
+
+    def _trainer(
+        self,
+        process: Any,
+        first: Any,
+        scorer: scoring.Scorer,
+        checkpoints: simple_fedavg.Checkpoints,
+    ) -> simple_fedavg.Trainer:
+        settings, blocks = self.settings, self.data.blocks
+        schedule, federated = Schedule(settings, self.data), not settings.baseline
+
+        def switch_blocks(state: Any, number: int) -> Any:
+            left, block = schedule.block(number - 1) if number > 1 else None, schedule.block(number)
+            if not blocks or block == left:
+                return state
+            scorer.switch(state, left, block)
+            if settings.replay == "none":
+                return state
+            return block_replay.change_block(process, state, block, blocks[block].size)
+
+        def reduce(metrics: Any) -> dict[str, Any]:
+            block = {"block": scorer.notes["block"]} if blocks else {}
+            return logs.reduce(metrics, federated=federated) | block
+
+        score = scoring.main_score(self.data)
+        return simple_fedavg.Trainer(
+            process,
+            schedule.cohort,
+            settings.total_rounds,
+            evaluate=scorer,
+            rounds_per_eval=settings.rounds_per_eval or 1,
+            before_round=switch_blocks,
+            reduce_metrics=reduce,
+            sinks=logs.sinks(self.folder.path, score, blocks=bool(blocks), federated=federated),
+            checkpoints=checkpoints,
+            notes=scorer.notes,
+            initial_state=first,
+            progress=settings.progress,
+        )
+
+
+def _kept(checkpoints: simple_fedavg.Checkpoints) -> str:
+    rounds, folder = checkpoints.rounds(), checkpoints.folder
+    return f"Round {rounds[-1]} is saved in {folder}." if rounds else "Nothing was trained yet."

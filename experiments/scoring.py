@@ -1,0 +1,119 @@
+"""The scores of a run: on test and validation rows, by block and by client."""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+import fed_runtime
+import simple_fedavg
+from experiments import models
+from fed_core.imports import tff
+from fed_data import FederatedData
+from fed_data.data import Rows
+from simple_fedavg.scores import is_error, pooled_scores
+from simple_fedavg.sinks import Row
+
+_BATCH_SIZE = 250
+_PIECES = 8  # A central set is scored as this many clients, which run side by side.
+
+
+def build_evaluation(data: FederatedData, model: models.Choice) -> tff.Computation:
+    """Returns the evaluation with the metrics of the data's task."""
+
+    def metrics() -> list[Any]:
+        if data.task == "regression":
+            return simple_fedavg.regression_metrics(data.target_scale)
+        return simple_fedavg.classification_metrics(data.num_classes, model.probabilities)
+
+    return simple_fedavg.build_fed_eval(
+        model.model_fn, model.loss, data.input_spec, metrics_fn=metrics
+    )
+
+
+def main_score(data: FederatedData) -> str:
+    """Returns the name of the score that blocks, figures and grids go by."""
+    return "rmse" if data.task == "regression" else "accuracy"
+
+
+def chance(data: FederatedData) -> float:
+    """Returns that score of the best constant prediction on the test rows."""
+    labels = data.test[1]
+    if data.task == "regression":
+        return float(labels.std(dtype=np.float64) * data.target_scale)
+    return float(np.bincount(labels.ravel()).max() / labels.size)
+
+
+class Scorer:
+    """Scores the states of one run.
+
+    Attributes:
+        notes: The active block, and each block's score when it was last left. Checkpoints keep it.
+    """
+
+    def __init__(
+        self, data: FederatedData, evaluation: tff.Computation, weights: Callable[[Any], Any]
+    ) -> None:
+        self._data, self._evaluation, self.weights = data, evaluation, weights
+        self._latest: tuple[Any, Row] = (None, {})
+        self.notes: dict[str, Any] = {"block": None, "left": {}}
+
+    def __call__(self, state: Any) -> Row:
+        """Returns the columns of an evaluation."""
+        if self._latest[0] is not state:
+            weights, data = self.weights(state), self._data
+            row = self._test(weights)
+            if data.validation:
+                row |= pooled_scores(self._central(weights, data.validation), "validation")
+            self._latest = state, row | self._by_block(weights)
+        return self._latest[1]
+
+    def by_client(self, state: Any) -> Mapping[str, Any]:
+        """Returns the evaluation's result on `client_test`, in its order."""
+        return self._on(self.weights(state), list(self._data.client_test.values()))
+
+    def switch(self, state: Any, left: int | None, entered: int) -> None:
+        """Remembers how the block that is being left scored, to measure what is forgotten."""
+        if left is not None:
+            known = self._latest[1] if self._latest[0] is state else {}
+            score = known.get(f"block_{left}_{main_score(self._data)}")
+            score = self._block_score(self.weights(state), left) if score is None else score
+            self.notes["left"][str(left)] = score
+        self.notes["block"] = entered
+
+    def _test(self, weights: Any) -> Row:
+        return pooled_scores(self._central(weights, self._data.test))
+
+    def _by_block(self, weights: Any) -> Row:
+        name = main_score(self._data)
+        scores = {i: self._block_score(weights, i) for i in range(len(self._data.blocks))}
+        scores = {i: score for i, score in scores.items() if score is not None}
+        if not scores:
+            return {}
+        sign, left = -1 if is_error(name) else 1, self.notes["left"]
+        forgotten = {
+            i: sign * (left[str(i)] - score)
+            for i, score in scores.items()
+            if str(i) in left and i != self.notes["block"]
+        }
+        return {
+            **{f"block_{i}_{name}": score for i, score in scores.items()},
+            f"worst_block_{name}": min(scores.values(), key=lambda score: sign * score),
+            "forgetting": float(np.mean(list(forgotten.values()))) if forgotten else None,
+            **{f"block_{i}_forgetting": forgotten.get(i) for i in scores},
+        }
+
+    def _block_score(self, weights: Any, index: int) -> Any:
+        """Is None for a block that has no test rows."""
+        rows = self._data.blocks[index].test
+        if not len(rows[1]):
+            return None
+        return float(self._central(weights, rows)["pooled"][main_score(self._data)])
+
+    def _central(self, weights: Any, rows: Rows) -> Mapping[str, Any]:
+        pieces = min(_PIECES, math.ceil(len(rows[1]) / _BATCH_SIZE))
+        return self._on(weights, list(zip(*(np.array_split(part, pieces) for part in rows))))
+
+    def _on(self, weights: Any, clients: list[Any]) -> Mapping[str, Any]:
+        return self._evaluation(weights, [fed_runtime.batched(c, _BATCH_SIZE) for c in clients])

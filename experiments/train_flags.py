@@ -1,0 +1,227 @@
+"""The flags of one run, and the settings that they become. Defining them imports nothing heavy."""
+
+import csv
+import dataclasses
+import io
+import math
+import os
+from collections.abc import Callable
+from typing import Any
+
+from absl import flags
+
+from experiments import data_flags
+from fed_core.errors import UserError
+
+_Rule = tuple[Callable[[Any], bool], str]
+_COUNT: _Rule = (lambda v: 1 <= v <= 10**9, "from 1 to 1,000,000,000")
+_POSITIVE: _Rule = (lambda v: 0 < v < math.inf, "above 0")
+_NOT_NEGATIVE: _Rule = (lambda v: 0 <= v < math.inf, "0 or more")
+_SHARE: _Rule = (lambda v: 0 < v < 1, "above 0 and below 1")
+_OPTIMIZERS = ["sgd", "momentum", "adam", "yogi", "adagrad"]
+_DEFINE = {
+    bool: flags.DEFINE_bool,
+    float: flags.DEFINE_float,
+    int: flags.DEFINE_integer,
+    str: flags.DEFINE_string,
+}
+
+
+def _flag(kind: type | list[str], default: Any, text: str, rule: _Rule | None = None) -> Any:
+    """Declares a setting and its flag; `kind` is its type, or the names that it may take."""
+    return dataclasses.field(default=default, metadata={"kind": kind, "text": text, "rule": rule})
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    """Everything about one run. None leaves the choice to the data, or turns the feature off."""
+
+    source: data_flags.DataConfig
+
+    model: str | None = _flag(
+        str,
+        None,
+        "linear, mlp, cnn, lenet, gru, a .keras file or module:function. Unset, mlp or gru.",
+    )
+    total_rounds: int = _flag(int, 100, "Rounds to train. A larger number extends a run.", _COUNT)
+    rounds_per_eval: int | None = _flag(
+        int, None, "Rounds between evaluations. Unset, 10, or --rounds_per_block if less.", _COUNT
+    )
+    train_clients_per_round: int | None = _flag(
+        int, None, "The cohort's size. Unset, 32, or everyone where there are fewer.", _COUNT
+    )
+    client_epochs_per_round: int | None = _flag(
+        int, None, "Passes over a client's rows in a round, each shuffled afresh. Unset, 1.", _COUNT
+    )
+    client_steps_per_round: int | None = _flag(
+        int, None, "Batches for each client in a round, instead of epochs.", _COUNT
+    )
+    batch_size: int | None = _flag(int, None, "Rows in a batch. Unset, follows the data.", _COUNT)
+    random_seed: int = _flag(
+        int,
+        0,
+        "Decides the split, the partition, the starting weights and every draw.",
+        (lambda v: 0 <= v < 2**32, "from 0 to 4,294,967,295"),
+    )
+
+    client_optimizer: str = _flag(_OPTIMIZERS, "sgd", "It starts afresh in each round.")
+    client_learning_rate: float | None = _flag(
+        float, None, "Unset, follows the data, the model and the optimizer.", _POSITIVE
+    )
+    client_momentum: float = _flag(float, 0.9, "For --client_optimizer=momentum.", _SHARE)
+    server_optimizer: str = _flag(
+        _OPTIMIZERS, "sgd", "These give FedAvg, FedAvgM, FedAdam, FedYogi and FedAdagrad."
+    )
+    server_learning_rate: float | None = _flag(
+        float, None, "Unset, 1 for sgd, 0.3 for momentum, and 0.01 for the others.", _POSITIVE
+    )
+    server_momentum: float = _flag(float, 0.9, "For --server_optimizer=momentum.", _SHARE)
+    client_weighting: str = _flag(
+        ["examples", "uniform"], "examples", "A client's share in the mean."
+    )
+    proximal_strength: float = _flag(float, 0.0, "FedProx's μ.", _NOT_NEGATIVE)
+    weight_decay: float = _flag(float, 0.0, "Adds this times w to each gradient.", _NOT_NEGATIVE)
+    clip_norm: float | None = _flag(float, None, "The largest L2 norm of an update.", _POSITIVE)
+    baseline: str | None = _flag(
+        ["centralized", "local_only"],
+        None,
+        "Trains without federation: one model on the pooled rows, or one for each client.",
+    )
+
+    expected_clients_per_round: float | None = _flag(
+        float, None, "How many of the cohort upload, on average. Unset, all do.", _POSITIVE
+    )
+    importance_sampling: bool = _flag(
+        bool, True, "Favours clients with large updates; otherwise all are equally likely."
+    )
+    j_max_iter_greedy_alg: int = _flag(
+        int, 4, "Rescalings of the probabilities.", (lambda v: 0 <= v <= 100, "from 0 to 100")
+    )
+
+    compression: str = _flag(
+        str,
+        "none",
+        "The uplink's codec: none, float16, binary, uniform, rotated, drive, terngrad, eden, "
+        "lowrank, shared_step, qsgd, topk, randk, scaled_sign, or module:function.",
+    )
+    bits: float | None = _flag(float, None, "Bits a coordinate, for eden and lowrank.", _POSITIVE)
+    num_levels: int | None = _flag(int, None, "Levels, for uniform, rotated and qsgd.", _COUNT)
+    density: float | None = _flag(float, None, "For shared_step, topk and randk.", _POSITIVE)
+    entropy_coding: bool = _flag(bool, False, "Codes a quantizer's symbols losslessly.")
+    measure_error: bool = _flag(bool, False, "Logs the codec's aggregate_error in each round.")
+    downlink_bits: int | None = _flag(
+        int, None, "Bits for each broadcast weight, such as 8. Unset, all 32.", _COUNT
+    )
+
+    rounds_per_block: int | None = _flag(
+        int, None, "Rounds before blocks switch. Unset, 5.", _COUNT
+    )
+    replay: str = _flag(
+        ["none", "gaussian", "covariance"], "none", "The server's memory of inactive blocks."
+    )
+    cycle_average: bool = _flag(
+        bool, False, "Evaluates and exports the weights averaged over the last cycle of blocks."
+    )
+
+    runtime: str = _flag(["local", "native", "ray"], "local", "What executes the rounds.")
+    ray_address: str | None = _flag(str, None, "A Ray cluster to join. Unset, a private one.")
+    output_dir: str | None = _flag(
+        str, None, "The run folder; the same command resumes it. Unset, one under runs/."
+    )
+    checkpoint_seconds: float | None = _flag(
+        float,
+        None,
+        "Time between checkpoints; 0 saves every round. Unset, 5, or more for a large state.",
+        _NOT_NEGATIVE,
+    )
+    progress: bool = _flag(bool, True, "Shows the progress bar.")
+
+    def values(self) -> dict[str, Any]:
+        """Returns every flag's value by name, as JSON would hold it."""
+        own = dataclasses.asdict(self)
+        source = own.pop("source")
+        options = source.pop("options")
+        plain = lambda value: list(value) or None if isinstance(value, tuple) else value
+        return {name: plain(value) for name, value in (source | options | own).items()}
+
+
+_FIELDS = [field for field in dataclasses.fields(Settings) if field.metadata]
+
+
+def define(values: flags.FlagValues) -> flags.FlagValues:
+    """Adds the flags of `fedlean-train` to `values`, and returns that."""
+    data_flags.define(values)
+    where = {"flag_values": values, "module_name": __name__}
+    for field in _FIELDS:
+        kind, text = field.metadata["kind"], field.metadata["text"]
+        if isinstance(kind, list):
+            flags.DEFINE_enum(field.name, field.default, kind, text, **where)
+        else:
+            _DEFINE[kind](field.name, field.default, text, **where)
+    return values
+
+
+def settings(values: flags.FlagValues) -> Settings:
+    """Returns parsed flags as settings. Imports TensorFlow, but refuses what it can before that."""
+    own = {field.name: values[field.name].value for field in _FIELDS}
+    for field in _FIELDS:
+        holds, rule = field.metadata["rule"] or (None, "")
+        if own[field.name] == "":
+            own[field.name] = field.default
+        elif holds and own[field.name] is not None and not holds(own[field.name]):
+            raise UserError(f"--{field.name} must be {rule}, not {own[field.name]}.")
+    _refuse_contradictions(values)
+    if own["output_dir"]:
+        own["output_dir"] = os.path.expanduser(own["output_dir"])
+    return Settings(data_flags.config(values), **own)
+
+
+def flagfile(run: Settings) -> str:
+    """Returns the flags that repeat a run from any folder, and write to a new one."""
+    lines = []
+    for name, value in run.values().items():
+        if isinstance(value, bool):
+            lines.append(f"--{'' if value else 'no'}{name}")
+        elif isinstance(value, list):
+            csv.writer(text := io.StringIO(), lineterminator="").writerow(value)
+            lines.append(f"--{name}={text.getvalue()}")
+        elif value is not None and name != "output_dir":
+            lines.append(f"--{name}={_absolute(value) if name in _MAY_BE_PATHS else value}")
+    return "\n".join([*lines, ""])
+
+
+_MAY_BE_PATHS = ("data", "test_data", "data_dir", "model", "compression")
+
+
+def _absolute(value: str) -> str:
+    """Anchors a path, and the module of `module:function` if it lies in the working directory."""
+    module, colon, function = value.rpartition(":")
+    path = module if module.endswith(".py") else f"{module}.py"
+    if colon and os.path.isfile(path):
+        return f"{os.path.abspath(path)}:{function}"
+    return os.path.abspath(value) if os.path.exists(value) and not value.isidentifier() else value
+
+
+def _refuse_contradictions(values: flags.FlagValues) -> None:
+    def needs(holds: Any, what: str, *names: str) -> None:
+        for name in names:
+            if not holds and values[name].value not in (values[name].default, ""):
+                raise UserError(f"--{name} needs {what}.")
+
+    by_column = values.block_column
+    blocks = "two or more blocks: add --num_blocks=2, or --block_column"
+    needs(by_column or (values.num_blocks or 1) > 1, blocks, "replay", "cycle_average")
+    needs(by_column or values.num_blocks, blocks, "rounds_per_block")
+    sampling = ("importance_sampling", "j_max_iter_greedy_alg")
+    needs(values.expected_clients_per_round, "--expected_clients_per_round", *sampling)
+    codec = ("bits", "num_levels", "density", "entropy_coding", "measure_error")
+    needs(values.compression != "none", "a codec: add --compression", *codec)
+    needs(values.runtime == "ray", "--runtime=ray", "ray_address")
+    for side in ("client", "server"):
+        uses = values[f"{side}_optimizer"].value == "momentum"
+        needs(uses, f"--{side}_optimizer=momentum", f"{side}_momentum")
+    federated = ("expected_clients_per_round", "compression", "downlink_bits", "replay")
+    federated += ("cycle_average", "server_optimizer", "server_learning_rate")
+    needs(not values.baseline, "a server, and --baseline has none; remove one of them", *federated)
+    if values.client_epochs_per_round and values.client_steps_per_round:
+        raise UserError("Give --client_epochs_per_round or --client_steps_per_round, not both.")

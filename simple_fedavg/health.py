@@ -1,0 +1,78 @@
+"""Watches a run for bad clients and for divergence."""
+
+import logging
+import math
+from typing import Any
+
+from simple_fedavg.sinks import Record, Row
+
+_PATIENCE = 10  # Bad rounds in a row that end a run; a few can be an unlucky cohort.
+_EXPLOSION = 1e6  # A loss this many times the first has diverged, finite or not.
+_NAMED_CLIENTS = 50  # The log names each dropped client once, and stops at this many.
+
+_log = logging.getLogger(__name__)
+
+
+class DivergedError(RuntimeError):
+    """Training cannot go on: no client is valid any more, or the loss has left all bounds."""
+
+
+class Health:
+    """Judges each round by its record. `fault` says what was wrong with the latest, if anything."""
+
+    def __init__(self) -> None:
+        self.fault = ""
+        self._bad_rounds = 0
+        self._first_loss: float | None = None
+        self._named: set[Any] = set()
+
+    def observe(self, record: Record, scalars: Row) -> None:
+        """Takes a round, and its metrics' scalars. Raises `DivergedError` if the run must stop."""
+        self._name_dropped_clients(record)
+        loss = next((value for key, value in scalars.items() if key.endswith("train_loss")), None)
+        self.fault = self._fault(scalars, loss)
+        self._bad_rounds = self._bad_rounds + 1 if self.fault else 0
+        if self._bad_rounds >= _PATIENCE:
+            self.fail(f"in the last {_PATIENCE} rounds, {self.fault}", record)
+
+    def observe_test(self, record: Record) -> None:
+        """Takes an evaluation: it tests the weights, so no unlucky cohort can explain it."""
+        loss = record.row.get("test_loss")
+        if loss is not None and self._first_loss is not None and self._exploded(loss):
+            self.fail(f"the test loss is {loss:.3g}", record)
+        if loss is not None and self._first_loss is None and math.isfinite(loss):
+            self._first_loss = loss
+
+    def fail(self, reason: str, record: Record) -> None:
+        """Stops the run."""
+        self.fault = reason
+        raise DivergedError(
+            f"Training stopped at round {record.row['round']}: {reason}. Lower the learning rate, "
+            f"or check the data for NaN and for features far from unit scale."
+        )
+
+    def _fault(self, scalars: Row, loss: float | None) -> str:
+        if not scalars.get("model_updated", True):
+            return "no client gave a finite update, or the server's step was not finite"
+        if loss is None:
+            return ""
+        if self._first_loss is None and math.isfinite(loss):
+            self._first_loss = loss
+        return f"the training loss was out of bounds ({loss:.3g})" if self._exploded(loss) else ""
+
+    def _exploded(self, loss: float) -> bool:
+        return not abs(loss) <= _EXPLOSION * max(abs(self._first_loss or 0.0), 1.0)
+
+    def _name_dropped_clients(self, record: Record) -> None:
+        if not record.metrics.get("clients_dropped") or len(self._named) >= _NAMED_CLIENTS:
+            return
+        valid = record.metrics["clients"]["valid"]
+        new = [id_ for id_, ok in zip(record.ids, valid) if not ok and id_ not in self._named]
+        if new:
+            self._named.update(new)
+            _log.warning(
+                "Round %d left out clients that were empty or not finite: %s%s.",
+                record.row["round"],
+                ", ".join(map(repr, new[:_NAMED_CLIENTS])),
+                "; later ones are only counted" if len(self._named) >= _NAMED_CLIENTS else "",
+            )

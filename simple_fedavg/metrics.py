@@ -1,0 +1,107 @@
+"""Keras metrics that are sums in float64, so that they pool over clients by example."""
+
+from collections.abc import Callable
+
+from fed_core.imports import tf
+
+MAX_AUC_CLASSES = 100
+_BINS = 1024
+_EDGE = 4.0  # Of asinh(log-odds): probabilities are told apart down to 1e-12.
+
+
+class _Sums(tf.keras.metrics.Metric):
+    """Adds `of_batch(labels, outputs)` up, and gives `score` of the total."""
+
+    def __init__(self, name: str, shape: list[int], of_batch: Callable, score: Callable) -> None:
+        super().__init__(name=name, autocast=False)
+        self._of_batch, self._score = of_batch, score
+        self._total = self.add_weight("total", shape, initializer="zeros", dtype=tf.float64)
+
+    def update_state(self, y_true: tf.Tensor, y_pred: tf.Tensor) -> None:
+        self._total.assign_add(self._of_batch(y_true, y_pred))
+
+    def result(self) -> tf.Tensor:
+        return self._score(tf.convert_to_tensor(self._total))
+
+
+def classification_metrics(
+    num_classes: int, probabilities: Callable[[tf.Tensor], tf.Tensor] = tf.nn.softmax
+) -> list[tf.keras.metrics.Metric]:
+    """Returns `accuracy` and, for up to 100 classes, `auc`.
+
+    The AUC is of each class against the rest, averaged over the classes for which both sides occur,
+    and NaN if there is none. It ranks by 1,024 bins of the log-odds.
+
+    Args:
+        num_classes: The labels are integers below this.
+        probabilities: Turns the model's outputs into `[..., num_classes]` probabilities.
+    """
+
+    def flat(labels: tf.Tensor, outputs: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        rows = tf.reshape(tf.cast(probabilities(outputs), tf.float32), [-1, num_classes])
+        return tf.reshape(tf.cast(labels, tf.int32), [-1]), rows
+
+    def hits(labels: tf.Tensor, outputs: tf.Tensor) -> tf.Tensor:
+        labels, rows = flat(labels, outputs)
+        return _sum_and_count(tf.cast(tf.argmax(rows, 1, tf.int32) == labels, tf.float64))
+
+    def histogram(labels: tf.Tensor, outputs: tf.Tensor) -> tf.Tensor:
+        labels, rows = flat(labels, outputs)
+        # With two classes the other's probability is 1 - p, without the rounding near 1.
+        rest = rows[:, ::-1] if num_classes == 2 else 1 - rows
+        odds = tf.asinh(tf.math.log(rows) - tf.math.log(rest))
+        odds = tf.where(tf.math.is_nan(odds), 0.0, tf.clip_by_value(odds, -_EDGE, _EDGE))
+        bins = tf.cast((odds + _EDGE) * ((_BINS - 1) / (2 * _EDGE)), tf.int32)
+        classes = tf.range(num_classes)
+        sides = tf.cast(labels[:, tf.newaxis] == classes, tf.int32)
+        cells = (sides * num_classes + classes) * _BINS + bins
+        ones = tf.ones_like(cells, tf.float64)
+        counts = tf.math.unsorted_segment_sum(ones, cells, 2 * num_classes * _BINS)
+        return tf.reshape(counts, [2, num_classes, _BINS])
+
+    metrics = [_Sums("accuracy", [2], hits, _mean)]
+    if num_classes <= MAX_AUC_CLASSES:
+        metrics.append(_Sums("auc", [2, num_classes, _BINS], histogram, _area))
+    return metrics
+
+
+def regression_metrics(target_scale: float = 1.0) -> list[tf.keras.metrics.Metric]:
+    """Returns `rmse`, `mae` and `r2`; the last is NaN where the targets do not vary.
+
+    Args:
+        target_scale: What standardized targets were divided by, to give errors in raw units.
+    """
+    flat = lambda tensor: tf.reshape(tf.cast(tensor, tf.float64), [-1])
+    squared = lambda y, outputs: _sum_and_count(tf.square(flat(outputs) - flat(y)))
+    absolute = lambda y, outputs: _sum_and_count(tf.abs(flat(outputs) - flat(y)))
+
+    def moments(y: tf.Tensor, outputs: tf.Tensor) -> tf.Tensor:
+        return tf.stack([squared(y, outputs), *map(_sum_and_count, (flat(y), flat(y) ** 2))])
+
+    def explained(sums: tf.Tensor) -> tf.Tensor:
+        error, mean, square = map(_mean, tf.unstack(sums))
+        variance = square - mean**2
+        return tf.where(variance > 1e-13 * square, 1 - error / variance, float("nan"))
+
+    return [
+        _Sums("rmse", [2], squared, lambda sums: tf.sqrt(_mean(sums)) * target_scale),
+        _Sums("mae", [2], absolute, lambda sums: _mean(sums) * target_scale),
+        _Sums("r2", [3, 2], moments, explained),
+    ]
+
+
+def _sum_and_count(values: tf.Tensor) -> tf.Tensor:
+    return tf.stack([tf.reduce_sum(values), tf.cast(tf.size(values), tf.float64)])
+
+
+def _mean(sums: tf.Tensor) -> tf.Tensor:
+    return sums[0] / sums[1]
+
+
+def _area(counts: tf.Tensor) -> tf.Tensor:
+    """The chance that a positive outranks a negative; within a bin it is one half."""
+    negatives, positives = tf.unstack(counts)
+    wins = tf.reduce_sum(positives * (tf.cumsum(negatives, 1) - negatives / 2), 1)
+    pairs = tf.reduce_sum(positives, 1) * tf.reduce_sum(negatives, 1)
+    scored = tf.reduce_sum(tf.cast(pairs > 0, tf.float64))
+    return tf.reduce_sum(tf.math.divide_no_nan(wins, pairs)) / scored

@@ -1,0 +1,50 @@
+"""A progress bar for terminals, notebooks and log files."""
+
+import sys
+import warnings
+
+from tqdm import TqdmWarning
+
+from fed_core.tables import format_bytes
+from simple_fedavg.sinks import Record, Sink
+
+with warnings.catch_warnings(action="ignore", category=TqdmWarning):
+    from tqdm.auto import tqdm  # It warns in a notebook that has no widgets, and draws text.
+
+_SHOWN = {
+    "train_loss": "loss {:.4g}",
+    "test_accuracy": "accuracy {:.1%}",
+    "test_rmse": "RMSE {:.4g}",
+}
+_FORMAT = "{desc}{n_fmt}/{total_fmt} |{bar}| {elapsed}<{remaining}{postfix}"
+
+
+class Progress(Sink):
+    """Shows the round, the latest loss and test score, and the bytes uploaded so far."""
+
+    def __init__(self, total_rounds: int) -> None:
+        self._total = total_rounds
+        self._shown: dict[str, str] = {}
+
+    def open(self, first_round: int) -> None:
+        watched = sys.stderr.isatty() or "ipykernel" in sys.modules
+        self._bar = tqdm(
+            desc="Round ",
+            initial=max(first_round - 1, 0),
+            total=self._total,
+            bar_format=_FORMAT,
+            mininterval=0.2 if watched else 10,  # A log file keeps every redraw.
+            dynamic_ncols=sys.stderr.isatty(),
+        )
+
+    def __call__(self, record: Record) -> None:
+        row = record.row
+        self._shown |= {key: form.format(row[key]) for key, form in _SHOWN.items() if key in row}
+        parts = [self._shown[key] for key in _SHOWN if key in self._shown]
+        if "total_uplink_bytes" in row:
+            parts.append(f"{format_bytes(row['total_uplink_bytes'])} up")
+        self._bar.set_postfix_str(", ".join(parts), refresh=False)
+        self._bar.update(row["round"] - self._bar.n)
+
+    def close(self) -> None:
+        self._bar.close()

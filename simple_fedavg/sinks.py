@@ -1,0 +1,99 @@
+"""Where a trainer's records go."""
+
+import csv
+import io
+import itertools
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import IO, Any, NamedTuple
+
+from fed_core import files
+from fed_core.tables import cell, open_csv
+
+Row = dict[str, Any]
+
+
+class Record(NamedTuple):
+    """What one round produced. Round 0 is the start: it has test scores only.
+
+    Attributes:
+        row: `round`, the reduced metrics, `seconds`, and any test scores.
+        ids: The cohort's ids, in its order.
+        metrics: The process's own metrics, unreduced.
+    """
+
+    row: Row
+    ids: Sequence[Any]
+    metrics: Mapping[str, Any]
+
+
+class Sink:
+    """Receives every record. A sink that stores them also follows a resumed run back."""
+
+    def open(self, first_round: int) -> None:
+        """Prepares for records from `first_round` on, forgetting any that it has of those."""
+
+    def __call__(self, record: Record) -> None:
+        """Takes one record."""
+
+    def sync(self) -> None:
+        """Makes all records so far survive a crash. It is called before each checkpoint."""
+
+    def close(self) -> None:
+        """Ends the run."""
+
+
+class CsvSink(Sink):
+    """Writes a CSV file with no lost or repeated row, however often the run is killed.
+
+    Args:
+        path: The file.
+        columns: The columns to put first. Others are added as they appear.
+        rows: Gives a record's rows, each with a `round`. By default there is one: `record.row`.
+    """
+
+    def __init__(
+        self,
+        path: str | os.PathLike,
+        columns: Sequence[str] = ("round",),
+        rows: Callable[[Record], Sequence[Row]] = lambda record: [record.row],
+    ) -> None:
+        self._path, self._rows = Path(path), rows
+        self._columns = dict.fromkeys(["round", *columns])
+        self._file: IO[str] = io.StringIO()
+
+    def open(self, first_round: int) -> None:
+        self._path.parent.mkdir(parents=True, exist_ok=True)
+        self._rewrite(before=first_round)
+
+    def __call__(self, record: Record) -> None:
+        rows = self._rows(record)
+        if rows and rows[0].keys() - self._columns.keys():
+            self._columns.update(dict.fromkeys(rows[0]))
+            self._rewrite(before=record.row["round"])
+        csv.writer(self._file).writerows([cell(row.get(c)) for c in self._columns] for row in rows)
+        self._file.flush()
+
+    def sync(self) -> None:
+        self._file.flush()
+        os.fsync(self._file.fileno())
+
+    def close(self) -> None:
+        self._file.close()
+
+    def _rewrite(self, before: int) -> None:
+        """Replaces the file by its whole rows of the rounds `before`, under all the columns."""
+        self._file.close()
+        kept: Iterable[Row] = ()
+        if before and self._path.exists():
+            data = self._path.read_bytes()
+            text = data[: data.rfind(b"\n") + 1].decode("utf-8-sig")
+            reader = csv.DictReader(io.StringIO(text, newline=""))
+            self._columns = dict.fromkeys([*(reader.fieldnames or ()), *self._columns])
+            kept = itertools.takewhile(lambda row: int(row["round"]) < before, reader)
+        with files.replacing(self._path) as partial, open_csv(partial, "w") as file:
+            writer = csv.DictWriter(file, self._columns)
+            writer.writeheader()
+            writer.writerows(kept)
+        self._file = open_csv(self._path, "a")

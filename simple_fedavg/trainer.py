@@ -1,0 +1,250 @@
+"""The round loop, for binaries and Python alike."""
+
+import contextlib
+import logging
+import numbers
+import os
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent import futures
+from typing import Any
+
+import numpy as np
+
+from fed_core.errors import UserError
+from fed_core.imports import tff
+from simple_fedavg.checkpoints import Checkpoint, Checkpoints
+from simple_fedavg.health import DivergedError, Health
+from simple_fedavg.progress import Progress
+from simple_fedavg.sinks import Record, Row, Sink
+
+Cohort = Mapping[Any, Any] | Sequence[Any]
+
+_log = logging.getLogger(__name__)
+
+
+def scalars(metrics: Mapping[str, Any], prefix: str = "") -> Row:
+    """Returns the scalars of nested metrics in one dict: `train: {loss}` becomes `train_loss`."""
+    row: Row = {}
+    for key, value in metrics.items():
+        if isinstance(value, Mapping):
+            row |= scalars(value, f"{prefix}{key}_")
+        elif np.isscalar(value):
+            row[f"{prefix}{key}"] = value
+        elif getattr(value, "shape", None) == ():
+            row[f"{prefix}{key}"] = np.asarray(value)[()]
+    return row
+
+
+class Trainer:
+    """Runs the rounds of a TFF process, with evaluation, checkpoints and a progress bar.
+
+    Rounds count from 1. Ctrl-C, SIGTERM, `stop()` and any error save the last whole round, and a
+    trainer with the same checkpoints carries on from there.
+
+    Args:
+        process: A `LearningProcess`, ours or TFF's.
+        cohort: Gives a round's clients: a list of their data, or a dict from id to data. A run
+            resumes exactly if this depends on the round alone. A list or dict serves every round.
+        total_rounds: The round to end at.
+        evaluate: Gives a state's scores as a dict, such as `test_round` makes. It is called at the
+            start, at the end and every `rounds_per_eval` rounds.
+        before_round: `(state, round) -> state`, to change hyperparameters or the active block.
+        reduce_metrics: Turns a round's metrics into a flat dict. By default, all their scalars.
+        sinks: Functions that take each `Record`; a `Sink` also follows a resumed run back.
+        checkpoints: A folder, or `Checkpoints` for other settings than the default.
+        notes: A dict of JSON values, saved with each checkpoint and refilled from it on resuming.
+        initial_state: Where a new run starts, instead of `process.initialize()`.
+        progress: Whether to show the bar.
+    """
+
+    def __init__(
+        self,
+        process: tff.templates.IterativeProcess,
+        cohort: Callable[[int], Cohort] | Cohort,
+        total_rounds: int,
+        *,
+        evaluate: Callable[[Any], Mapping[str, Any]] | None = None,
+        rounds_per_eval: int = 10,
+        before_round: Callable[[Any, int], Any] = lambda state, _: state,
+        reduce_metrics: Callable[[Any], Mapping[str, Any]] = scalars,
+        sinks: Sequence[Callable[[Record], None]] = (),
+        checkpoints: Checkpoints | str | os.PathLike | None = None,
+        notes: dict[str, Any] | None = None,
+        initial_state: Any = None,
+        progress: bool = True,
+    ) -> None:
+        for name, value in (("total_rounds", total_rounds), ("rounds_per_eval", rounds_per_eval)):
+            if not isinstance(value, numbers.Integral) or value < 1:
+                raise UserError(f"{name} must be a whole number from 1, not {value!r}.")
+        if isinstance(checkpoints, str | os.PathLike):
+            checkpoints = Checkpoints(checkpoints)
+        self._process, self._total_rounds = process, total_rounds
+        self._cohort = cohort if callable(cohort) else lambda _: cohort
+        self._evaluate, self._rounds_per_eval = evaluate, rounds_per_eval
+        self._before_round, self._reduce_metrics = before_round, reduce_metrics
+        self._sinks = [*sinks, *([Progress(total_rounds)] if progress else [])]
+        self._checkpoints = checkpoints
+        # The latest whole round; -1 until the start has been recorded. One assignment moves it on,
+        # so an interrupt at any moment finds a round with its own state.
+        self._at = Checkpoint(-1, initial_state, {} if notes is None else notes)
+        self._saved_round = -1
+        self._stopping = threading.Event()
+        self._running: futures.Future | None = None
+
+    @property
+    def round(self) -> int:
+        """How many rounds are done."""
+        return max(self._at.round, 0)
+
+    @property
+    def state(self) -> Any:
+        """The state after those rounds."""
+        return self._at.state
+
+    def run(self) -> Any:
+        """Trains up to `total_rounds`, or until `stop()`, and returns the state.
+
+        Raises:
+            DivergedError: Training could not go on. `state` is then the last good one.
+        """
+        self._get_ready()
+        with self._sigterm_as_exit():
+            return self._train()
+
+    def start(self) -> None:
+        """Runs on a thread of its own, in the TFF context of the calling thread."""
+        self._get_ready()
+        context = tff.framework.get_context_stack().current
+
+        def train() -> Any:
+            with tff.framework.get_context_stack().install(context):
+                return self._train()
+
+        pool = futures.ThreadPoolExecutor(1, "fedlean-trainer")
+        self._running = pool.submit(train)
+        pool.shutdown(wait=False)
+
+    def stop(self) -> None:
+        """Asks the run to save and end after the round in progress."""
+        self._stopping.set()
+
+    def join(self, timeout: float | None = None) -> Any:
+        """Waits for the thread and returns the state, or raises what the thread raised.
+
+        Raises:
+            TimeoutError: The thread is still running after `timeout` seconds.
+        """
+        if self._running is None:
+            raise UserError("join() needs a run: call start() first.")
+        try:
+            return self._running.result(timeout)
+        except KeyboardInterrupt:
+            self.stop()
+            futures.wait([self._running])
+            raise
+
+    def _get_ready(self) -> None:
+        if self._running and not self._running.done():
+            raise UserError("This trainer is already running: call stop() and join() first.")
+        self._stopping.clear()
+
+    def _train(self) -> Any:
+        with contextlib.ExitStack() as stack:
+            if self._at.state is None:
+                self._at = self._at._replace(state=self._process.initialize())
+            if self._checkpoints:
+                stack.enter_context(self._checkpoints.held())
+                self._resume(self._checkpoints)
+            for sink in self._sinks:
+                if isinstance(sink, Sink):
+                    sink.open(self._at.round + 1)
+                    stack.callback(sink.close)
+            stack.callback(self._save)
+            self._loop()
+        return self.state
+
+    def _resume(self, checkpoints: Checkpoints) -> None:
+        saved = checkpoints.load(like=self.state)
+        if saved is None:
+            return
+        if saved.round > self._total_rounds:
+            raise UserError(
+                f"The run in {checkpoints.folder} is at round {saved.round}, past total_rounds="
+                f"{self._total_rounds}. Ask for more rounds, or choose another folder."
+            )
+        self._at.notes.update(saved.notes)
+        self._at, self._saved_round = saved._replace(notes=self._at.notes), saved.round
+        _log.info("Resuming after round %d.", saved.round)
+
+    def _loop(self) -> None:
+        health = Health()
+        if self._at.round < 0:
+            health.observe_test(self._record(self.state, Record({"round": 0}, [], {})))
+            self._save()
+        good = self._at  # The latest state that a round has started from without a fault.
+        try:
+            while self.round < self._total_rounds and not self._stopping.is_set():
+                before = self._at
+                record, found = self._round(self.round + 1)
+                health.observe(record, found)
+                if not health.fault:
+                    good = before
+                health.observe_test(record)
+                if not health.fault and self._checkpoints and self._checkpoints.due():
+                    self._save()
+                if health.fault and self.round == self._total_rounds and good.round == 0:
+                    health.fail(health.fault, record)
+        except DivergedError:
+            self._at = good
+            raise
+
+    def _round(self, number: int) -> tuple[Record, Row]:
+        state = self._before_round(self.state, number)
+        began = time.perf_counter()
+        cohort = self._cohort(number)
+        clients = cohort if isinstance(cohort, Mapping) else dict(enumerate(cohort))
+        output = self._process.next(state, list(clients.values()))
+        seconds = round(time.perf_counter() - began, 6)
+        found = scalars(output.metrics)
+        reduced = found if self._reduce_metrics is scalars else self._reduce_metrics(output.metrics)
+        row = {"round": number, **reduced, "seconds": seconds}
+        return self._record(output.state, Record(row, list(clients), output.metrics)), found
+
+    def _record(self, state: Any, record: Record) -> Record:
+        """Adds the scores that are due, passes the record to the sinks, and moves on."""
+        number = record.row["round"]
+        due = number % self._rounds_per_eval == 0 or number == self._total_rounds
+        if self._evaluate and due:
+            record.row.update(self._evaluate(state))
+        for sink in self._sinks:
+            sink(record)
+        self._at = Checkpoint(number, state, self._at.notes)
+        return record
+
+    def _save(self) -> None:
+        if self._checkpoints and self._at.round != self._saved_round:
+            for sink in self._sinks:
+                if isinstance(sink, Sink):
+                    sink.sync()
+            self._checkpoints.save(self._at)
+            self._saved_round = self._at.round
+
+    @contextlib.contextmanager
+    def _sigterm_as_exit(self) -> Iterator[None]:
+        """Lets SIGTERM unwind the stack as Ctrl-C does, unless the program handles it itself."""
+        unhandled = signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+        if not unhandled or threading.current_thread() is not threading.main_thread():
+            yield
+            return
+
+        def leave(number: int, _: Any) -> None:
+            raise SystemExit(128 + number)
+
+        signal.signal(signal.SIGTERM, leave)
+        try:
+            yield
+        finally:
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
