@@ -17,7 +17,8 @@ from fed_runtime.columns import Form, ListForm, StackedForm
 from fed_runtime.emit import Emitter
 from fed_runtime.graph import Node, Ref
 from fed_runtime.profiles import Profile
-from fed_runtime.sequences import as_tensor, count_loop
+from fed_runtime.control_flow import count_loop
+from fed_runtime.sequences import as_tensor
 from fed_runtime.vectorize import NotVectorizedError, Stacked
 
 _MIN_WIDTH = 4  # Narrower groups gain less than their kernels lose.

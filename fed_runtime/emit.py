@@ -6,7 +6,7 @@ from typing import Any
 
 from fed_core.imports import tf
 from fed_runtime import graph as ir
-from fed_runtime import kernels, sequences, vectorize
+from fed_runtime import control_flow, kernels, sequences, vectorize
 from fed_runtime.graph import Node, Ref
 from fed_runtime.profiles import Profile
 from fed_runtime.sequences import Packed, as_tensor
@@ -48,12 +48,13 @@ class Emitter:
     def __call__(self, ref: Ref) -> Any:
         if ref not in self.values:
             with self._graph.as_default(), tf.control_dependencies(None):  # A body may be asking.
-                self.values[ref] = (
-                    _create(ref.node, [])[0] if is_constant(ref.node) else self._fetch(ref)
-                )
+                self.values[ref] = self._fetch(ref)
+
         return self.values[ref]
 
     def _fetch(self, ref: Ref) -> Any:
+        if is_constant(ref.node):
+            return self._create(ref.node, [])[1][0]
         value = self._outer(ref)
         known = small_constant(value)
         return value if known is None else tf.constant(known, ref.dtype)
@@ -83,9 +84,7 @@ class Emitter:
         return inner.run(body.nodes, body.results)
 
     def _emit(self, node: Node) -> None:
-        if self._width is not None and (
-            node.stateful or node.op == ir.AFTER or tf.variant in node.dtypes
-        ):
+        if self._width is not None and (node.pinned or node.op == ir.AFTER):
             raise NotVectorizedError
         inputs = [self(ref) for ref in node.inputs]
         with tf.control_dependencies(self._last_effect if node.stateful else []):
@@ -117,18 +116,22 @@ class Emitter:
             outputs = [self._map(node, inputs[0])]
         elif node.op == ir.PYTHON:
             outputs = [node.detail(*inputs)]
-        elif node.op == "Shape":  # Folded where it is known.
-            outputs = [tf.shape(inputs[0], node.dtypes[0])]
+        elif node.op in ("Shape", "ShapeN"):  # Folded where they are known.
+            outputs = [tf.shape(value, node.dtypes[0]) for value in inputs]
         else:
-            op = _create_op(node, inputs, self._profile)
-            return op, op.outputs
+            return self._create(node, inputs)
         return outputs[0], outputs
 
     def _apply(self, node: Node, inputs: list[Any]) -> Sequence[Any]:
-        plain = lambda tensors: _create(node, tensors)
+        plain = lambda tensors: self._create(node, tensors)[1]
         if any(isinstance(value, Stacked | Packed) for value in inputs):
             return vectorize.apply(node, inputs, plain, self._width)
         return plain(inputs)
+
+    def _create(self, node: Node, inputs: list[tf.Tensor]) -> tuple[tf.Operation, list[tf.Tensor]]:
+        op = kernels.one_dnn(node, inputs) if self._profile.one_dnn else None
+        op = op or self._graph.create_op(node.op, list(inputs), attrs=dict(node.attrs))
+        return op, op.outputs[: len(node.dtypes)]
 
     def _in_loop(self, value: Any) -> tf.Tensor:
         """Returns a value in the form that loops and branches carry."""
@@ -157,11 +160,13 @@ class Emitter:
         def branch(index: int) -> Callable[[], list[tf.Tensor]]:
             return lambda: [self._in_loop(value) for value in self.call(node.bodies[index], args)]
 
-        if isinstance(predicate, Stacked):  # Most often all the clients agree.
-            mixed = lambda: vectorize.choose(predicate, branch(0)(), branch(1)())
-            outputs = tf.cond(tf.reduce_all(predicate.tensor), branch(0), mixed)
+        yes, no = branch(0), branch(1)
+        is_free = [not body.nodes and self._width is None for body in node.bodies]
+        if isinstance(predicate, Stacked):  # Most often all the clients take the first branch.
+            mixed = lambda: vectorize.choose(predicate, yes(), no())
+            outputs = control_flow.cond(tf.reduce_all(predicate.tensor), (yes, mixed), node.dtypes)
         else:
-            outputs = tf.cond(predicate, branch(0), branch(1))
+            outputs = control_flow.cond(predicate, (yes, no), node.dtypes, is_free)
         return self._out_of_loop(outputs)
 
     def _map(self, node: Node, handle: tf.Tensor) -> tf.Tensor:
@@ -176,14 +181,3 @@ class Emitter:
 
         dataset = tf.data.experimental.from_variant(handle, source.structure)
         return tf.data.experimental.to_variant(dataset.map(transform))
-
-
-def _create_op(node: Node, inputs: list[tf.Tensor], profile: Profile | None = None) -> tf.Operation:
-    op, attrs = (
-        kernels.choose(node, inputs) if profile and profile.one_dnn else (node.op, node.attrs)
-    )
-    return tf.compat.v1.get_default_graph().create_op(op, list(inputs), attrs=dict(attrs))
-
-
-def _create(node: Node, inputs: list[tf.Tensor]) -> Sequence[tf.Tensor]:
-    return _create_op(node, inputs).outputs

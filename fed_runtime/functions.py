@@ -1,8 +1,6 @@
 """A traced TensorFlow function that runs on the calling thread, and can be sent to a worker."""
 
-import ctypes
 import functools
-import os
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -11,20 +9,6 @@ from fed_core.imports import tf
 from fed_runtime.profiles import Profile
 
 _INLINE_EXECUTOR = "SINGLE_THREADED_EXECUTOR"
-
-
-@functools.cache
-def _framework() -> ctypes.CDLL:
-    return ctypes.CDLL(os.path.join(tf.sysconfig.get_lib(), "libtensorflow_framework.so.2"))
-
-
-def limit_kernel_threads(count: int) -> None:
-    """Limits the threads of each kernel that the calling thread runs.
-
-    This is `tensorflow::SetPerThreadMaxParallelism`. Python offers only a limit for the process,
-    and only before the first op, while shards side by side are fastest with a core each.
-    """
-    _framework()._ZN10tensorflow26SetPerThreadMaxParallelismEi(count)
 
 
 def register(library: Iterable[Any]) -> None:

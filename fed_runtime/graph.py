@@ -70,7 +70,8 @@ class Node:
     attrs: dict[str, Any]
     bodies: tuple[Body, ...]
     detail: Any
-    stateful: bool
+    stateful: bool  # It has effects, which must happen, and in order.
+    pinned: bool  # It runs each time that the place where it was made does.
     needs: tuple[Ref, ...]  # The inputs, what its bodies use from outside, and earlier effects.
     depth: int
     epoch: int  # How many aggregations in a row precede it.
@@ -123,13 +124,16 @@ class Graph:
         bodies: Sequence[Body] = (),
         detail: Any = None,
         stateful: bool = False,
+        random: bool = False,
         after: Sequence[Ref] = (),
         identity: Hashable = None,
     ) -> list[Ref]:
         """Returns a node's outputs. Pure nodes with the same inputs and `identity` are one."""
-        stateful = stateful or any(node.stateful for body in bodies for node in body.nodes)
+        inner = [node for body in bodies for node in body.nodes]
+        stateful = stateful or any(node.stateful for node in inner)
         # Handles stay where they were made, as they cannot travel between machines.
-        pinned = stateful or op == INPUT or tf.variant in dtypes or tf.resource in dtypes
+        has_handles = tf.variant in dtypes or tf.resource in dtypes
+        pinned = stateful or random or has_handles or op == INPUT or any(n.pinned for n in inner)
         key = None if identity is None or pinned else (op, tuple(inputs), identity)
         if key in self._known:
             return self._known[key].outputs
@@ -140,7 +144,7 @@ class Graph:
             depth, epoch, stateful = SHARED, epoch + 1, False
         node = Node(
             *(next(self._numbers), op, tuple(inputs), tuple(dtypes), attrs or {}, tuple(bodies)),
-            *(detail, stateful, needs, depth, epoch),
+            *(detail, stateful, pinned, needs, depth, epoch),
         )
         if key:
             self._known[key] = node

@@ -3,19 +3,59 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from fed_core import private
 from fed_core.imports import tf
 from fed_runtime.graph import Node, Ref
 from fed_runtime.vectorize import shape_of
 
-_ONE_DNN = {"Conv2D", "Conv2DBackpropFilter", "Conv2DBackpropInput"}
+_CONVOLUTIONS = {"Conv2D", "Conv2DBackpropFilter", "Conv2DBackpropInput"}
+_LARGE_MATRIX = 1 << 19  # Below this many elements, oneDNN's set-up costs more than it saves.
+_Attr = tf.compat.v1.AttrValue
 
 
-def choose(node: Node, inputs: Sequence[tf.Tensor]) -> tuple[str, Mapping[str, Any]]:
-    """Returns the op and the attributes of oneDNN's kernel where that is faster, else the node's.
+def one_dnn(node: Node, inputs: Sequence[tf.Tensor]) -> tf.Operation | None:
+    """Emits oneDNN's kernel for a node, where that is faster than the usual one.
 
-    TensorFlow uses these kernels only on some processors, or if told so before it is imported.
+    TensorFlow itself uses these kernels only on some processors, or if told so before it is
+    imported, and a result must not depend on the order of imports.
     """
-    return node.op, node.attrs
+    if node.dtypes != (tf.float32,):
+        return None
+    attrs, inputs, op = dict(node.attrs), list(inputs), f"_MklNative{node.op}"
+    if node.op == "MatMul" and _has_large_matrix(node, *inputs):
+        op = "_MklMatMul"
+    elif node.op == "MaxPoolGrad" and inputs[1].op.type == "_MklNativeMaxPool":
+        attrs["workspace_enabled"] = _Attr(b=True)
+        inputs.append(inputs[1].op.outputs[1])  # Where each maximum was.
+    elif node.op == "MaxPool" and _is_usual(node) and attrs["ksize"].list.i[::3] == [1, 1]:
+        attrs["workspace_enabled"] = _Attr(b=True)
+    elif not (node.op in _CONVOLUTIONS and _is_usual(node) and _is_dense(node, *inputs[:2])):
+        return None
+    known = {attr.name for attr in private.op_def_registry.get(op).attr}
+    attrs = {name: value for name, value in attrs.items() if name in known}
+    attrs["_kernel"] = _Attr(s=b"MklNameChangeOp")
+    return tf.compat.v1.get_default_graph().create_op(op, inputs, attrs=attrs, name=node.op)
+
+
+def _has_large_matrix(node: Node, left: tf.Tensor, right: tf.Tensor) -> bool:
+    sizes = lambda t, flag: t.shape.with_rank(2).as_list()[:: -1 if node.attrs[flag].b else 1]
+    (rows, _), (inner, columns) = sizes(left, "transpose_a"), sizes(right, "transpose_b")
+    return max(rows or 0, inner or 0) * (columns or 0) >= _LARGE_MATRIX
+
+
+def _is_usual(node: Node) -> bool:
+    return node.attrs["data_format"].s == b"NHWC" and node.attrs["padding"].s != b"EXPLICIT"
+
+
+def _is_dense(node: Node, images: tf.Tensor, kernel: tf.Tensor) -> bool:
+    """Tells whether a convolution is known to have neither dilation nor groups."""
+    if set(node.attrs["dilations"].list.i) != {1}:
+        return False
+    if node.op == "Conv2DBackpropInput":  # Groups would stop the filter's gradient, on the CPU.
+        return True
+    shape = kernel.shape if node.op == "Conv2D" else tf.TensorShape(tf.get_static_value(kernel))
+    channels = shape.with_rank(4)[2]
+    return channels is not None and channels == images.shape.with_rank(4)[3]
 
 
 def scaled_product(

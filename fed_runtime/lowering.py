@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from fed_core.imports import tf, tff
-from fed_runtime import functions, values
+from fed_runtime import host, values
 from fed_runtime.arguments import Column, Reader
 from fed_runtime.context import Context
 from fed_runtime.profiles import Profile
@@ -35,6 +35,7 @@ class LoweringContext(Context):
             thread_name_prefix="fedlean", max_workers=256
         )
         self.compilations = 0
+        host.keep_freed_memory()
 
     @property
     @abc.abstractmethod
@@ -71,7 +72,7 @@ class LoweringContext(Context):
         self, device: str, cores: int, fn: Callable, *args: Any
     ) -> concurrent.futures.Future:
         def run() -> Any:
-            functions.limit_kernel_threads(cores)
+            host.limit_kernel_threads(cores)
             with tf.device(device):
                 return fn(*args)
 

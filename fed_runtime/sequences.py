@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, Self
 
 from fed_core import private
 from fed_core.imports import tf, tff
-from fed_runtime import values
+from fed_runtime import control_flow, values
 
 Step = Callable[[list[tf.Tensor], Any], list[tf.Tensor]]
 
@@ -87,7 +87,7 @@ def reduce(
     """Loops over a sequence. Returns a tensor that is ready when the loop is, and the state."""
     if isinstance(sequence, Packed):
         advance = lambda i, state: step(state, sequence.batch(i))
-        return count_loop(sequence.first, sequence.stop, advance, start, shapes)
+        return control_flow.count_loop(sequence.first, sequence.stop, advance, start, shapes)
 
     options = tf.data.Options()  # Tuning a pipeline takes longer than reading a client's data.
     options.autotune.enabled = False
@@ -95,35 +95,9 @@ def reduce(
     dataset = tf.data.experimental.from_variant(sequence, element.structure)
     iterator = iter(dataset.with_options(options))
 
-    def read(more: tf.Tensor, state: list[tf.Tensor]) -> tuple[tf.Tensor, list[tf.Tensor]]:
+    def read(_: tf.Tensor, state: list[tf.Tensor]) -> tuple[tf.Tensor, list[tf.Tensor]]:
         item = iterator.get_next_as_optional()
         more = item.has_value()
-        result = tf.cond(
-            more, lambda: [more, *step(state, item.get_value())], lambda: [more, *state]
-        )
-        return more, _shaped(result[1:], shapes)
+        return more, control_flow.when(more, lambda: step(state, item.get_value()), state)
 
-    return _loop(lambda more, _: more, read, tf.constant(True), start, shapes)
-
-
-def count_loop(
-    first: tf.Tensor,
-    stop: tf.Tensor,
-    step: Callable[[tf.Tensor, list[tf.Tensor]], list[tf.Tensor]],
-    start: list[tf.Tensor],
-    shapes: list[tf.TensorShape],
-) -> tuple[tf.Tensor, list[tf.Tensor]]:
-    """Runs `state = step(i, state)` for i from `first` to `stop`; returns the last i and state."""
-    body = lambda i, state: (i + 1, _shaped(step(i, state), shapes))
-    return _loop(lambda i, _: i < stop, body, first, start, shapes)
-
-
-def _loop(cond: Any, body: Any, first: tf.Tensor, start: list, shapes: list) -> Any:
-    loop_vars, invariants = (first, _shaped(start, shapes)), (tf.TensorShape([]), list(shapes))
-    return tf.while_loop(cond, body, loop_vars, invariants, parallel_iterations=1)
-
-
-def _shaped(tensors: Sequence[tf.Tensor], shapes: Sequence[tf.TensorShape]) -> list[tf.Tensor]:
-    for tensor, shape in zip(tensors, shapes, strict=True):
-        tensor.set_shape(shape)
-    return list(tensors)
+    return control_flow.loop(lambda more: more, read, tf.constant(True), start, shapes)

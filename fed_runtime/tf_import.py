@@ -15,6 +15,9 @@ from fed_runtime.sequences import Element
 _HANDED_THROUGH = {"Identity", "IdentityN", "PlaceholderWithDefault", "PreventGradient"}
 _HANDED_THROUGH |= {"NoOp", "Snapshot", "StopGradient"}
 _CALLS = {"PartitionedCall", "StatefulPartitionedCall"}
+# Stateful, but with no effect that anything else could see.
+_RANDOM = {"NonDeterministicInts", "RandomStandardNormal", "RandomUniform", "RandomUniformInt"}
+_RANDOM |= {"Multinomial", "RandomShuffle", "TruncatedNormal"}
 # A resource that has a name is shared by all who run the op, but each client needs its own.
 _ANONYMOUS = {
     "HashTableV2": "AnonymousHashTable",
@@ -179,8 +182,11 @@ class TensorFlowFunction:
             attrs = {attr.name: attrs[attr.name] for attr in _op_def(op).attr}
         attrs = {name: self._with_unique_names(attr) for name, attr in attrs.items()}
         identity = tuple(attr.SerializeToString(deterministic=True) for attr in attrs.values())
-        stateful = _op_def(op).is_stateful
-        return self._graph.add(op, inputs, dtypes, attrs, stateful=stateful, identity=identity)
+        random = op in _RANDOM
+        stateful = _op_def(op).is_stateful and not random
+        return self._graph.add(
+            op, inputs, dtypes, attrs, stateful=stateful, random=random, identity=identity
+        )
 
     def _reduce(self, inputs: list[Ref], attrs: dict[str, Any]) -> list[Ref]:
         """Makes a plain loop of `ReduceDataset`, which is slow to start and can deadlock."""

@@ -1,0 +1,131 @@
+"""Times fedlean beside the other simulators, in turn, and prints a Markdown table of the results.
+
+Each peer gets a virtual environment under benchmarks/.envs, made with the Python that the first
+line of its requirements names, which must be on PATH. Every system runs in a network namespace that
+has only loopback, because TFF's worker listens on every interface and Ray probes the network.
+"""
+
+import argparse
+import json
+import shutil
+import statistics
+import subprocess
+import sys
+from pathlib import Path
+from typing import NamedTuple
+
+HERE = Path(__file__).resolve().parent
+ENVS = HERE.parent / ".envs"
+SHARED = ["linear", "mlp", "cnn"]
+CONFINE = ["unshare", "-rn", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
+ACCURACY_TOLERANCE = 0.07  # Early training amplifies rounding, most of all in the cnn.
+
+
+class System(NamedTuple):
+    """How to run one system, and on which workloads; None means on all."""
+
+    script: str
+    flags: tuple[str, ...] = ()
+    only: list[str] | None = SHARED
+    launcher: tuple[str, ...] = ()
+
+
+TORCHRUN = ("-m", "torch.distributed.run", "--nproc-per-node=cpu", "--master-addr=127.0.0.1")
+SYSTEMS = {
+    "fedlean": System("fedlean_round", only=None),
+    "tff": System("tff_round", only=None),
+    "fedjax": System("fedjax_round"),
+    "pfl": System("pfl_round"),
+    "pfl_processes": System("pfl_round", launcher=TORCHRUN),
+    "flower": System("flower_round"),
+    "jax": System("jax_round"),
+    "torch": System("torch_round", ("--processes=2", "--threads=1")),
+    "keras": System("keras_round", only=["one_client"]),
+    "fedlean_stock": System("fedlean_round", ("--stock",)),
+    "fedlean_ray": System("fedlean_round", ("--ray",), ["cnn"]),
+    "fedlean_bfloat16": System("fedlean_round", ("--bfloat16",), ["cnn"]),
+}
+
+
+def interpreter(script: str) -> str:
+    """Returns the Python that runs a script, after installing its requirements if it has any."""
+    requirements = HERE / f"{script}.requirements.txt"
+    if not requirements.exists():
+        return sys.executable
+    env, wanted = ENVS / script, requirements.read_text()
+    python, installed = env / "bin" / "python", env / "requirements.txt"
+    if not installed.exists() or installed.read_text() != wanted:
+        base = "python" + wanted.splitlines()[0].removeprefix("# Python ")
+        if not shutil.which(base):
+            sys.exit(f"{script} needs {base} on PATH. Install it, or leave it out of --systems.")
+        subprocess.run([base, "-m", "venv", "--clear", env], check=True)
+        subprocess.run([python, "-m", "pip", "install", "-q", "-r", requirements], check=True)
+        installed.write_text(wanted)
+    return str(python)
+
+
+def run(name: str, workload: str, rounds: int) -> dict:
+    """Runs one system once, and returns what it reports."""
+    system = SYSTEMS[name]
+    command = [interpreter(system.script), *system.launcher, f"{system.script}.py"]
+    command += [workload, str(rounds), *system.flags]
+    done = subprocess.run([*CONFINE, *command], cwd=HERE, capture_output=True, text=True)
+    reports = [line for line in done.stdout.splitlines() if line.startswith('{"system"')]
+    if not reports:
+        sys.exit(f"{name} failed on {workload}:\n{done.stderr[-2000:]}")
+    print(name, reports[-1], file=sys.stderr, flush=True)
+    return json.loads(reports[-1])
+
+
+def table(results: dict[tuple[str, str], list[dict]]) -> tuple[str, list[str]]:
+    """Returns the medians as Markdown, and the runs whose accuracy is not fedlean's."""
+    lines = [
+        "| Workload | System | Seconds a round | Times fedlean's | To the end of round 1, s "
+        "| Peak MB | Accuracy |",
+        "|---|---|--:|--:|--:|--:|--:|",
+    ]
+    disagree = []
+    for (workload, name), runs in results.items():
+        ours = results[workload, "fedlean"]
+        median = lambda key, runs=runs: statistics.median(run[key] for run in runs)
+        seconds, accuracy = median("seconds_per_round"), median("accuracy")
+        lines.append(
+            f"| {workload} | {name} | {seconds:.3g} "
+            f"| {seconds / median('seconds_per_round', ours):.2f} | {median('first_round_s'):.1f} "
+            f"| {median('peak_rss_mb'):.0f} | {accuracy:.3f} |"
+        )
+        if abs(accuracy - median("accuracy", ours)) > ACCURACY_TOLERANCE:
+            disagree.append(f"{name} on {workload}")
+    return "\n".join(lines), disagree
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--workloads", nargs="+", default=SHARED, help="see keras_cases.py")
+    parser.add_argument("--systems", nargs="+", default=list(SYSTEMS), choices=SYSTEMS)
+    parser.add_argument("--rounds", type=int, default=5, help="timed after one warm-up round")
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--write", type=Path, help="a page whose table to replace")
+    args = parser.parse_args()
+    names = list(dict.fromkeys(["fedlean", *args.systems]))
+    for name in names:
+        interpreter(SYSTEMS[name].script)
+
+    results: dict[tuple[str, str], list[dict]] = {}
+    for _ in range(args.repeats):
+        for workload in args.workloads:
+            for name in names:
+                if workload in (SYSTEMS[name].only or [workload]):
+                    results.setdefault((workload, name), []).append(run(name, workload, args.rounds))
+    text, disagree = table(results)
+    print(text)
+    if disagree:
+        sys.exit(f"These do not reach the same accuracy as fedlean: {', '.join(disagree)}.")
+    if args.write:
+        mark = f"<!-- {' '.join(args.workloads)} -->\n"
+        before, _, after = args.write.read_text().split(mark)
+        args.write.write_text(f"{before}{mark}{text}\n{mark}{after}")
+
+
+if __name__ == "__main__":
+    main()

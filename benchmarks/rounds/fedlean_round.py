@@ -1,0 +1,49 @@
+"""Times fedlean through its public Python interface."""
+
+import fed_runtime
+import simple_fedavg
+from fed_core.imports import tf, tff
+
+# isort: split
+import keras_cases
+import measure
+import tff_round
+import workloads
+
+
+def main() -> None:
+    parser = measure.parser(__doc__, keras_cases.NAMES)
+    parser.add_argument("--stock", action="store_true", help="TFF's own FedAvg on tf.data input")
+    parser.add_argument("--bfloat16", action="store_true")
+    parser.add_argument("--ray", action="store_true")
+    args = parser.parse_args()
+    watch = measure.Stopwatch()
+    case = keras_cases.load(args.workload)
+    if args.bfloat16:
+        tf.keras.mixed_precision.set_global_policy("mixed_bfloat16")
+
+    with fed_runtime.set_ray_context() if args.ray else fed_runtime.set_local_context():
+        if args.stock:
+            process, batches = tff_round.build(case), tff_round.batches
+        else:
+            build_optimizer = getattr(tff.learning.optimizers, f"build_{case.optimizer}")
+            process = simple_fedavg.build_fed_avg(
+                case.model_fn,
+                keras_cases.loss(),
+                case.input_spec,
+                client_optimizer=build_optimizer(case.workload.learning_rate),
+            )
+            batches = fed_runtime.batched
+        state = process.initialize()
+        for round_num in range(args.rounds + 1):
+            cohort = workloads.cohort(case.workload, round_num)
+            data = [batches(case.clients[i], case.workload.batch_size) for i in cohort]
+            state = process.next(state, data).state
+            watch.end_round()
+        watch.stop()
+        weights = process.get_model_weights(state)
+    watch.report("fedlean", args.workload, case.accuracy(weights))
+
+
+if __name__ == "__main__":
+    main()
