@@ -82,6 +82,8 @@ def run(main: Callable[[list[str]], None]) -> NoReturn:
         sys.exit(141)
     except (UserError, OSError, ImportError) as error:
         sys.exit(f"Error: {one_line(error)}")
+    except MemoryError:
+        sys.exit("Error: out of memory. Use a smaller cohort, batch, model or data set.")
     except KeyboardInterrupt:
         sys.exit(130)
     sys.exit(0)

@@ -25,7 +25,6 @@ _METHODS = [
 _BLOCK_METHODS = [  # For data that is known to have labels to make blocks of.
     "5 blocks, fedavg: --num_blocks=5",
     "5 blocks, replay: --num_blocks=5 --replay=covariance",
-    f"5 blocks, all three: --num_blocks=5 --replay=covariance {_SAMPLED} --compression=shared_step",
 ]
 
 
@@ -66,6 +65,8 @@ def plan(args: list[str]) -> list[Entry]:
     tunes = max(sizes) > 1
     if tunes and base.validation_fraction is None:  # For all variants, so that they share a split.
         args = [f"--validation_fraction={_VALIDATION_FRACTION}", *args]
+    if not base.variant:  # Blocks would otherwise be evaluated more often than the rest.
+        args = ["--rounds_per_eval=5", *args]
     entries = []
     for seed, (name, own) in itertools.product(seeds, variants.items()):
         for point in _points(grids[name]):
@@ -145,4 +146,5 @@ def _axes(values: flags.FlagValues) -> Iterator[tuple[str, list[str]]]:
 def _points(grid: dict[str, list[str]]) -> list[dict[str, str]]:
     """The clients' rate varies fastest, as it needs no new compilation."""
     order = sorted(grid, key=lambda flag: flag == "client_learning_rate")
-    return [dict(zip(order, values)) for values in itertools.product(*map(grid.get, order))]
+    axes = (grid[flag] for flag in order)
+    return [dict(zip(order, values)) for values in itertools.product(*axes)]

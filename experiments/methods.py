@@ -20,6 +20,7 @@ _ROUNDS_PER_EVAL = 10
 _ROUNDS_PER_BLOCK = 5
 _SERVER_RATES = {"sgd": 1.0, "momentum": 0.3, "adam": 0.01, "yogi": 0.01, "adagrad": 0.01}
 _ADAPTIVE_CLIENT_RATE = 0.003
+_OUTSIDE_THE_PROCESS = ("total_rounds", "rounds_per_eval", "output_dir", "client_learning_rate")
 
 _log = logging.getLogger(__name__)
 
@@ -83,6 +84,11 @@ def build(
         clip_norm=settings.clip_norm,
         seed=seed,
     )
+
+
+def process_key(settings: Settings) -> dict[str, Any]:
+    """Returns what is equal for settings that `build` makes the same process of."""
+    return settings.values() | dict.fromkeys(_OUTSIDE_THE_PROCESS)
 
 
 def first_state(process: tff.learning.templates.LearningProcess, settings: Settings) -> Any:

@@ -61,6 +61,7 @@ def finish(
     if cycle := len(data.blocks) * (settings.rounds_per_block or 0):
         scores[f"last_cycle_test_{name}"] = history[f"test_{name}"].tail(cycle).mean()
     error = lambda score: score if is_error(name) else 1 - score
+    scores[f"best_test_{name}"] = min(history[f"test_{name}"].dropna(), key=error)
     total = lambda column: None if settings.baseline else int(history[column].sum())
     summary = {
         "rounds": settings.total_rounds,

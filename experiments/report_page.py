@@ -33,12 +33,14 @@ figcaption, table { font-size: .875rem; }
            grid-template-columns: repeat(auto-fill, minmax(min(26rem, 100%), 1fr)); }
 figure { margin: 0; }
 svg { width: 100%; height: auto; }
-.scroll { overflow-x: auto; }
+.scroll { overflow-x: auto; /* The shadow shows that a table goes on to the right. */
+          background: linear-gradient(to left, #fff 50%, #fff0) right / 3rem no-repeat local,
+                      linear-gradient(to left, #0003, #0000) right / 1rem no-repeat scroll; }
 table { border-collapse: collapse; font-variant-numeric: tabular-nums; overflow-wrap: normal; }
 th, td { padding: .3rem .6rem; border-bottom: 1px solid #e6e8eb; text-align: right; }
 th { vertical-align: bottom; }
 td { white-space: nowrap; }
-.text { text-align: left; white-space: normal; min-width: 6rem; }
+.text { text-align: left; white-space: normal; min-width: 7rem; }
 </style>
 """
 
@@ -49,6 +51,7 @@ def write(study: Study, folder: Path, target: float | None, *, for_papers: bool 
     sheets = {
         "to_target": report_tables.to_target(study, goal),
         "final": report_tables.final(study),
+        "totals": report_tables.totals(study),
         "grid": study.grid,
         "dropped": report_tables.dropped(study),
         "failures": study.failures,
@@ -75,7 +78,8 @@ def write(study: Study, folder: Path, target: float | None, *, for_papers: bool 
             *(f'<p class="warning">{escape(text)}</p>' for text in warnings(study)),
             _figures(scores),
             _section("Bytes and rounds to the target", table("to_target"), reaching),
-            _section("After the last round", table("final"), "Means over seeds."),
+            _section("Scores after the last round", table("final"), "Means over seeds."),
+            _section("The whole run", table("totals"), "Means over seeds."),
             _section("Grid", table("grid"), "Each variant's point is chosen on validation data."),
             _section("Failed runs", table("failures")),
             _section("Blocks", _figures(blocks)),
@@ -135,7 +139,7 @@ def _flags(study: Study) -> list[Row]:
     """Returns the flags that all variants share, and then each one's own."""
     every = [variant.runs[0].flags | {"random_seed": None} for variant in study.variants]
     shared = {name for name in every[0] if all(f.get(name) == every[0][name] for f in every)}
-    text = lambda flags: " ".join(f"--{k}={v}" for k, v in flags.items() if v is not None)
+    text = lambda flags: ", ".join(f"{k}={v}" for k, v in flags.items() if v is not None)
     rows = [{"variant": "all", "flags": text({k: v for k, v in every[0].items() if k in shared})}]
     for variant, flags in zip(study.variants, every):
         if own := text({name: value for name, value in flags.items() if name not in shared}):
@@ -198,5 +202,7 @@ def _value(key: str, value: Any, score: str) -> str:
         return tables.format_bytes(value)
     if score == "accuracy" and key.endswith(("accuracy", "target", "forgetting", "validation")):
         return f"{value:.1%}"
+    if key.endswith(("auc", "r2")):
+        return f"{value:.3f}"
     number = f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
     return f"{number}×" if key.endswith("saving") else number

@@ -37,29 +37,42 @@ def to_target(study: Study, goal: float) -> list[Row]:
     for variant in study.variants:
         rounds = [(run, reached(run, goal)) for run in variant.runs]
         ends = [run.history.loc[number] for run, number in rounds if number is not None]
-        row: Row = {"variant": variant.name, "target": goal, "reached": len(ends)}
-        row |= {"seeds": len(rounds), "rounds": _mean(end.name for end in ends)}
-        for way in ("uplink", "downlink"):
-            row[f"{way}_bytes"] = _mean(end[f"total_{way}_bytes"] for end in ends)
-        first, own = (rows or [row])[0]["uplink_bytes"], row["uplink_bytes"]
-        rows.append(row | {"uplink_saving": first / own if first and own else None})
+        uplink = _mean(end["total_uplink_bytes"] for end in ends)
+        first = rows[0]["uplink_bytes"] if rows else uplink
+        rows.append(
+            {
+                "variant": variant.name,
+                "uplink_bytes": uplink,
+                "uplink_saving": first / uplink if first and uplink else None,
+                "downlink_bytes": _mean(end["total_downlink_bytes"] for end in ends),
+                "rounds": _mean(end.name for end in ends),
+                "seeds_reached": len(ends),
+                "seeds": len(rounds),
+                "target": goal,
+            }
+        )
     return rows
 
 
 def final(study: Study) -> list[Row]:
-    """Returns each variant's last scores and totals: means over seeds, and the score's spread."""
+    """Returns each variant's last scores: means over seeds, and the main score's spread."""
     name = study.score
     extras = (f"{kind}_{name}" for kind in ("last_cycle_test", "worst_block"))
     clients = (f"{kind}_client_{name}" for kind in ("mean", "worst"))
-    totals = ("rounds", "uplink_bytes", "downlink_bytes", "clients_dropped", "seconds_per_round")
-    keys = (*_SCORES, *extras, "forgetting", *clients, *totals)
+    keys = (*_SCORES, *extras, "forgetting", *clients)
     rows = []
     for variant in study.variants:
-        values = lambda key, runs=variant.runs: [run.summary.get(key) for run in runs]
-        spread = np.std(values(f"test_{name}"), ddof=1) if len(variant.runs) > 1 else None
-        row = {"variant": variant.name, "seeds": len(variant.runs), f"test_{name}": None}
-        rows.append(row | {f"std_test_{name}": spread} | {key: _mean(values(key)) for key in keys})
+        scores = [run.summary[f"test_{name}"] for run in variant.runs]
+        spread = np.std(scores, ddof=1) if len(scores) > 1 else None
+        first = _means(variant, [f"test_{name}"]) | {f"std_test_{name}": spread}
+        rows.append(first | _means(variant, keys))
     return rows
+
+
+def totals(study: Study) -> list[Row]:
+    """Returns what each variant's whole run took: means over seeds."""
+    keys = ("uplink_bytes", "downlink_bytes", "rounds", "seconds_per_round", "clients_dropped")
+    return [_means(variant, keys) for variant in study.variants]
 
 
 def dropped(study: Study) -> list[Row]:
@@ -90,6 +103,11 @@ def curves(study: Study) -> list[Row]:
 def _dropped(variant: Variant) -> collections.Counter:
     tables = (run.clients() for run in variant.runs if run.summary["clients_dropped"])
     return collections.Counter(name for table in tables for name in table["id"][~table["valid"]])
+
+
+def _means(variant: Variant, keys: Iterable[str]) -> Row:
+    means = {key: _mean(run.summary.get(key) for run in variant.runs) for key in keys}
+    return {"variant": variant.name} | means
 
 
 def _mean(values: Iterable[float | None]) -> float | None:

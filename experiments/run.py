@@ -1,6 +1,5 @@
 """One run, from its settings to a finished folder."""
 
-import dataclasses
 import logging
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -86,7 +85,7 @@ class Run:
 
     def _build(self) -> tuple[Any, Any, scoring.Scorer]:
         settings, data, model = self.settings, self.data, self._model
-        shared = dataclasses.replace(settings, client_learning_rate=None, output_dir=None)
+        shared = methods.process_key(settings)
         process = self._reuse.get("process", shared, lambda: methods.build(settings, data, model))
         # A plug-in may be given the data, so only a built-in model is the same for other seeds.
         key = model.name, model.digest and data.digest, data.input_spec, data.num_classes

@@ -1,8 +1,6 @@
 """The flags of one run, and the settings that they become. Defining them imports nothing heavy."""
 
-import csv
 import dataclasses
-import io
 import math
 import os
 from collections.abc import Callable
@@ -15,6 +13,7 @@ from fed_core.errors import UserError
 
 _Rule = tuple[Callable[[Any], bool], str]
 _COUNT: _Rule = (lambda v: 1 <= v <= 10**9, "from 1 to 1,000,000,000")
+_LOCAL_WORK: _Rule = (lambda v: 1 <= v <= 10**5, "from 1 to 100,000")
 _POSITIVE: _Rule = (lambda v: 0 < v < math.inf, "above 0")
 _NOT_NEGATIVE: _Rule = (lambda v: 0 <= v < math.inf, "0 or more")
 _SHARE: _Rule = (lambda v: 0 < v < 1, "above 0 and below 1")
@@ -51,10 +50,13 @@ class Settings:
         int, None, "The cohort's size. Unset, 32, or everyone where there are fewer.", _COUNT
     )
     client_epochs_per_round: int | None = _flag(
-        int, None, "Passes over a client's rows in a round, each shuffled afresh. Unset, 1.", _COUNT
+        int,
+        None,
+        "Passes over a client's rows in a round, each shuffled afresh. Unset, 1.",
+        _LOCAL_WORK,
     )
     client_steps_per_round: int | None = _flag(
-        int, None, "Batches for each client in a round, instead of epochs.", _COUNT
+        int, None, "Batches for each client in a round, instead of epochs.", _LOCAL_WORK
     )
     batch_size: int | None = _flag(int, None, "Rows in a batch. Unset, follows the data.", _COUNT)
     random_seed: int = _flag(
@@ -183,8 +185,7 @@ def flagfile(run: Settings) -> str:
         if isinstance(value, bool):
             lines.append(f"--{'' if value else 'no'}{name}")
         elif isinstance(value, list):
-            csv.writer(text := io.StringIO(), lineterminator="").writerow(value)
-            lines.append(f"--{name}={text.getvalue()}")
+            lines.append(f"--{name}={flags.CsvListSerializer(',').serialize(value)}")
         elif value is not None and name != "output_dir":
             lines.append(f"--{name}={_absolute(value) if name in _MAY_BE_PATHS else value}")
     return "\n".join([*lines, ""])
@@ -220,8 +221,8 @@ def _refuse_contradictions(values: flags.FlagValues) -> None:
     for side in ("client", "server"):
         uses = values[f"{side}_optimizer"].value == "momentum"
         needs(uses, f"--{side}_optimizer=momentum", f"{side}_momentum")
-    federated = ("expected_clients_per_round", "compression", "downlink_bits", "replay")
-    federated += ("cycle_average", "server_optimizer", "server_learning_rate")
-    needs(not values.baseline, "a server, and --baseline has none; remove one of them", *federated)
+    federated = not values.baseline, "a server, and --baseline has none; remove one of them"
+    needs(*federated, "expected_clients_per_round", "compression", "downlink_bits")
+    needs(*federated, "server_optimizer", "server_learning_rate", "replay", "cycle_average")
     if values.client_epochs_per_round and values.client_steps_per_round:
         raise UserError("Give --client_epochs_per_round or --client_steps_per_round, not both.")
