@@ -6,6 +6,8 @@ import numbers
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from compression import payload as payloads
 from fed_core import weights
 from fed_core.errors import UserError
@@ -67,7 +69,7 @@ class Codec:
         marker = [tf.cast(exponent, tf.int8)]
 
         def coded() -> tf.Tensor:
-            scaled = _shifted(filled, -exponent, [tf.float32] * len(filled))
+            scaled = [tf.cast(t, tf.float32) for t in _shifted(filled, -exponent, filled)]
             return payloads.join(marker + self.write(scaled, seed))
 
         bare = lambda: payloads.join(marker)
@@ -83,8 +85,8 @@ class Codec:
 
         def coded() -> Tensors:
             flat = reader.finish(self.read(reader, [spec.shape for spec in filled]))
-            shaped = [tf.reshape(t, spec.shape) for t, spec in zip(flat, filled, strict=True)]
-            return _shifted(shaped, exponent, [spec.dtype for spec in filled])
+            pairs = zip(_shifted(flat, exponent, filled), filled, strict=True)
+            return [tf.reshape(tf.cast(t, spec.dtype), spec.shape) for t, spec in pairs]
 
         def bare() -> Tensors:
             value = tf.where(tf.equal(exponent, _ZERO), 0.0, math.nan)
@@ -148,12 +150,16 @@ def _has_fields(exponent: tf.Tensor) -> tf.Tensor:
     return (exponent > _ZERO) & (exponent < _NOT_FINITE)
 
 
-def _shifted(tensors: Tensors, exponent: tf.Tensor, dtypes: list[tf.DType]) -> Tensors:
-    """Returns tensors·256^exponent in `dtypes`; the usual exponent, 0, costs no pass."""
-    cast = lambda values: [tf.cast(v, dtype) for v, dtype in zip(values, dtypes)]
+def _factor(exponent: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
+    """Returns 256^exponent, as float64 for that `dtype`, and else as near as float32 can hold."""
+    if dtype == tf.float64:
+        return tf.constant(256, dtype) ** tf.cast(exponent, dtype)
+    return tf.gather(
+        np.float32(256.0 ** np.arange(-15, 16)), tf.clip_by_value(exponent + 15, 0, 30)
+    )
 
-    def scaled() -> Tensors:
-        factor = tf.constant(256, tf.float64) ** tf.cast(exponent, tf.float64)
-        return cast([tf.cast(t, tf.float64) * factor for t in tensors])
 
-    return tf.cond(tf.equal(exponent, 0), lambda: cast(tensors), scaled)
+def _shifted(tensors: Tensors, exponent: tf.Tensor, specs: Sequence[Any]) -> Tensors:
+    """Returns tensors·256^exponent, in float64 for a spec of that type and else in float32."""
+    factors = {dtype: _factor(exponent, dtype) for dtype in dict.fromkeys(s.dtype for s in specs)}
+    return [tf.cast(t, factors[s.dtype].dtype) * factors[s.dtype] for t, s in zip(tensors, specs)]

@@ -40,7 +40,7 @@ def check_codec(
     payload, decoded = _check_round_trip(codec, twin)
     _check_special_values(codec)
     _check_refusals(codec, payload)
-    _check_in_graph(codec, payload, decoded, contexts)
+    check_in_contexts(codec, contexts)
     if codec.unbiased:
         _check_bias(codec, draws)
     if new_process:
@@ -108,14 +108,18 @@ def _check_refusals(codec: Codec, payload: bytes) -> None:
         _require(_unless_refused(_decode, codec, data, like) is None, f"refuse {name}")
 
 
-def _check_in_graph(codec: Codec, payload: bytes, decoded: Arrays, contexts: Sequence) -> None:
+def check_in_contexts(codec: Codec, contexts: Sequence[tff.framework.SyncContext]) -> None:
+    """Checks that a payload decodes in a TFF computation, on each context, as it does eagerly."""
+    payload = codec.encode(_sample(), _seed(0)).numpy()
+    decoded = _decode(codec, payload.tobytes(), _sample())
+
     @tff.tensorflow.computation(tff.TensorType(np.uint8, [None]))
     def decode(data: tf.Tensor) -> list[tf.Tensor]:
         return codec.decode(data, _specs(decoded))
 
     for context in contexts:
         with tff.framework.get_context_stack().install(context):
-            found = decode(np.frombuffer(payload, np.uint8))
+            found = decode(payload)
         _require(_close(found, decoded), f"decode on {type(context).__name__} as it does eagerly")
 
 

@@ -10,6 +10,7 @@ from compression.rotation import Blocks
 from fed_core.imports import tf
 
 _BLOCK = 4096
+_FINE_BITS = 5  # Beyond it, bfloat16 scales and a little padding would show in the error.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,11 +55,11 @@ class Eden(Codec):
 
     @property
     def _scale_type(self) -> tf.DType:
-        return tf.bfloat16 if self.bits <= 5 else tf.float32  # Beyond, its rounding would show.
+        return tf.bfloat16 if self.bits <= _FINE_BITS else tf.float32
 
     def _plan(self, size: int) -> tuple[Blocks, dict[int, int]]:
         """Returns the blocks, and how many values of each get each width."""
-        blocks = Blocks.covering(size, _BLOCK)
+        blocks = Blocks.covering(size, _BLOCK, tight=self.bits > _FINE_BITS)
         affordable = (self.bits * size + SPARE_BITS) / blocks.count - 8 * self._scale_type.size
         width, wider = divmod(
             min(math.ceil(self.bits * blocks.width), int(affordable)), blocks.width

@@ -18,7 +18,6 @@ from compression.payload import Reader
 from fed_core.imports import tf
 
 _MAX_RANK = 128
-_PLANNED_SHARE = 0.93  # Of the budget, when ranks are chosen; the blocks then get all of it.
 
 
 class _Matrix(NamedTuple):
@@ -51,16 +50,18 @@ class LowRank(Codec):
         spectra = {
             i: _spectrum(matrices[i], f.max_rank, key) for i, f in enumerate(forms) if f.max_rank
         }
-        ranks = self._ranks(matrices, {i: energy for i, (_, energy) in spectra.items()})
+        price, ranks = self._ranks(matrices, {i: energy for i, (_, energy) in spectra.items()})
 
         fields, lefts, rights, budget = [key], [], [], self.bits * size + SPARE_BITS
         for i, (basis, energy) in spectra.items():
             v = basis[: ranks[i]]
-            s = tf.cast(tf.sqrt(energy[: ranks[i]]), tf.bfloat16)
             a = tf.matmul(v, matrices[i], transpose_b=True)
             matrices[i] -= tf.matmul(a, v, transpose_a=True)
-            lefts.append(a)
-            rights.append(v * tf.cast(s, tf.float32)[:, tf.newaxis])
+            energy = energy[: ranks[i], tf.newaxis]
+            a_weight, b_weight = _weights(matrices[i].shape, energy / price)
+            s = tf.cast(tf.sqrt(energy * a_weight * b_weight), tf.bfloat16)
+            lefts.append(a * tf.sqrt(a_weight))
+            rights.append(v * (tf.cast(s, tf.float32) / tf.sqrt(a_weight)))
             fields += [packing.pack_number(ranks[i], forms[i].max_rank), s]
             budget -= tf.cast(8 + 16 * ranks[i], tf.float64)
         streams = [vectors.flatten(parts) for parts in (matrices + lefts, rights) if parts]
@@ -97,10 +98,12 @@ class LowRank(Codec):
         affordable = int(self.bits * size / 4 / (16 + (m + n) / allocation.BLOCK))
         return _Matrix(m, n, columns > n, min(n, _MAX_RANK, affordable))
 
-    def _ranks(self, matrices: Tensors, spectra: dict[int, tf.Tensor]) -> dict[int, tf.Tensor]:
-        """Returns the best ranks at the lowest price of a bit, on a grid, that meets the budget."""
+    def _ranks(
+        self, matrices: Tensors, spectra: dict[int, tf.Tensor]
+    ) -> tuple[tf.Tensor, dict[int, tf.Tensor]]:
+        """Returns the lowest price of a bit, on a grid, that meets the budget, and its ranks."""
         if not spectra:
-            return {}
+            return None, {}
         size, totals = vectors.size(matrices), [2 * tf.nn.l2_loss(x) for x in matrices]
         # From a price at which even noise costs less than the budget, downwards.
         octaves = 3 - 2 * math.log2(min(self.bits, 1)) - np.arange(48) * 0.625
@@ -109,9 +112,9 @@ class LowRank(Codec):
             _plan(x.shape, total, spectra.get(i, tf.zeros([0])), prices)
             for i, (x, total) in enumerate(zip(matrices, totals))
         ]
-        fits = tf.add_n([bits for _, bits in plans]) <= _PLANNED_SHARE * self.bits * size
+        fits = tf.add_n([bits for _, bits in plans]) <= self.bits * size
         choice = tf.reduce_max(tf.where(fits, tf.range(len(octaves)), 0))
-        return {i: plans[i][0][choice] for i in spectra}
+        return prices[choice, 0], {i: plans[i][0][choice] for i in spectra}
 
 
 def _as_matrix(tensor: tf.Tensor, form: _Matrix) -> tf.Tensor:
@@ -134,6 +137,18 @@ def _spectrum(x: tf.Tensor, count: int, key: tf.Tensor) -> tuple[tf.Tensor, tf.T
     return basis[::-1][:count], tf.maximum(energy[::-1][:count], 1e-8 * energy[-1] + 1e-36)
 
 
+def _weights(shape: tf.TensorShape, worth: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    """Returns how much the errors of A and of B count, for components of `worth` s²/λ.
+
+    A's error is multiplied by 1 + ε_B and B's by 1 + ε_A, which matters once blocks are dropped;
+    these are the two factors at their joint optimum. A and B are scaled by their roots, so that
+    `allocation` sees what each is worth, and the s that is sent undoes it.
+    """
+    m, n = shape
+    common = ((1 + lloyd_max.ERRORS[1]) / tf.maximum(worth, 1e-12) / (m * n)) ** (1 / 3)
+    return tf.maximum(n * common, 1), tf.maximum(m * common, 1)
+
+
 def _plan(
     shape: tf.TensorShape, total: tf.Tensor, energy: tf.Tensor, prices: tf.Tensor
 ) -> tuple[tf.Tensor, tf.Tensor]:
@@ -144,8 +159,10 @@ def _plan(
     rest_error, rest_bits = allocation.error_and_bits(tail / (m * n) / prices)
     error, bits = tail * rest_error, m * n * rest_bits
     if energy.shape[0]:
-        a_error, a_bits = allocation.error_and_bits(energy / m / prices)
-        b_error, b_bits = allocation.error_and_bits(energy / n / prices)
+        worth = energy / prices
+        a_weight, b_weight = _weights(shape, worth)
+        a_error, a_bits = allocation.error_and_bits(worth * a_weight / m)
+        b_error, b_bits = allocation.error_and_bits(worth * b_weight / n)
         error += up_to_rank(energy * (a_error + b_error + a_error * b_error))
         bits += up_to_rank(m * a_bits + n * b_bits + 16)
     rank = tf.argmin(error + prices * bits, 1, tf.int32)

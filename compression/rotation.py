@@ -30,15 +30,18 @@ class Blocks:
     b: int
 
     @classmethod
-    def covering(cls, size: int, target: int) -> Self:
-        """Returns blocks of about `target` values, a power of four, that pad `size` least."""
+    def covering(cls, size: int, target: int, *, tight: bool = False) -> Self:
+        """Returns blocks of about `target` values, a power of four, that pad `size` little.
+
+        `tight` searches more widely for the least padding, at some cost in speed.
+        """
         if size <= _HAAR_UP_TO:
             return cls(1, size, 1)
         b = 2 ** (min(size, target).bit_length() - 1 >> 1)
         most = max(1, size // target)
-        if most >= 128:
+        if most >= 128 and not tight:
             return cls(math.ceil(size / target), b, b)
-        counts = range(most, most * 3 // 4, -1)
+        counts = range(most, most // 2 if tight else most * 3 // 4, -1)
         options = [cls(count, math.ceil(size / (count * b)), b) for count in counts]
         return min(options, key=lambda blocks: blocks.size)
 
