@@ -5,7 +5,6 @@ import csv
 import io
 import itertools
 import re
-import warnings
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -18,6 +17,7 @@ from fed_data.options import Options
 from fed_data.tables import Sheet
 
 _HEAD = 1000  # The rows that decide the separator and the decimal mark.
+_CELLS_AT_ONCE = 2**19  # Bounds the memory that the parser needs.
 _GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")  # As 1,234 and 1.234: either mark may group.
 _DECIMAL = re.compile(r"^ *([-+]?\d*[.,]\d+(?:[eE][-+]?\d+)?) *$", re.MULTILINE)
 _TOTAL = re.compile(r"\s*(grand )?(totals?|sum):?\s*", re.IGNORECASE)
@@ -47,29 +47,42 @@ def read(path: Path, options: Options, client: str | None = None) -> Sheet:
         gaps = {i: [""] if key == ids else gaps for i, key in enumerate(keys)}
     rest = lambda: (record for record in records(separator) if record[0] >= start)
     try:
-        with warnings.catch_warnings(action="ignore", category=pd.errors.DtypeWarning):
-            frame = pd.read_csv(
-                io.BytesIO(content),
-                sep=separator,
-                decimal=decimal,
-                names=range(len(names)),
-                dtype={i: str for i, key in enumerate(keys) if key and key in as_written},
-                na_values=gaps,
-                keep_default_na=False,
-                skiprows=start - 1,
-                skip_blank_lines=False,
-                skipinitialspace=True,
-            )
+        chunks = pd.read_csv(
+            io.BytesIO(content),
+            sep=separator,
+            decimal=decimal,
+            names=range(len(names)),
+            dtype={i: str for i, key in enumerate(keys) if key and key in as_written},
+            na_values=gaps,
+            keep_default_na=False,
+            skiprows=start - 1,
+            skip_blank_lines=False,
+            skipinitialspace=True,
+            low_memory=False,
+            chunksize=1 + _CELLS_AT_ONCE // len(names),
+        )
+        frame = _stacked([c.dropna(how="all") if c[0].hasnans else c for c in chunks])
     except pd.errors.ParserError as error:
         _check_widths(path, rest(), len(names))
         raise UserError(f"{path} is not a table: {str(error).strip()}") from error
-    frame.index = pd.RangeIndex(start, start + len(frame))
-    if frame[len(names) - 1].hasnans:  # pandas pads short rows, and says nothing.
+    frame.index += start
+    # pandas pads a short row, and cuts a long one that starts a chunk. Where neither can have
+    # happened, the slow check is spared.
+    separators = (len(names) - 1) * (start - 1 + len(frame))
+    if frame[len(names) - 1].hasnans or content.count(separator.encode()) != separators:
         _check_widths(path, rest(), len(names))
-        frame = frame.dropna(how="all")
     _check_last_row(path, frame)
     frame.columns = pd.Index(names)
     return Sheet(str(path), frame, client, decimal)
+
+
+def _stacked(chunks: list[pd.DataFrame]) -> pd.DataFrame:
+    """Joins a column at a time: `pd.concat` of whole frames holds three copies of them."""
+    chunks = [chunk for chunk in chunks if len(chunk)] or chunks
+    if len(chunks) == 1:
+        return chunks[0]
+    joined = {i: pd.concat([chunk[i] for chunk in chunks]) for i in chunks[0]}
+    return pd.DataFrame(joined, copy=False)
 
 
 def _records(path: Path, content: bytes, separator: str, skip: int) -> Iterator[Record]:

@@ -1,5 +1,6 @@
 """Fetches a dataset's file, so that it is either whole or absent."""
 
+import contextlib
 import hashlib
 import http.client
 import lzma
@@ -24,12 +25,13 @@ def fetch(url: str, path: Path, sha256: str | None = None) -> Path:
         with (
             tempfile.TemporaryDirectory(dir=path.parent, prefix=".download-") as folder,
             urllib.request.urlopen(url, timeout=30) as response,
-            (Path(folder) / path.name).open("w+b") as file,
+            Path(folder, path.name).open("w+b") as file,
             tqdm.tqdm.wrapattr(
                 response, "read", response.length, desc=path.name, disable=None, leave=False
             ) as source,
+            lzma.open(source) if packed else contextlib.nullcontext(source) as content,
         ):
-            shutil.copyfileobj(lzma.LZMAFile(source) if packed else source, file)
+            shutil.copyfileobj(content, file)
             file.seek(0)
             if sha256 and hashlib.file_digest(file, "sha256").hexdigest() != sha256:
                 raise OSError("what arrived has the wrong checksum")

@@ -136,7 +136,8 @@ def _joined(
                 f"{sheet.name} lacks the column {listing(repr(names[n]) for n in lacking)} of "
                 f"{other}. Add it, name it in --drop_columns, or move away the file that is stray."
             )
-    return pd.concat([frame for frame in frames if len(frame)] or frames, copy=False)
+    frames = [frame for frame in frames if len(frame)] or frames
+    return frames[0] if len(frames) == 1 else pd.concat(frames, copy=False)
 
 
 def _owners(column: Column, is_test: np.ndarray, notes: list[str]) -> np.ndarray:

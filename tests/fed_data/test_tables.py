@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 import fed_data
 from fed_core.errors import UserError
+from fed_data import csv_files
 
 HEADER = "site,age,dose,diet,outcome\n"
 ROWS = [
@@ -263,3 +264,16 @@ def test_a_client_may_have_no_value_in_a_column(folder):
 
 def test_ids_that_are_spelled_alike_are_pointed_out(load):
     assert "though spelled alike: A, a." in load(cell(5, "site", "a")).description
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("extra", [",", ",9"])
+def test_chunks_change_nothing_and_hide_no_long_row(load, monkeypatch, extra):
+    table = with_column(["", "", "True", "False", "True"] * 4)
+    whole = rows_of(load(table))
+    monkeypatch.setattr(csv_files, "_HEAD", 3)
+    monkeypatch.setattr(csv_files, "_CELLS_AT_ONCE", 6)
+    assert rows_of(load(table)) == whole
+    for row in (6, 7):
+        with pytest.raises(UserError, match=f"row {row} has 6 columns"):
+            load(cell(row, "outcome", "y" + extra))
