@@ -117,7 +117,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data_dir", help="Fashion-MNIST's folder")
     parser.add_argument("--text", type=Path, help="English text, for the gru and the embedding")
-    parser.add_argument("--bits", type=float, nargs="+", default=[0.25, 1, 2])
+    parser.add_argument("--bits", type=float, nargs="+", default=[0.25, 1])
     args = parser.parse_args()
 
     fed_runtime.set_local_context()

@@ -34,14 +34,16 @@ def uniform(key: tf.Tensor, stream: Stream, shape: Sequence[int]) -> tf.Tensor:
 def dither(key: tf.Tensor, stream: Stream, size: int) -> tf.Tensor:
     """Returns pairwise independent values in [0, 1), far faster than independent ones.
 
-    They are the sums, modulo 1, of a row's draw and a column's. Means and variances of any sum of
+    Their bits are the XOR of a row's draw and a column's. Means and variances of any sum of
     rounded values are exactly what independent draws would give.
     """
     if size <= 2 * _COLUMNS:
         return uniform(key, stream, [size])
     values = uniform(key, stream, [_COLUMNS - (-size // _COLUMNS)])
-    sums = tf.reshape(values[_COLUMNS:, tf.newaxis] + values[:_COLUMNS], [-1])[:size]
-    return sums - tf.floor(sums)
+    bits = tf.bitcast(values + 1, tf.int32)  # In [1, 2), floats differ in their mantissas alone.
+    rows = tf.bitwise.bitwise_and(bits[_COLUMNS:, tf.newaxis], 2**23 - 1)
+    mixed = tf.bitcast(tf.bitwise.bitwise_xor(rows, bits[:_COLUMNS]), tf.float32)
+    return tf.reshape(mixed - 1, [-1])[:size]
 
 
 def normal(key: tf.Tensor, stream: Stream, shape: Sequence[int]) -> tf.Tensor:

@@ -25,27 +25,35 @@ def write(
     tensors: Tensors, lows: Tensors, highs: Tensors, levels: int, key: tf.Tensor, *, coded: bool
 ) -> Tensors:
     """Returns the symbols of each tensor between its bounds, packed or entropy-`coded`."""
-    fields, plain = [], []
+    fields, small = [], []
     for i, (tensor, low, high) in enumerate(zip(tensors, lows, highs)):
         symbols = tf.reshape(quantize(tensor, low, high, levels, key + i), [-1])
-        if coded and _repays_table(tensor.shape, levels):
+        if not _goes_alone(tensor.shape, levels, coded):
+            small.append(symbols)
+        elif coded:
             fields += entropy.write(tf.cast(symbols, tf.int32))
         else:
-            plain.append(symbols)
-    return [packing.pack(vectors.flatten(plain), levels), *fields] if plain else fields
+            fields.append(packing.pack(symbols, levels))
+    return [packing.pack(vectors.flatten(small), levels), *fields] if small else fields
 
 
 def read(
     reader: Reader, shapes: Shapes, lows: Tensors, highs: Tensors, levels: int, *, coded: bool
 ) -> Tensors:
     """Takes what `write` returned, and returns the values that the symbols stand for."""
-    is_plain = [not (coded and _repays_table(shape, levels)) for shape in shapes]
-    plain = [shape for shape, chosen in zip(shapes, is_plain) if chosen]
-    unpacked = iter(vectors.split(packing.unpack(reader, vectors.size(plain), levels), plain))
-    decoded = lambda shape: tf.cast(entropy.read(reader, shape.num_elements()), tf.float32)
-    symbols = [next(unpacked) if chosen else decoded(s) for s, chosen in zip(shapes, is_plain)]
-    return [s * ((high - low) / (levels - 1)) + low for s, low, high in zip(symbols, lows, highs)]
+    small = [shape for shape in shapes if not _goes_alone(shape, levels, coded)]
+    together = iter(vectors.split(packing.unpack(reader, vectors.size(small), levels), small))
+
+    def symbols(shape: tf.TensorShape) -> tf.Tensor:
+        if not _goes_alone(shape, levels, coded):
+            return next(together)
+        size = shape.num_elements()
+        flat = entropy.read(reader, size) if coded else packing.unpack(reader, size, levels)
+        return tf.reshape(tf.cast(flat, tf.float32), shape)
+
+    return [symbols(s) * ((hi - lo) / (levels - 1)) + lo for s, lo, hi in zip(shapes, lows, highs)]
 
 
-def _repays_table(shape: tf.TensorShape, levels: int) -> bool:
-    return shape.num_elements() >= max(256, 8 * levels)
+def _goes_alone(shape: tf.TensorShape, levels: int, coded: bool) -> bool:
+    """Whether a tensor is long enough to repay an entropy table, or to be worth not copying."""
+    return shape.num_elements() >= (max(256, 8 * levels) if coded else 2**16)

@@ -12,14 +12,15 @@ from compression.codec import Codec, Shapes, Tensors, check_range
 from compression.mean import CompressedMeanFactory, payload_traffic
 from compression.nests import Nest
 from compression.payload import Reader
-from fed_core import weights
+from fed_core import seeds, weights
 from fed_core.imports import tf, tff
 
 
 class SharedStepFactory(CompressedMeanFactory):
     """Clients round uᵢ = weight·update stochastically to multiples of δ = Σ‖uᵢ‖₁/(density·d).
 
-    Each client sends ‖uᵢ‖₁, its weight and its entropy-coded multiples, and receives δ.
+    Each client sends ‖uᵢ‖₁, its weight and, unless all are 0, its entropy-coded multiples. It
+    receives δ.
 
     Args:
         density: The multiples' magnitudes add up to density·d over the cohort, for d coordinates.
@@ -49,16 +50,23 @@ class SharedStepFactory(CompressedMeanFactory):
 
             return tf.cond(sends, share, lambda: 0.0)
 
-        @tff.tensorflow.computation(*client_type, np.float32)
+        @tff.tensorflow.computation(*client_type, np.float32, np.int64)
         def in_steps(
-            update: Tensors, weight: tf.Tensor, sends: tf.Tensor, step: tf.Tensor
+            update: Tensors, weight: tf.Tensor, sends: tf.Tensor, step: tf.Tensor, number: tf.Tensor
         ) -> tuple[Tensors, tf.Tensor]:
-            sends &= step > 0
-            scaled = lambda: [t / tf.cast(step / weight, t.dtype) for t in update]
-            return tf.cond(sends, scaled, lambda: update), sends
+            def rounded() -> tuple[Tensors, tf.Tensor]:
+                key = draws.key_of(seeds.derive(self._seed, "shared_step", number, update))
+                scaled = [tf.cast(t / tf.cast(step / weight, t.dtype), tf.float32) for t in update]
+                whole = grid.round_stochastically(vectors.flatten(scaled), key)
+                parts = vectors.split(whole, [t.shape for t in update])
+                return [tf.cast(p, t.dtype) for p, t in zip(parts, update)], tf.nn.l2_loss(
+                    whole
+                ) > 0
+
+            return tf.cond(sends & (step > 0), rounded, lambda: (update, False))
 
         step = tff.federated_sum(tff.federated_map(share_of_step, client))
-        scaled = tff.federated_map(in_steps, (*client, tff.federated_broadcast(step)))
+        scaled = tff.federated_map(in_steps, (*client, tff.federated_broadcast(step), round_number))
         payload = self._encode(nest, round_number, scaled[0], scaled[1])
         total = self._decode_sum(nest, payload, tff.federated_value(np.float32(1), tff.CLIENTS))
         rescale = tff.tensorflow.computation(weights.scale, nest.flat_type, np.float32)
@@ -68,13 +76,12 @@ class SharedStepFactory(CompressedMeanFactory):
 
 @dataclasses.dataclass(frozen=True)
 class _Multiples(Codec):
-    """Rounds stochastically to whole numbers."""
+    """Codes whole numbers losslessly."""
 
     scale_free = False
 
     def write(self, tensors: Tensors, seed: tf.Tensor) -> Tensors:
-        rounded = grid.round_stochastically(vectors.flatten(tensors), draws.key_of(seed))
-        return entropy.write_sparse(rounded)
+        return entropy.write_sparse(vectors.flatten(tensors))
 
     def read(self, reader: Reader, shapes: Shapes) -> Tensors:
         return vectors.split(entropy.read_sparse(reader, vectors.size(shapes)), shapes)

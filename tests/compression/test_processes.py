@@ -99,7 +99,7 @@ def test_any_nest_of_floats_and_an_update_too_small_to_send():
 
 
 def test_shared_step_rounds_to_one_step_and_large_updates_send_more(shared_step, on_native):
-    clients = [X, X[::-1], 0 * X, math.nan * X], [9.0, 1.0, 2.0, 5.0]
+    clients = [X, X[::-1], 1e-9 * X, math.nan * X], [9.0, 1.0, 2.0, 5.0]
     output = run(shared_step, *clients)
     multiples = output.result * 12 / (10 * np.abs(X).sum() / (0.5 * X.size))
     np.testing.assert_allclose(multiples, multiples.round(), atol=1e-3)

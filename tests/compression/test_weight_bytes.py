@@ -52,6 +52,6 @@ def test_a_copy_stays_as_it_was(capfd):
     copied = weights.copy(original)
     original[0].assign([0, 0])
     original[1][:] = 0
-    assert weights.norm(copied) ** 2 == pytest.approx(69)
+    assert float(weights.norm(copied)) ** 2 == pytest.approx(69)
     weights.show(copied[:1])
     assert capfd.readouterr().out == "0: float32[2]\n[1 2]\n"
