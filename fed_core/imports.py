@@ -45,6 +45,7 @@ if importlib.util.find_spec("tensorflow_federated") is None:
     raise ImportError("pip install --no-deps tensorflow-federated==0.87.0")
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")  # Not all of a GPU's memory at once.
 with _stderr_shown_only_on_failure():
     import tensorflow as tf
     import tensorflow_federated as tff
@@ -52,6 +53,8 @@ with _stderr_shown_only_on_failure():
 # Importing TFF makes a context whose worker, once started, would outlive Python.
 with contextlib.suppress(AttributeError, KeyError):  # The user may have set another already.
     _factory = tff.framework.get_context_stack().current.executor_factory._executor_stack_fn
-    atexit.register(_end_stock_worker, inspect.getclosurevars(_factory).nonlocals["service_manager"])
+    atexit.register(
+        _end_stock_worker, inspect.getclosurevars(_factory).nonlocals["service_manager"]
+    )
 
 __all__ = ["tf", "tff"]

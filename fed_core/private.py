@@ -14,6 +14,8 @@ from tensorflow.python.data.ops.from_tensor_slices_op import (
 from tensorflow.python.framework.ops import EagerTensor
 from tensorflow_federated.python.core.impl.utils.tensorflow_utils import make_data_set_from_elements
 from tensorflow.python.eager import context as eager_context
+from tensorflow.python.eager.cancellation import CancellationManager
+from tensorflow.python.eager.execute import execute_with_cancellation
 from tensorflow.python.framework import op_callbacks, op_def_registry
 from tensorflow.python.ops.control_flow_v2_func_graphs import WhileBodyFuncGraph
 from tensorflow.python.ops.resource_variable_ops import ResourceVariable

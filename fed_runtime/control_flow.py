@@ -54,7 +54,7 @@ def cond(
     is_free: Sequence[bool] = (False, False),
 ) -> State:
     """Returns the result of the first branch or the second. A free one may run in any case."""
-    if tf.variant in dtypes or tf.resource in dtypes or predicate.dtype != tf.bool:
+    if tf.resource in dtypes:  # A loop cannot change which resource it carries.
         return tf.cond(predicate, *branches)
     seen: list[State] = []
 
@@ -63,10 +63,14 @@ def cond(
         return seen[-1]
 
     guarded = [side for side in (0, 1) if not is_free[side]] or [0]
-    state = [tf.zeros([], dtype) for dtype in dtypes] if len(guarded) == 2 else traced(1 - guarded[0])
+    state = [*map(_placeholder, dtypes)] if len(guarded) == 2 else traced(1 - guarded[0])
     for side in guarded:
         state = when(~predicate if side else predicate, lambda side=side: traced(side), state)
     return _shaped(state, [a.shape.most_specific_compatible_shape(b.shape) for a, b in zip(*seen)])
+
+
+def _placeholder(dtype: tf.DType) -> tf.Tensor:
+    return tf.raw_ops.OptionalNone() if dtype == tf.variant else tf.zeros([], dtype)
 
 
 def _shaped(tensors: Sequence[tf.Tensor], shapes: Shapes) -> State:

@@ -104,6 +104,8 @@ class Emitter:
             return None, inputs
         if node.op == ir.REDUCE:
             return self._reduce(node, inputs[0], inputs[1:])
+        if node.op == ir.WHILE:
+            return self._while(node, inputs)
         if node.op == ir.COND:
             outputs = self._cond(node, inputs[0], inputs[1:])
             return outputs[0], outputs
@@ -155,6 +157,24 @@ class Emitter:
         start = [self._in_loop(value) for value in start]
         done, state = sequences.reduce(sequence, element, start, shapes, step)
         return done, self._out_of_loop(state)
+
+    def _while(self, node: Node, args: list[Any]) -> tuple[Any, list[Any]]:
+        if self._width is not None:
+            raise NotVectorizedError
+        (test, step), places = node.bodies, node.detail
+
+        def call(body: ir.Body, state: list[tf.Tensor]) -> list[tf.Tensor]:
+            return self.call(
+                body, list({**dict(enumerate(args)), **dict(zip(places, state))}.values())
+            )
+
+        def tested(state: list[tf.Tensor]) -> tuple[tf.Tensor, list[tf.Tensor]]:
+            return tf.reshape(tf.cast(call(test, state)[0], tf.bool), []), state
+
+        start = tested([as_tensor(args[place]) for place in places])
+        shapes = [step.params[place].shape for place in places]
+        advance = lambda _, state: tested(call(step, state))
+        return control_flow.loop(lambda more: more, advance, *start, shapes)
 
     def _cond(self, node: Node, predicate: Any, args: list[Any]) -> list[Any]:
         def branch(index: int) -> Callable[[], list[tf.Tensor]]:

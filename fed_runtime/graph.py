@@ -9,7 +9,7 @@ import contextlib
 import dataclasses
 import itertools
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from fed_core.imports import tf
 
@@ -20,6 +20,7 @@ INPUT = ":input"  # An argument, or a body's parameter.
 AFTER = ":after"  # Its inputs, once the effects among its needs have happened.
 PYTHON = ":python"  # What `detail`, a function of tensors, returns.
 COND = ":cond"  # (predicate, *arguments), with two bodies.
+WHILE = ":while"  # (*state), with a test and a step; `detail` has the places that it changes.
 REDUCE = ":reduce"  # (sequence, *state), with the body (*state, *element) -> state.
 MAP = ":map"  # (sequence), with the body (*element) -> element.
 SUM = ":sum"  # (zeros, term): the clients' terms added up.
@@ -57,6 +58,16 @@ class Body(NamedTuple):
     results: list[Ref]
     nodes: list["Node"]
     outside: list[Ref]
+    depth: int
+    used: set[int]  # The places of the parameters that the results need.
+
+    @classmethod
+    def of(cls, params: list[Ref], results: list[Ref], depth: int) -> Self:
+        """Returns the body that computes `results`."""
+        nodes, outside = reach(results, lambda node: node.depth >= depth)
+        inputs = {node for node in nodes if node.op == INPUT}
+        used = {place for place, param in enumerate(params) if param.node in inputs}
+        return cls(params, results, [n for n in nodes if n not in inputs], outside, depth, used)
 
 
 @dataclasses.dataclass(eq=False, repr=False)
@@ -194,8 +205,7 @@ class Graph:
         with self.at(depth):
             params = [self.input(spec) for spec in specs]
             results = self.with_effects(lambda: build(params))
-        nodes, outside = reach(results, lambda node: node.depth >= depth)
-        return Body(params, results, [node for node in nodes if node.op != INPUT], outside)
+        return Body.of(params, results, depth)
 
     def reduce(
         self,

@@ -77,7 +77,7 @@ class LocalContext(LoweringContext):
             yield run_phase
         finally:
             for shard in running:
-                shard.cancelled.set()
+                shard.cancellation.start_cancel()
 
 
 def set_local_context(devices: Sequence[Any] | str | None = None, **options: Any) -> LocalContext:

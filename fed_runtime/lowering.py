@@ -14,6 +14,7 @@ from fed_core.imports import tf, tff
 from fed_runtime import host, values
 from fed_runtime.arguments import Column, Reader
 from fed_runtime.context import Context
+from fed_runtime.functions import Cancellation
 from fed_runtime.profiles import Profile
 from fed_runtime.program import Key, Phase, Program, Stage
 from fed_runtime.shards import Chunk, split
@@ -79,7 +80,11 @@ class LoweringContext(Context):
         return self._threads.submit(run)
 
     def _at_server(self, function: Any, args: Sequence[tf.Tensor]) -> list[tf.Tensor]:
-        return self._submit(self._device, self._cores, function, args).result()
+        cancellation = Cancellation()
+        try:
+            return self._submit(self._device, self._cores, function, args, cancellation).result()
+        finally:
+            cancellation.start_cancel()
 
     def _run(self, program: Program, leaves: list[Any], count: int) -> list[Any]:
         known = dict(zip(program.arguments, leaves))

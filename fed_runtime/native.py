@@ -14,10 +14,11 @@ import tree
 
 from fed_core import private
 from fed_core.errors import UserError
-from fed_core.imports import tff
-from fed_runtime import native_worker
+from fed_core.imports import tf, tff
+from fed_runtime import native_worker, values
 from fed_runtime.batches import Batched
 from fed_runtime.context import Context
+from fed_runtime.sequences import Element
 
 _WORKER_BINARY = Path(tff.__file__).parent / "data" / "worker_binary"
 _PRIVATE_PORT = 50051  # Any port is free in a new network namespace.
@@ -84,13 +85,20 @@ class NativeContext(Context):
         self._context = tff.framework.SyncExecutionContext(
             tff.framework.ResourceManagingExecutorFactory(executor),
             private.desugar_and_transform_to_native,
-            transform_args=_transform_args,
+            transform_args=self._transform_args,
             transform_result=tff.tensorflow.transform_result,
         )
 
     def invoke(self, comp: tff.Computation, arg: Any) -> Any:
         """Runs a computation."""
+        leaves = values.leaf_types(comp.type_signature.parameter)
+        sequences = [leaf for leaf in leaves if isinstance(leaf, tff.SequenceType)]
+        self._elements = [Element.of_type(leaf.element).structure for leaf in sequences]
         return self._context.invoke(comp, arg)
+
+    def _transform_args(self, args: Any) -> Any:
+        args = tree.traverse(lambda value: _as_declared(value, self._elements), args)
+        return tff.tensorflow.transform_args(args)
 
     def describe(self) -> str:
         """Says what the context runs on."""
@@ -101,9 +109,16 @@ class NativeContext(Context):
         self._stop()
 
 
-def _transform_args(args: Any) -> Any:
-    args = tree.traverse(lambda x: list(x) if isinstance(x, Batched) else None, args)
-    return tff.tensorflow.transform_args(args)
+def _as_declared(value: Any, elements: list[Any]) -> Any:
+    """Returns a client's data in a form that TFF takes, or None if this is something else."""
+    if isinstance(value, Batched):
+        return list(value)
+    if isinstance(value, tf.data.Dataset):  # TFF minds the order of a dict's keys; we do not.
+        named = lambda specs: sorted(map(str, tree.flatten_with_path(specs)))
+        for element in elements:
+            if named(element) == named(value.element_spec):
+                return tf.data.experimental.from_variant(values.to_tensor(value), element)
+    return None
 
 
 def set_native_context(**options: Any) -> NativeContext:

@@ -68,7 +68,7 @@ class Program:
 
     Attributes:
         arguments: A key for each leaf of the argument.
-        steps: The stages and phases.
+        steps: The stages and phases; `phases` has the latter alone.
         results: For each leaf of the result its key, and whether it is at each client. Before the
             leaves of a value at each client stands None.
         ordered: Whether the clients must be folded in the cohort's order.
@@ -83,6 +83,7 @@ class Program:
         self._specs: dict[Ref, tf.TensorSpec] = {}
         self._constants: dict[Ref, Any] = {}
         self.steps: list[Stage | Phase] = []
+        self.phases: list[Phase] = []
         self.ordered = False
 
         graph, signature = ir.Graph(), comp.type_signature
@@ -147,7 +148,7 @@ class Program:
             self._add_phase(nodes, outside, aggregates, fetched, crossing)
         self._add_stage(*last, crossing)
         needed: set[Key] = set()
-        for phase in reversed([step for step in self.steps if isinstance(step, Phase)]):
+        for phase in reversed(self.phases):
             phase.released.extend({*phase.columns, *phase.kept} - needed)
             needed.update(phase.columns)
 
@@ -232,6 +233,7 @@ class Program:
         self._forms.update(loop.kept_forms)
         self.ordered |= loop.ordered
         self.steps.append(phase)
+        self.phases.append(phase)
 
 
 def _starts(aggregate: Node) -> Sequence[Ref]:

@@ -67,7 +67,7 @@ class Packed(NamedTuple):
 
     def handle(self) -> tf.Tensor:
         """Returns the same batches as a dataset, for ops that take nothing else."""
-        indices = tf.data.Dataset.range(self.first, self.stop, output_type=tf.int32)
+        indices = tf.data.Dataset.from_tensor_slices(tf.range(self.first, self.stop))
         batch = tf.autograph.experimental.do_not_convert(lambda index: self.batch(index))
         return tf.data.experimental.to_variant(indices.map(batch))
 

@@ -2,7 +2,6 @@
 
 import heapq
 import itertools
-import threading
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -13,6 +12,7 @@ from fed_core.imports import tf
 from fed_runtime import values
 from fed_runtime.arguments import Column
 from fed_runtime.batches import Batched
+from fed_runtime.functions import Cancellation
 from fed_runtime.program import Key, Phase, Program
 
 _CLIENT_COST = 8  # A client's fixed work, in examples.
@@ -33,7 +33,7 @@ class ClientError(UserError):
         return f"Client {self.client} of the cohort failed: {self.cause}"
 
 
-def cause_of(error: tf.errors.OpError) -> str:
+def _cause_of(error: tf.errors.OpError) -> str:
     """Returns what TensorFlow has to say, without the names of nodes that the user never made."""
     lines = [line.strip() for line in error.message.splitlines()]
     text = " ".join(line for line in lines if line and not line.startswith("[["))
@@ -46,9 +46,8 @@ def split(
     """Returns shards of about equal examples. The same cohort is always split the same way."""
     packed = [c.clients for c in columns.values() if count and isinstance(c.clients[0], Batched)]
     shapes = list(zip(*([c.bounds for c in clients] for clients in packed))) or [()] * count
-    phases = [step for step in program.steps if isinstance(step, Phase)]
     width = min(
-        (phase.width for phase in phases if phase.reads_batches), default=_MAX_CHUNK_CLIENTS
+        (phase.width for phase in program.phases if phase.reads_batches), default=_MAX_CHUNK_CLIENTS
     )
     width = 1 if program.ordered else min(width, -(-count // num_shards))
 
@@ -119,7 +118,7 @@ class Shard:
     def __init__(self, chunks: list[Chunk], columns: Mapping[Key, Any]) -> None:
         self._chunks, self._columns = chunks, columns
         self._held: list[dict[Key, tf.Tensor]] = [{} for _ in chunks]
-        self.cancelled = threading.Event()
+        self.cancellation = Cancellation()
 
     def run(
         self, phase: Phase, shared: Sequence[tf.Tensor], totals: Sequence[tf.Tensor]
@@ -127,8 +126,6 @@ class Shard:
         """Returns the accumulators after these clients, and each chunk's part of what is fetched."""
         fetched: dict[Key, list[Any]] = {key: [] for key in phase.fetched}
         for chunk, held in zip(self._chunks, self._held):
-            if self.cancelled.is_set():
-                break
             clients = [client for group in chunk for client in group]
             feeds = []
             for key, form in phase.columns.items():
@@ -141,7 +138,7 @@ class Shard:
                 bounds = [0, *itertools.accumulate(map(len, chunk))]
             else:
                 bounds = [*range(0, len(clients), phase.width), len(clients)]
-            outputs = _call(phase, bounds, [*shared, *totals, *feeds], clients)
+            outputs = self._call(phase, bounds, [*shared, *totals, *feeds], clients)
             totals = outputs[: len(totals)]
             held.update(zip(phase.kept, outputs[len(totals) :]))
             for key, parts in fetched.items():
@@ -150,15 +147,19 @@ class Shard:
                 held.pop(key, None)
         return totals, fetched
 
+    def _call(
+        self, phase: Phase, bounds: list[int], args: list[tf.Tensor], clients: list[int]
+    ) -> Any:
+        def run(bounds: list[int]) -> list[tf.Tensor]:
+            groups = values.to_tensor(np.array(bounds, np.int32))
+            return phase.loop([groups, *args], self.cancellation)
 
-def _call(phase: Phase, bounds: list[int], args: list[tf.Tensor], clients: list[int]) -> Any:
-    run = lambda bounds: phase.loop([values.to_tensor(np.array(bounds, np.int32)), *args])
-    try:
-        return run(bounds)
-    except tf.errors.OpError as together:
-        for place in np.argsort(clients):  # The loop does not say at which client it stopped.
-            try:
-                run([place, place + 1])
-            except tf.errors.OpError as error:
-                raise ClientError(clients[place], cause_of(error)) from error
-        raise together
+        try:
+            return run(bounds)
+        except tf.errors.OpError:
+            for place in np.argsort(clients):  # The loop does not say at which client it stopped.
+                try:
+                    run([place, place + 1])
+                except tf.errors.OpError as error:
+                    raise ClientError(clients[place], _cause_of(error)) from error
+            raise

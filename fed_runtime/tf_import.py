@@ -78,6 +78,11 @@ def _specs(dtypes: Any, shapes: Any) -> list[tf.TensorSpec]:
     ]
 
 
+def _truth(condition: tf.Tensor) -> tf.Tensor:
+    """Reads a tensor that is not boolean as `If` does."""
+    return tf.cast(condition, tf.bool) if condition.shape.rank == 0 else tf.size(condition) > 0
+
+
 class TensorFlowFunction:
     """A TFF `TensorFlow` proto, as a function of flat references."""
 
@@ -141,31 +146,74 @@ class TensorFlowFunction:
             for output, types in _output_dtypes(node.op, attrs).items():
                 offsets[node.name, output] = len(dtypes)
                 dtypes += types
-            if node.op in ("If", "StatelessIf"):
-                # Outside a tf.function, a cond also returns every intermediate, for gradients.
+            if node.op.removeprefix("Stateless") in ("If", "Case", "While"):
+                # Outside a tf.function these also return every intermediate, for gradients.
                 names = {name for name in used if name[0] != "^" and _producer(name) == node.name}
-                ports = {int(name.rpartition(":")[2]) if ":" in name else 0 for name in names}
-                values[node.name] = self._cond(inputs, attrs, sorted(ports))
+                ports = sorted(
+                    {int(name.rpartition(":")[2]) if ":" in name else 0 for name in names}
+                )
+                values[node.name] = self._control_flow(inputs, attrs, ports)
             else:
                 values[node.name] = self._node(node.op, inputs, dtypes, attrs)
         return [value(name) for name in results]
 
-    def _cond(self, inputs: list[Ref], attrs: dict[str, Any], ports: list[int]) -> Any:
-        specs = [tf.TensorSpec(ref.shape, ref.dtype) for ref in inputs[1:]]
+    def _control_flow(self, inputs: list[Ref], attrs: dict[str, Any], ports: list[int]) -> Any:
+        """Returns the outputs at `ports` of a branch or a loop, by their port."""
+        shapes = dict(enumerate(map(tf.TensorShape, attrs["output_shapes"].list.shape)))
+        if "body" in attrs:
+            outputs = self._while(inputs, attrs, ports, shapes)
+        else:
+            sides = [attrs[side].func for side in ("then_branch", "else_branch") if side in attrs]
+            names = [function.name for function in sides or attrs["branches"].list.func]
+            test = _truth if sides else None
+            outputs = dict(zip(ports, self._branch(inputs[0], inputs[1:], names, ports, test)))
+        return {port: ir.declare(outputs[port], shapes.get(port)) for port in ports}
 
-        def branch(name: str) -> ir.Body:
-            # A cond that only has effects still needs a result to tie them to.
-            nothing = lambda: [self._graph.python(lambda: tf.constant(True), tf.bool)]
-            build = lambda params: self._call(attrs[name].func.name, params, ports) or nothing()
-            return self._graph.body(specs, build)
-
-        bodies = [branch("then_branch"), branch("else_branch")]
+    def _branch(
+        self,
+        choice: Ref,
+        args: list[Ref],
+        names: list[str],
+        ports: list[int],
+        test: Any,
+        index: int = 0,
+    ) -> list[Ref]:
+        """Takes branch `index` if `test(choice)`, or else if it is `choice`; failing that, a later one."""
+        graph = self._graph
+        # A branch that only has effects still needs a result to tie them to.
+        call = lambda params: (
+            self._call(names[index], params, ports)
+            or [graph.python(lambda: tf.constant(True), tf.bool)]
+        )
+        if index == len(names) - 1:
+            return call(args)
+        if test and choice.dtype == tf.bool:
+            predicate = choice
+        else:
+            predicate = graph.python(test or (lambda k: tf.equal(k, index)), tf.bool, choice)
+        later = lambda params: self._branch(choice, params, names, ports, test, index + 1)
+        specs = [tf.TensorSpec(ref.shape, ref.dtype) for ref in args]
+        bodies = [graph.body(specs, call), graph.body(specs, later)]
         dtypes = [ref.dtype for ref in bodies[0].results]
-        outputs = dict(zip(ports, self._graph.add(ir.COND, inputs, dtypes, bodies=bodies)))
-        for port, shape in enumerate(attrs["output_shapes"].list.shape):
-            if port in outputs:
-                ir.declare(outputs[port], tf.TensorShape(shape))
-        return outputs
+        return graph.add(ir.COND, [predicate, *args], dtypes, bodies=bodies)
+
+    def _while(
+        self, start: list[Ref], attrs: dict[str, Any], ports: list[int], shapes: dict
+    ) -> Any:
+        specs = [tf.TensorSpec(shapes.get(i), ref.dtype) for i, ref in enumerate(start)]
+        test, step = (
+            self._graph.body(specs, functools.partial(self._call, attrs[name].func.name))
+            for name in ("cond", "body")
+        )
+        changed = {i for i, param in enumerate(step.params) if step.results[i] != param}
+        has_effects = any(node.stateful for node in step.nodes)
+        live, places = changed if has_effects else {*ports, *test.used}, None
+        while places != (places := sorted(live & changed)):
+            needed = ir.Body.of(step.params, [step.results[i] for i in places], step.depth)
+            live = live | needed.used
+        dtypes = [specs[i].dtype for i in places]
+        ends = self._graph.add(ir.WHILE, start, dtypes, bodies=[test, needed], detail=places)
+        return {**dict(enumerate(start)), **dict(zip(places, ends))}
 
     def _node(self, op: str, inputs: list[Ref], dtypes: list, attrs: dict[str, Any]) -> list[Ref]:
         if op in _HANDED_THROUGH:

@@ -94,8 +94,10 @@ def to_array(value: Any, spec: tf.TensorSpec) -> np.ndarray:
     return array
 
 
-def to_tensor(value: np.ndarray | tf.data.Dataset) -> tf.Tensor:
+def to_tensor(value: Any) -> tf.Tensor:
     """Returns a dataset's handle, or an array as a tensor, in the same memory if it is aligned."""
+    if isinstance(value, tf.Tensor):
+        return value
     if isinstance(value, tf.data.Dataset):
         return tf.data.experimental.to_variant(value)
     return private.EagerTensor(value, device="/job:localhost/replica:0/task:0/device:CPU:0")

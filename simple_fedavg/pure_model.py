@@ -44,8 +44,8 @@ class PureModel:
         metrics_fn: Callable[[], Any] | None = None,
         seed: int | None = None,
     ) -> None:
-        # tf.data orders a plain dict by its keys, so the TFF type must too.
-        in_order = lambda x: dict(sorted(x.items())) if type(x) is dict else None
+        # tf.data orders a dict by its keys, and the native sequence_reduce assumes the type does.
+        in_order = lambda x: type(x)(sorted(x.items())) if isinstance(x, dict) else None
         self._batch_spec = tree.traverse(in_order, input_spec, top_down=False)
         features, _ = _split(self._batch_spec)
         if isinstance(model_fn, tf.keras.Model) or not callable(model_fn):

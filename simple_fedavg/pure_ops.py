@@ -60,7 +60,7 @@ def stateless(seed: tf.Tensor) -> Iterator[None]:
     """Within the block, each random op draws from `seed`, its own index and the loops around it."""
     draws = 0
 
-    def replace(kind: str, inputs: Any, attrs: Any, outputs: Any, **_: Any) -> Any:
+    def replace(kind: str, inputs: Any, attrs: Any, outputs: Any, *_: Any, **__: Any) -> Any:
         nonlocal draws
         if not outputs or tf.executing_eagerly():
             return None

@@ -116,7 +116,9 @@ def main() -> None:
         for workload in args.workloads:
             for name in names:
                 if workload in (SYSTEMS[name].only or [workload]):
-                    results.setdefault((workload, name), []).append(run(name, workload, args.rounds))
+                    results.setdefault((workload, name), []).append(
+                        run(name, workload, args.rounds)
+                    )
     text, disagree = table(results)
     print(text)
     if disagree:

@@ -20,7 +20,9 @@ KERNELS: dict[str, list[tuple[int, ...]]] = {
 }
 
 
-def parser(description: str | None, names: Iterable[str] = workloads.WORKLOADS) -> argparse.ArgumentParser:
+def parser(
+    description: str | None, names: Iterable[str] = workloads.WORKLOADS
+) -> argparse.ArgumentParser:
     """Returns a parser for WORKLOAD ROUNDS."""
     result = argparse.ArgumentParser(description=description)
     result.add_argument("workload", choices=list(names))

@@ -1,0 +1,48 @@
+PYTHON ?= $(shell command -v python3.11 || echo python3)
+BIN := .venv/bin
+ALL_METHODS := --expected_clients_per_round=6 --compression=drive --num_blocks=2 --replay=gaussian
+
+.PHONY: setup demo test lint unit wheel bench requirements
+
+setup: .venv/.installed
+
+.venv/.installed: requirements.txt setup.cfg
+	@$(PYTHON) fed_core/support.py
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --no-deps -r requirements.txt
+	$(BIN)/pip install --quiet --no-deps --no-build-isolation --editable .
+	@touch $@
+
+demo: setup
+	$(BIN)/fedlean-train $(ALL_METHODS)
+
+test: lint unit wheel
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+unit: setup
+	$(BIN)/pytest -q -n auto --maxprocesses=4 --dist=loadfile
+
+# Installs the wheel with plain pip, outside the checkout, and trains with it.
+wheel: setup
+	tmp=$$(mktemp -d) && trap 'rm -rf "$$tmp"' EXIT && \
+	$(BIN)/python -m build --no-isolation --outdir "$$tmp" . > "$$tmp/build.log" && \
+	$(BIN)/python -m venv "$$tmp/env" && cd "$$tmp" && \
+	env/bin/pip install --quiet --no-compile fedlean-*.whl && \
+	env/bin/pip install --quiet --no-compile --no-deps tensorflow-federated==0.87.0 && \
+	env/bin/fedlean-train $(ALL_METHODS) --total_rounds=5
+
+bench: setup
+	$(BIN)/python benchmarks/rounds/compare.py --write docs/benchmarks.md
+
+# Pins everything anew. It needs uv, for its override.
+requirements:
+	tmp=$$(mktemp -d) && trap 'rm -rf "$$tmp"' EXIT && \
+	printf 'tensorflow-federated==0.87.0\nsetuptools\nwheel\n' > "$$tmp/more.in" && \
+	grep -o 'jaxlib==.*' setup.cfg > "$$tmp/override.txt" && \
+	uv pip compile --quiet setup.cfg "$$tmp/more.in" --override "$$tmp/override.txt" \
+		--extra dev --extra ray --python-version 3.11 --no-header --no-annotate -o requirements.txt

@@ -1,0 +1,151 @@
+"""The Ray context: the server's stages run here, and the shards of the cohort on actors."""
+
+import contextlib
+import itertools
+import weakref
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import ray
+
+from fed_core.errors import UserError
+from fed_runtime import profiles, ray_cluster
+from fed_runtime.arguments import Column
+from fed_runtime.lowering import LoweringContext, RunPhase
+from fed_runtime.program import Key, Phase, Program
+from fed_runtime.ray_worker import as_tensors, portable, restored
+from fed_runtime.shards import Chunk, ClientError
+
+_ATTEMPTS = 4
+
+
+class RayContext(LoweringContext):
+    """Runs computations on a Ray cluster. See `set_ray_context`."""
+
+    def __init__(
+        self,
+        address: str | None = None,
+        *,
+        workers: int | None = None,
+        cache_bytes: int = 2 << 30,
+        default_num_clients: int = 0,
+    ) -> None:
+        if workers is not None and workers < 1:
+            raise UserError(f"workers must be at least 1, not {workers}.")
+        self._owns_ray = not ray.is_initialized()
+        if self._owns_ray:
+            ray_cluster.connect(address)
+        resources = ray.cluster_resources()
+        self._kind = "GPU" if resources.get("GPU") else "CPU"
+        room = int(resources.get(self._kind, 1))
+        self._workers = min(workers or room, room)
+        on_gpu = self._kind == "GPU"
+        super().__init__(profiles.GPU if on_gpu else profiles.CPU, "CPU:0", 1, default_num_clients)
+        self._pool = ray_cluster.Pool(self._workers, on_gpu)
+        self.data = ray_cluster.DataStore(cache_bytes)
+        self._numbers: weakref.WeakKeyDictionary[Program, int] = weakref.WeakKeyDictionary()
+        self._counter = itertools.count()
+
+    @property
+    def num_shards(self) -> int:
+        """One for each worker; it stays so when a worker is lost, and so does every result."""
+        return self._workers
+
+    def describe(self) -> str:
+        """Says what the context runs on."""
+        nodes = sum(node["Alive"] for node in ray.nodes())
+        return f"ray runtime: {self._workers} {self._kind} worker(s) on {nodes} node(s)"
+
+    def close(self) -> None:
+        """Ends the workers, and Ray too if this context started it."""
+        super().close()
+        if ray.is_initialized():
+            self._pool.close()
+            if self._owns_ray:
+                ray.shutdown()
+
+    @contextlib.contextmanager
+    def _start(
+        self, program: Program, shards: list[list[Chunk]], columns: Mapping[Key, Column]
+    ) -> Iterator[RunPhase]:
+        number = self._numbers.setdefault(program, next(self._counter))
+        remote = [
+            _RemoteShard(
+                self._pool, program, number, index, chunks, self._references(chunks, columns)
+            )
+            for index, chunks in enumerate(shards if program.phases else [])
+        ]
+        history: list[Any] = []
+
+        def run_phase(phase: Phase, *inputs: list[Any]) -> list[Any]:
+            history.append(ray.put([portable(tensors) for tensors in inputs]))
+            for shard in remote:
+                shard.advance(history)
+            return [shard.result(history) for shard in remote]
+
+        try:
+            yield run_phase
+        finally:
+            for member in self._pool.members if remote else []:
+                member.actor.forget.remote()
+
+    def _references(self, chunks: list[Chunk], columns: Mapping[Key, Column]) -> dict[Key, dict]:
+        clients = [client for chunk in chunks for group in chunk for client in group]
+        refer = self.data.reference
+        return {
+            key: {c: refer(column.clients[c]) for c in clients} for key, column in columns.items()
+        }
+
+
+class _RemoteShard:
+    """A shard on some worker. If that is lost, another runs the shard's phases from the first."""
+
+    def __init__(
+        self, pool: ray_cluster.Pool, program: Program, number: int, index: int, *clients: Any
+    ) -> None:
+        self._pool, self._program, self._number = pool, program, number
+        self._index, self._clients = index, clients
+        self._member: ray_cluster.Member | None = None
+        self._calls: list[ray.ObjectRef] = []
+        self._phases_sent = 0
+
+    def advance(self, history: list[Any]) -> None:
+        """Starts the phases whose inputs are in `history` and that the worker has not seen."""
+        if self._member is None:
+            self._member = member = self._pool.member(self._index)
+            self._calls, self._phases_sent = [], 0
+            if self._number not in member.programs:
+                phases = {(self._number, i): p for i, p in enumerate(self._program.phases)}
+                library = [f for phase in phases.values() for f in phase.loop.library()]
+                self._calls.append(
+                    member.actor.learn.remote(phases, self._program.library + library)
+                )
+                member.programs.add(self._number)
+            self._calls.append(member.actor.take.remote(self._index, *self._clients))
+        for step, inputs in list(enumerate(history))[self._phases_sent :]:
+            self._calls.append(
+                self._member.actor.run.remote(self._index, (self._number, step), inputs)
+            )
+        self._phases_sent = len(history)
+
+    def result(self, history: list[Any]) -> tuple[list[Any], dict[Key, Any]]:
+        """Waits for the latest phase."""
+        for _ in range(_ATTEMPTS):
+            try:
+                outcome = ray.get(self._calls)[-1]
+            except (ray.exceptions.RayActorError, ray.exceptions.ObjectLostError):
+                if self._member:
+                    self._pool.replace(self._member)
+                self._member = None
+                self.advance(history)
+                continue
+            self._calls = []
+            if isinstance(outcome, ClientError):
+                raise outcome
+            return as_tensors(outcome[0]), {
+                key: restored(parts) for key, parts in outcome[1].items()
+            }
+        raise UserError(
+            f"{_ATTEMPTS} Ray workers in a row were lost on the same clients. They may have run "
+            f"out of memory; Ray's logs say."
+        )
