@@ -32,29 +32,31 @@ def lines(count: int) -> tuple[str, list[str]]:
     return header, rows
 
 
-def measure(path: Path, client_column: str | None) -> tuple[int, float, float, float]:
-    """Returns the clients, the seconds, and the peak megabytes before and after loading."""
+def measure(path: Path, client_column: str | None) -> str:
+    """Returns the cells of a row of the results."""
     import fed_data
 
     def peak() -> float:
         status = Path("/proc/self/status").read_text()
         return int(status.partition("VmHWM:")[2].split()[0]) * 1024 / 1e6
 
-    before, start = peak(), time.perf_counter()
+    before, wall, cpu = peak(), time.perf_counter(), time.process_time()
     data = fed_data.load(path, client_column=client_column)
-    return len(data.clients), time.perf_counter() - start, before, peak()
+    wall, cpu = time.perf_counter() - wall, time.process_time() - cpu
+    memory = f"{peak():,.0f} | {peak() - before:,.0f}"
+    return f"{len(data.clients):,} | {wall:.1f} | {cpu:.1f} | {memory}"
 
 
 def report(name: str, path: Path, client_column: str | None) -> None:
     """Prints a row of the results."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        clients, seconds, before, after = pool.submit(measure, path, client_column).result()
-    print(f"| {name} | {clients:,} | {seconds:.1f} | {after:,.0f} | {after - before:,.0f} |")
+        print(f"| {name} | {pool.submit(measure, path, client_column).result()} |")
 
 
 def main() -> None:
     header, rows = lines(100_000)
-    print("| Source | Clients | Seconds | Peak MB | Above imports |\n|---|---|---|---|---|")
+    print("| Source | Clients | Seconds | CPU seconds | Peak MB | MB above imports |")
+    print("|---" * 6 + "|")
     with tempfile.TemporaryDirectory() as scratch:
         for count in (100_000, 1_000_000):
             path = Path(scratch, f"{count}.csv")
