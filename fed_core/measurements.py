@@ -26,7 +26,7 @@ def counts_bytes(measured: Any) -> bool:
 
 
 def collect(value: tff.Value) -> tff.Value:
-    """Stacks a nest of fixed-shape tensors at the clients into one at the server, a row a client."""
+    """Stacks the clients' nests of fixed-shape tensors into one at the server, a row a client."""
     member = value.type_signature.member
     specs = tff.types.type_to_tf_tensor_specs(member)
     rows = lambda spec: tff.TensorType(spec.dtype.as_numpy_dtype, [None, *spec.shape])

@@ -11,18 +11,18 @@ from tensorflow.python.data.ops.batch_op import _BatchDataset as BatchDataset
 from tensorflow.python.data.ops.from_tensor_slices_op import (
     _TensorSliceDataset as TensorSliceDataset,
 )
-from tensorflow.python.framework.ops import EagerTensor
-from tensorflow_federated.python.core.impl.utils.tensorflow_utils import make_data_set_from_elements
 from tensorflow.python.eager import context as eager_context
 from tensorflow.python.eager.cancellation import CancellationManager
 from tensorflow.python.eager.execute import execute_with_cancellation
 from tensorflow.python.framework import op_callbacks, op_def_registry
+from tensorflow.python.framework.ops import EagerTensor
 from tensorflow.python.ops.control_flow_v2_func_graphs import WhileBodyFuncGraph
 from tensorflow.python.ops.resource_variable_ops import ResourceVariable
 from tensorflow_federated.python.core.backends.native.compiler import (
     desugar_and_transform_to_native,
 )
+from tensorflow_federated.python.core.impl.compiler.array import from_proto as array_from_proto
 from tensorflow_federated.python.core.impl.types.type_conversions import (
     type_to_tf_structure,
 )
-from tensorflow_federated.python.core.impl.compiler.array import from_proto as array_from_proto
+from tensorflow_federated.python.core.impl.utils.tensorflow_utils import make_data_set_from_elements

@@ -1,7 +1,6 @@
 """Stateless seeds, as `int64[2]` tensors, keyed by a name, a round and a client's own input."""
 
 import hashlib
-import numbers
 from typing import Any
 
 import numpy as np
@@ -16,9 +15,9 @@ _WIDTH = 509
 
 def check(seed: int | None) -> int | None:
     """Returns a user's seed, which is an integer or None."""
-    if seed is not None and not isinstance(seed, numbers.Integral):
+    if not isinstance(seed, int | np.integer | None):
         raise UserError(f"seed must be an integer or None, not {seed!r}.")
-    return None if seed is None else int(seed)
+    return seed
 
 
 def derive(seed: int | None, name: str, *keys: Any) -> tf.Tensor:

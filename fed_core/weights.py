@@ -58,8 +58,13 @@ def norm(weights: Any) -> tf.Tensor:
 
     quick = root_of_squares(tensors)
     in_range = (quick > 1e-12) & (quick < 1e18)  # Beyond it, float32 squares vanish or overflow.
-    wide = lambda: root_of_squares([tf.cast(t, tf.float64) for t in tensors])
-    return tf.cond(in_range, lambda: quick, wide)
+
+    def careful() -> tf.Tensor:
+        spans = [(tf.reduce_max(t) <= 0) & (tf.reduce_min(t) >= 0) for t in tensors]
+        wide = lambda: root_of_squares([tf.cast(t, tf.float64) for t in tensors])
+        return tf.cond(tf.equal(quick, 0) & tf.reduce_all(spans), lambda: quick, wide)
+
+    return tf.cond(in_range, lambda: quick, careful)
 
 
 def num_bytes(weights: Any) -> int:

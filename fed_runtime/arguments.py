@@ -88,7 +88,7 @@ def _column_reader(type_: tff.Type) -> Callable[[list[Any]], Column]:
     if isinstance(type_, tff.SequenceType):
         return _Sequences(type_).column
     spec = values.leaf_specs(type_)[0]
-    form = StackedForm(spec) if spec.shape.is_fully_defined() else ListForm(spec)
+    form: Form = StackedForm(spec) if spec.shape.is_fully_defined() else ListForm(spec)
     return lambda clients: Column(form, _for_each(lambda v: values.to_array(v, spec), clients))
 
 
@@ -146,7 +146,7 @@ class _Sequences:
             if leaf.shape[1:] != shape:
                 if len(leaf):
                     raise UserError(
-                        f"Expected batches of the shape {spec.shape}; found rows of {leaf.shape[1:]}."
+                        f"Expected batches of the shape {spec.shape}; found {leaf.shape}."
                     )
                 return self._joined([])
             if leaf.dtype != dtype:

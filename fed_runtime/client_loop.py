@@ -14,10 +14,10 @@ from fed_core.imports import tf
 from fed_runtime import graph as ir
 from fed_runtime import vectorize
 from fed_runtime.columns import Form, ListForm, StackedForm
+from fed_runtime.control_flow import count_loop
 from fed_runtime.emit import Emitter
 from fed_runtime.graph import Node, Ref
 from fed_runtime.profiles import Profile
-from fed_runtime.control_flow import count_loop
 from fed_runtime.sequences import as_tensor
 from fed_runtime.vectorize import NotVectorizedError, Stacked
 
@@ -63,7 +63,7 @@ class ClientLoop:
         accumulators: Sequence[tf.Tensor],
         feeds: Mapping[Ref, Sequence[tf.Tensor]],
     ) -> list[tf.Tensor]:
-        """Returns the accumulators after the clients from `groups[0]` to `groups[-1]`, and `kept`."""
+        """Returns the accumulators after clients `groups[0]` to `groups[-1]`, and `kept`."""
         self._shared, self._feeds = shared, feeds
         lists = [ListForm(tf.TensorSpec(None, ref.dtype)).empty() for ref in self.kept]
         self._shapes = [ref.shape for ref in self.accumulators] + [handle.shape for handle in lists]

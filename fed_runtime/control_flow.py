@@ -1,5 +1,6 @@
 """Loops and branches over flat lists of tensors, which stay on the thread that runs them."""
 
+import functools
 from collections.abc import Callable, Sequence
 
 from fed_core.imports import tf
@@ -65,7 +66,7 @@ def cond(
     guarded = [side for side in (0, 1) if not is_free[side]] or [0]
     state = [*map(_placeholder, dtypes)] if len(guarded) == 2 else traced(1 - guarded[0])
     for side in guarded:
-        state = when(~predicate if side else predicate, lambda side=side: traced(side), state)
+        state = when(~predicate if side else predicate, functools.partial(traced, side), state)
     return _shaped(state, [a.shape.most_specific_compatible_shape(b.shape) for a, b in zip(*seen)])
 
 

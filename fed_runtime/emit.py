@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from fed_core.imports import tf
-from fed_runtime import graph as ir
 from fed_runtime import control_flow, kernels, sequences, vectorize
+from fed_runtime import graph as ir
 from fed_runtime.graph import Node, Ref
 from fed_runtime.profiles import Profile
 from fed_runtime.sequences import Packed, as_tensor

@@ -1,13 +1,13 @@
 """A traced TensorFlow function that runs on the calling thread, and can be sent to a worker."""
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 from fed_core import private
 from fed_core.imports import tf
 from fed_runtime.profiles import Profile
 
-Cancellation = private.CancellationManager
+Cancellation: TypeAlias = private.CancellationManager
 _INLINE_EXECUTOR = "SINGLE_THREADED_EXECUTOR"
 
 

@@ -132,22 +132,17 @@ class Intrinsics:
         return self._extreme(value, "Maximum", "min")
 
     def federated_secure_sum(self, arg: Any) -> Any:
-        return self._secure_sum(*arg, lambda limit: limit)
+        return self._secure_sum(arg[0], arg[1], lambda limit: limit)
 
     def federated_secure_sum_bitwidth(self, arg: Any) -> Any:
         ones = lambda bits: tf.bitwise.right_shift(tf.constant(2**63 - 1), tf.maximum(63 - bits, 0))
-        return self._secure_sum(*arg, ones)
+        return self._secure_sum(arg[0], arg[1], ones)
 
     def _secure_sum(self, value: Any, bounds: Any, to_limit: Callable) -> Any:
         _warn_of_simulation()
 
         def checked(term: tf.Tensor, bound: tf.Tensor) -> tf.Tensor:
-            wide, limit = tf.cast(term, tf.int64), to_limit(tf.cast(bound, tf.int64))
-            message = ["A secure sum takes values from 0 to", limit, "but was given", term]
-            with tf.control_dependencies(
-                [tf.Assert(tf.reduce_all((wide >= 0) & (wide <= limit)), message)]
-            ):
-                return tf.identity(term)
+            return _in_range(term, to_limit(tf.cast(bound, tf.int64)), "A secure sum takes values")
 
         terms, bounds = flat(value), flat(bounds)
         pairs = zip(terms, bounds * len(terms) if len(bounds) == 1 else bounds, strict=True)
@@ -159,11 +154,8 @@ class Intrinsics:
         keys, max_key, source, select = arg
 
         def as_dataset(keys: tf.Tensor, max_key: tf.Tensor) -> tf.Tensor:
-            message = ["federated_select takes keys from 0 to", max_key, "but was given", keys]
-            with tf.control_dependencies(
-                [tf.Assert(tf.reduce_all((keys >= 0) & (keys <= max_key)), message)]
-            ):
-                return tf.data.experimental.to_variant(tf.data.Dataset.from_tensor_slices(keys))
+            keys = _in_range(keys, max_key, "federated_select takes keys")
+            return tf.data.experimental.to_variant(tf.data.Dataset.from_tensor_slices(keys))
 
         key_type = tff.TensorType(keys.dtype.as_numpy_dtype)
         with self._graph.at(ir.CLIENT):
@@ -182,7 +174,7 @@ class Intrinsics:
         return self._graph.add(ir.MAP, [sequence], [tf.variant], bodies=[body], detail=elements)[0]
 
     def sequence_map(self, arg: Any) -> Any:
-        return self._map(*arg, self._type.parameter[1].element, self._type.result.element)
+        return self._map(arg[0], arg[1], self._type.parameter[1].element, self._type.result.element)
 
     def sequence_reduce(self, arg: Any) -> Any:
         sequence, start, op = arg
@@ -205,6 +197,14 @@ class Intrinsics:
         start = [graph.python(functools.partial(zeros, spec), spec.dtype) for spec in element.specs]
         step = lambda state, terms: [graph.op("AddV2", *pair) for pair in zip(state, terms)]
         return self._result(graph.reduce(sequence, start, element.specs, element, step))
+
+
+def _in_range(value: tf.Tensor, limit: tf.Tensor, subject: str) -> tf.Tensor:
+    wide = tf.cast(value, tf.int64)
+    fits = tf.reduce_all((wide >= 0) & (wide <= tf.cast(limit, tf.int64)))
+    message = [f"{subject} from 0 to", limit, "but was given", value]
+    with tf.control_dependencies([tf.raw_ops.Assert(condition=fits, data=message)]):
+        return tf.identity(value)
 
 
 def _warn_of_simulation() -> None:

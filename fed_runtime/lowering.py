@@ -60,7 +60,8 @@ class LoweringContext(Context):
             self._known[id(comp)] = (None if parameter is None else Reader(parameter), {})
             weakref.finalize(comp, self._known.pop, id(comp), None)
         reader, programs = self._known[id(comp)]
-        leaves, count = reader(arg) if reader else ([], None)
+        with host.collector_paused():
+            leaves, count = reader(arg) if reader else ([], None)
         forms = tuple(leaf.form if isinstance(leaf, Column) else None for leaf in leaves)
         if forms not in programs:
             programs[forms] = Program(comp, forms, self._profile)
@@ -89,7 +90,8 @@ class LoweringContext(Context):
     def _run(self, program: Program, leaves: list[Any], count: int) -> list[Any]:
         known = dict(zip(program.arguments, leaves))
         columns = {key: leaf for key, leaf in known.items() if isinstance(leaf, Column)}
-        shards = split(program, columns, count, self.num_shards, self._profile.chunk_bytes)
+        with host.collector_paused():
+            shards = split(program, columns, count, self.num_shards, self._profile.chunk_bytes)
         places = np.argsort(
             [c for shard in shards for chunk in shard for group in chunk for c in group]
         )

@@ -123,7 +123,7 @@ class Shard:
     def run(
         self, phase: Phase, shared: Sequence[tf.Tensor], totals: Sequence[tf.Tensor]
     ) -> tuple[Sequence[tf.Tensor], dict[Key, list[Any]]]:
-        """Returns the accumulators after these clients, and each chunk's part of what is fetched."""
+        """Returns the accumulators after these clients, and what is fetched, by chunk."""
         fetched: dict[Key, list[Any]] = {key: [] for key in phase.fetched}
         for chunk, held in zip(self._chunks, self._held):
             clients = [client for group in chunk for client in group]

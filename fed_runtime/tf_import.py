@@ -178,7 +178,7 @@ class TensorFlowFunction:
         test: Any,
         index: int = 0,
     ) -> list[Ref]:
-        """Takes branch `index` if `test(choice)`, or else if it is `choice`; failing that, a later one."""
+        """Takes branch `index` if `choice` passes the test, or names it; else a later one."""
         graph = self._graph
         # A branch that only has effects still needs a result to tie them to.
         call = lambda params: (
@@ -207,9 +207,12 @@ class TensorFlowFunction:
         )
         changed = {i for i, param in enumerate(step.params) if step.results[i] != param}
         has_effects = any(node.stateful for node in step.nodes)
-        live, places = changed if has_effects else {*ports, *test.used}, None
-        while places != (places := sorted(live & changed)):
+        live = changed if has_effects else {*ports, *test.used}
+        while True:
+            places = sorted(live & changed)
             needed = ir.Body.of(step.params, [step.results[i] for i in places], step.depth)
+            if needed.used <= live:
+                break
             live = live | needed.used
         dtypes = [specs[i].dtype for i in places]
         ends = self._graph.add(ir.WHILE, start, dtypes, bodies=[test, needed], detail=places)

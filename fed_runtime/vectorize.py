@@ -230,10 +230,11 @@ _SAME_SHAPES = """
     AddN EluGrad LeakyReluGrad ReciprocalGrad Relu6Grad ReluGrad RsqrtGrad SeluGrad SigmoidGrad
     SoftplusGrad SqrtGrad TanhGrad
 """
+_WITH_AXES = "All Any ArgMax ArgMin ExpandDims Max Mean Min Prod Sum"
 _RULES: dict[str, Any] = {
     **dict.fromkeys(_ELEMENTWISE.split(), _elementwise),
     **dict.fromkeys(_SAME_SHAPES.split(), _same_shapes),
-    **dict.fromkeys("All Any ArgMax ArgMin ExpandDims Max Mean Min Prod Sum".split(), _reduction),
+    **dict.fromkeys(_WITH_AXES.split(), _reduction),
     **dict.fromkeys(["Shape", "ShapeN", "Size"]),
     "BiasAdd": _bias_add,
     "BiasAddGrad": _bias_add_grad,

@@ -6,7 +6,7 @@ McMahan et al., Communication-Efficient Learning of Deep Networks from Decentral
 import collections
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -19,8 +19,8 @@ from simple_fedavg.mean import MeanFactory
 from simple_fedavg.pure_model import ModelWeights, PureModel
 from simple_fedavg.server_update import server_update
 
-Optimizer = tff.learning.optimizers.Optimizer
-State = tff.learning.templates.LearningAlgorithmState
+Optimizer: TypeAlias = tff.learning.optimizers.Optimizer
+State: TypeAlias = tff.learning.templates.LearningAlgorithmState
 _WEIGHTINGS = {"examples": True, "num_examples": True, "uniform": False}
 
 
@@ -86,7 +86,7 @@ def build_fed_avg(
 def _checked(name: str, optimizer: Any, default_rate: float) -> Optimizer:
     if optimizer is None:
         return tff.learning.optimizers.build_sgdm(default_rate)
-    if isinstance(optimizer, Optimizer):
+    if isinstance(optimizer, tff.learning.optimizers.Optimizer):
         return optimizer
     kind = type(optimizer).__name__
     builder = f"build_{kind.lower()}"

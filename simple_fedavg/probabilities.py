@@ -14,7 +14,7 @@ import numpy as np
 from fed_core.errors import UserError
 from fed_core.imports import tf, tff
 
-MAX_ITERATIONS = 64  # They are unrolled; four are nearly always enough.
+MAX_ITERATIONS = 100  # They are unrolled; four are nearly always enough.
 _SCALAR = 4  # The bytes of one float32 or int32.
 
 # From the clients' weights and norms to their probabilities and, at the server, the bytes that

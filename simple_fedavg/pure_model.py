@@ -4,7 +4,7 @@ import collections
 import contextlib
 import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import tree
@@ -14,7 +14,7 @@ from fed_core.errors import UserError
 from fed_core.imports import tf, tff
 from simple_fedavg import pure_ops, pure_variables
 
-ModelWeights = tff.learning.models.ModelWeights
+ModelWeights: TypeAlias = tff.learning.models.ModelWeights
 
 
 class Tally(NamedTuple):
@@ -179,7 +179,7 @@ class PureModel:
             return flat * (len(names) // len(flat))
         raise UserError(
             f"The model's outputs are {list(names)}. Give labels and losses once, as one for each "
-            f"in that order, or by those names; found {tf.nest.map_structure(lambda _: '.', value)}."
+            f"in that order, or by those names; found {len(flat)}."
         )
 
 

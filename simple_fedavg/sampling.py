@@ -5,7 +5,7 @@ client's weight, selected or not, which makes it unbiased.
 """
 
 import collections
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -16,7 +16,7 @@ from fed_core.imports import tf, tff
 from simple_fedavg import privacy, probabilities
 from simple_fedavg.mean import MeanFactory
 
-_Factory = tff.aggregators.WeightedAggregationFactory
+_Factory: TypeAlias = tff.aggregators.WeightedAggregationFactory
 _VOID_PRIVACY = (
     "Differential privacy inside a sampler is void: the norms reach the server without noise, and "
     "clipping undoes the 1/p that keeps the mean unbiased. Use one or the other."
@@ -27,7 +27,7 @@ class _SamplingFactory(_Factory):
     def __init__(self, rule: probabilities.Rule, inner: _Factory | None, seed: int | None) -> None:
         if isinstance(inner, tff.aggregators.DifferentiallyPrivateFactory):
             raise UserError(_VOID_PRIVACY)
-        if inner is not None and not isinstance(inner, _Factory):
+        if inner is not None and not isinstance(inner, tff.aggregators.WeightedAggregationFactory):
             raise UserError(
                 f"inner must be a weighted aggregation factory, such as "
                 f"compression.CompressedMeanFactory(codec), not a {type(inner).__name__}. "

@@ -1,4 +1,4 @@
-"""Every workload in Keras, for fedlean, stock TFF and `fit`: the three shared ones, and wider ones."""
+"""The workloads in Keras, for fedlean, stock TFF and `fit`: the shared ones, and wider ones."""
 
 import collections
 import json

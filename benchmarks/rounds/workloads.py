@@ -6,6 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+# By default, where Debian's package dataset-fashion-mnist has the files.
+FOLDER = os.environ.get("FASHION_MNIST", "/usr/share/datasets/fashion-mnist")
+
 
 class Workload(NamedTuple):
     """One local epoch of SGD, server step 1.0, example-weighted mean, float32, last batch kept."""
@@ -28,9 +31,7 @@ WORKLOADS = {
 
 
 def _idx(name: str, header: int) -> np.ndarray:
-    """Reads a file from $FASHION_MNIST, by default where Debian's dataset-fashion-mnist has it."""
-    folder = os.environ.get("FASHION_MNIST", "/usr/share/datasets/fashion-mnist")
-    with gzip.open(os.path.join(folder, name)) as file:
+    with gzip.open(os.path.join(FOLDER, name)) as file:
         return np.frombuffer(file.read(), np.uint8, offset=header)
 
 

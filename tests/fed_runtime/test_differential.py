@@ -268,6 +268,9 @@ LOCAL_OPS = [
 def random_computation(rng):
     matrix = tff.TensorType(np.float32, [2, 3])
     op = lambda: tf_fn(rng.choice(LOCAL_OPS), matrix, matrix)
+    # The native worker crashes if the start of a reduce is used again, so it gets a copy.
+    copy = tf_fn(lambda x: x, matrix)
+    fold = lambda: tff.federated_computation(lambda s, x: tff.sequence_reduce(s, copy(x), op()))
 
     @tff.federated_computation(
         at_server(matrix), at_clients(matrix), at_clients(tff.SequenceType(matrix))
@@ -288,12 +291,7 @@ def random_computation(rng):
                 case 3:
                     server.append(tff.federated_map(op(), (server[-1], rng.choice(server))))
                 case 4:
-                    # The native worker crashes if the start of a reduce is used again.
-                    copy = tf_fn(lambda x: x, matrix)
-                    fold = tff.federated_computation(
-                        lambda s, x: tff.sequence_reduce(s, copy(x), op())
-                    )  # noqa: B023
-                    clients.append(tff.federated_map(fold, (sequences, a)))
+                    clients.append(tff.federated_map(fold(), (sequences, a)))
                 case 5:
                     add, same = tf_fn(LOCAL_OPS[0], matrix, matrix), tf_fn(lambda x: x, matrix)
                     server.append(tff.federated_aggregate(a, np.ones([2, 3], "f"), add, add, same))

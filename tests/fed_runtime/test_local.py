@@ -133,7 +133,8 @@ def test_logical_devices_one_thread_and_ctrl_c():
         tf.config.threading.set_inter_op_parallelism_threads(1)
         tf.config.threading.set_intra_op_parallelism_threads(1)
         cpu = tf.config.list_physical_devices("CPU")[0]
-        tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 3)
+        parts = [tf.config.LogicalDeviceConfiguration()] * 3
+        tf.config.set_logical_device_configuration(cpu, parts)
 
         @tff.tensorflow.computation(tff.SequenceType(np.int64))
         def count(data):

@@ -1,0 +1,130 @@
+"""Times a round with each feature beside a plain one, in turn, through Python and fedlean-train."""
+
+import argparse
+import contextlib
+import io
+import json
+import statistics
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import block_replay
+import compression
+import fed_runtime
+import simple_fedavg
+from experiments import train
+from fed_core.imports import tf, tff
+
+# isort: split
+import keras_cases
+import workloads
+
+
+class Feature(NamedTuple):
+    """The flags of a feature, if it has any, and the same for `build_fed_avg` and for the data."""
+
+    flags: str | None
+    options: Callable[[], dict[str, Any]] = dict
+    batches: Callable[[Any, int], Any] = fed_runtime.batched
+
+
+def _codec(name: str) -> Feature:
+    build = lambda: {"aggregator": compression.build_aggregator(name, seed=0)}
+    return Feature(f"--compression={name}", build)
+
+
+def _sliced(arrays: Any, size: int) -> tf.data.Dataset:
+    return tf.data.Dataset.from_tensor_slices(arrays).batch(size)
+
+
+CODECS = "float16 binary uniform rotated drive terngrad eden lowrank shared_step"
+BASELINES = "qsgd topk randk scaled_sign"
+FEATURES = {
+    "plain": Feature(""),
+    "importance": Feature(
+        "--expected_clients_per_round=6",
+        lambda: {"aggregator": simple_fedavg.ImportanceSamplingFactory(6, seed=0)},
+    ),
+    "uniform_sampling": Feature(
+        "--expected_clients_per_round=6 --noimportance_sampling",
+        lambda: {"aggregator": simple_fedavg.UniformSamplingFactory(6, seed=0)},
+    ),
+    **{name: _codec(name) for name in f"{CODECS} {BASELINES}".split()},
+    "downlink": Feature(
+        "--downlink_bits=8", lambda: {"distributor": compression.build_downlink(8, seed=0)}
+    ),
+    "gaussian": Feature(
+        "--num_blocks=5 --replay=gaussian",
+        lambda: {"server_optimizer": block_replay.GaussianReplay(5, seed=0)},
+    ),
+    "covariance": Feature(
+        "--num_blocks=5 --replay=covariance",
+        lambda: {"server_optimizer": block_replay.CovarianceReplay(5)},
+    ),
+    "shuffled": Feature(None, batches=lambda a, n: fed_runtime.batched(a, n, shuffle_seed=0)),
+    "lists": Feature(None, batches=lambda a, n: list(fed_runtime.batched(a, n))),
+    "tf_data": Feature(None, batches=_sliced),
+    "tf_data_pipeline": Feature(None, batches=lambda a, n: _sliced(a, n).shuffle(8)),
+}
+
+
+def through_python(case: keras_cases.Case, names: list[str], rounds: int) -> dict[str, float]:
+    """Returns each feature's median seconds a round, and those of evaluating 10,000 examples."""
+    model = case.model_fn, keras_cases.loss(), case.input_spec
+    optimizer = tff.learning.optimizers.build_sgdm(case.workload.learning_rate)
+    build = lambda name: simple_fedavg.build_fed_avg(
+        *model, client_optimizer=optimizer, **FEATURES[name].options()
+    )
+    processes = {name: build(name) for name in names}
+    states = {name: process.initialize() for name, process in processes.items()}
+    evaluate, (images, labels) = simple_fedavg.build_fed_eval(*model), case.test()
+    test = [fed_runtime.batched((images[i::4], labels[i::4]), 250) for i in range(4)]
+    seconds: dict[str, list[float]] = {name: [] for name in [*names, "evaluation"]}
+    for round_num in range(rounds + 1):
+        cohort = [case.clients[i] for i in workloads.cohort(case.workload, round_num)]
+        for name, times in seconds.items():
+            start = time.perf_counter()
+            if name == "evaluation":
+                evaluate(states["plain"].global_model_weights, test)
+            else:
+                data = [FEATURES[name].batches(c, case.workload.batch_size) for c in cohort]
+                states[name] = processes[name].next(states[name], data).state
+            times.append(time.perf_counter() - start)
+    return {name: statistics.median(times[1:]) for name, times in seconds.items()}
+
+
+def through_binary(workload: workloads.Workload, flags: str, rounds: int) -> float:
+    """Returns the seconds a round that fedlean-train reports, on clients of the same mean size."""
+    with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
+        train.main(
+            f"--dataset=fashion_mnist --data_dir={workloads.FOLDER} --partition=iid "
+            f"--num_clients={54000 // workload.mean_examples} --size_skew=0.6 "
+            f"--model={workload.model} --train_clients_per_round={workload.cohort} "
+            f"--batch_size={workload.batch_size} --client_learning_rate={workload.learning_rate} "
+            f"--total_rounds={rounds + 1} --noprogress --output_dir={folder}/run {flags}".split()
+        )
+        return json.loads(Path(folder, "run", "summary.json").read_text())["seconds_per_round"]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("workload", choices=workloads.WORKLOADS)
+    parser.add_argument("--features", nargs="+", default=list(FEATURES), choices=FEATURES)
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--binary", action=argparse.BooleanOptionalAction, default=True)
+    args = parser.parse_args()
+    case = keras_cases.load(args.workload)
+    fed_runtime.set_local_context()
+    seconds = through_python(case, list(dict.fromkeys(["plain", *args.features])), args.rounds)
+    print("| Feature | Python, s | Times plain | fedlean-train, s |\n|---|--:|--:|--:|")
+    for name, value in seconds.items():
+        flags = FEATURES[name].flags if args.binary and name in FEATURES else None
+        binary = "" if flags is None else f"{through_binary(case.workload, flags, args.rounds):.3g}"
+        print(f"| {name} | {value:.3g} | {value / seconds['plain']:.2f} | {binary} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
