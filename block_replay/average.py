@@ -61,10 +61,10 @@ class CycleAverage(wrapper.Wrapper):
 
         def close() -> tuple:
             zeros = tf.nest.map_structure(tf.zeros_like, opened)
-            return *wrapper.put_row(closed, segment % self._segments, opened), *zeros
+            return wrapper.put_row(closed, segment % self._segments, opened), zeros
 
-        parts = tf.cond(following > segment, close, lambda: (*closed, *opened))
-        return AverageState(state.rounds + 1, *parts, inner), weights
+        closed, opened = tf.cond(following > segment, close, lambda: (closed, opened))
+        return AverageState._make([state.rounds + 1, *closed, *opened, inner]), weights
 
 
 def averaged_weights(

@@ -100,7 +100,7 @@ class Replay(wrapper.Wrapper):
         rule = f"block must be from 0 to {self._num_blocks - 1}, and block_size positive; found"
         with tf.control_dependencies([tf.debugging.Assert(valid, [rule, block, size])]):
             sizes = tf.where(is_active, size, state.sizes)
-            same_block = tf.equal(block, state.last_block)
+        same_block = tf.equal(block, state.last_block) | ~valid  # So no other error comes first.
         row = lambda stored, index: tf.nest.map_structure(lambda t: tf.gather(t, index), stored)
 
         def switch() -> tuple:
