@@ -9,6 +9,7 @@ import shutil
 import tempfile
 import urllib.request
 from pathlib import Path
+from typing import Any
 
 import tqdm
 
@@ -20,6 +21,7 @@ def fetch(url: str, path: Path, sha256: str | None = None) -> Path:
     if path.exists():
         return path
     packed = url.endswith(".lzma")
+    unpacked: Any = lzma.open if packed else contextlib.nullcontext
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with (
@@ -29,7 +31,7 @@ def fetch(url: str, path: Path, sha256: str | None = None) -> Path:
             tqdm.tqdm.wrapattr(
                 response, "read", response.length, desc=path.name, disable=None, leave=False
             ) as source,
-            lzma.open(source) if packed else contextlib.nullcontext(source) as content,
+            unpacked(source) as content,
         ):
             shutil.copyfileobj(content, file)
             file.seek(0)
