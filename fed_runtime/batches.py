@@ -1,6 +1,5 @@
 """A client's data as arrays and a batch size: the form that needs no `tf.data` pipeline."""
 
-import numbers
 from collections.abc import Iterator
 from typing import Any
 
@@ -33,6 +32,11 @@ class Batched:
             yield tf.nest.pack_sequence_as(self.arrays, [leaf[rows] for leaf in self.leaves])
 
 
+def _check_count(name: str, value: Any) -> None:
+    if not (isinstance(value, (int, np.integer)) and value > 0):
+        raise UserError(f"{name} must be a whole number from 1, not {value!r}.")
+
+
 def batched(
     arrays: Any,
     batch_size: int,
@@ -51,16 +55,15 @@ def batched(
         shuffle_seed: If given, each pass has an order of its own, drawn from
             `np.random.default_rng(shuffle_seed)`; so a `Generator` may serve a whole cohort.
     """
-    for name, value in (("batch_size", batch_size), ("epochs", epochs), ("steps", steps)):
-        whole = type(value) is int or isinstance(value, numbers.Integral)
-        if (value is not None or name != "steps") and not (whole and value and value > 0):
-            raise UserError(f"{name} must be a whole number from 1, not {value!r}.")
+    _check_count("batch_size", batch_size)
+    _check_count("epochs", epochs)
+    if steps is not None:
+        _check_count("steps", steps)
     leaves = [np.asarray(leaf) for leaf in tf.nest.flatten(arrays)]
-    lengths = {leaf.shape[:1] for leaf in leaves}
-    if len(lengths) != 1 or () in lengths:
+    lengths = {len(leaf) if leaf.ndim else -1 for leaf in leaves}
+    if len(lengths) != 1 or (size := lengths.pop()) < 0:
         shapes = [leaf.shape for leaf in leaves]
         raise UserError(f"batched needs arrays with one row for each example; found {shapes}.")
-    size = len(leaves[0])
     if size == 0 or (epochs == 1 and steps is None and shuffle_seed is None):
         return Batched(arrays, leaves, (*range(0, size, batch_size), size))
 

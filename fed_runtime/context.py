@@ -10,10 +10,15 @@ class Context(tff.framework.SyncContext):
     """In a `with` block, it runs TFF computations until the block ends, and is then closed."""
 
     _replaced: tff.framework.SyncContext | None = None
+    _in_block = False
 
     def set_default(self) -> Self:
         """Makes this the context of the calling thread."""
-        self._replaced = tff.framework.get_context_stack().current
+        current = tff.framework.get_context_stack().current
+        if isinstance(current, Context) and not current._in_block:
+            current._replaced = None  # Nothing will return to that one, so its worker can end.
+        if current is not self:
+            self._replaced = current
         tff.framework.set_default_context(self)
         return self
 
@@ -25,8 +30,10 @@ class Context(tff.framework.SyncContext):
         """Ends the context's threads and processes."""
 
     def __enter__(self) -> Self:
-        return self if tff.framework.get_context_stack().current is self else self.set_default()
+        self._in_block = True
+        return self.set_default()
 
     def __exit__(self, *exception: object) -> None:
+        self._in_block = False
         tff.framework.set_default_context(self._replaced)
         self.close()

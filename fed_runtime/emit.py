@@ -183,6 +183,8 @@ class Emitter:
         yes, no = branch(0), branch(1)
         is_free = [not body.nodes and self._width is None for body in node.bodies]
         if isinstance(predicate, Stacked):  # Most often all the clients take the first branch.
+            if vectorize.can_fail(node):
+                raise NotVectorizedError
             mixed = lambda: vectorize.choose(predicate, yes(), no())
             outputs = control_flow.cond(tf.reduce_all(predicate.tensor), (yes, mixed), node.dtypes)
         else:

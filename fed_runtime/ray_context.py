@@ -22,6 +22,8 @@ _ATTEMPTS = 4
 class RayContext(LoweringContext):
     """Runs computations on a Ray cluster. See `set_ray_context`."""
 
+    _open: "RayContext | None" = None
+
     def __init__(
         self,
         address: str | None = None,
@@ -32,6 +34,8 @@ class RayContext(LoweringContext):
     ) -> None:
         if workers is not None and workers < 1:
             raise UserError(f"workers must be at least 1, not {workers}.")
+        if RayContext._open:  # As when a notebook's cell runs again. Its actors hold every core.
+            RayContext._open.close()
         self._owns_ray = not ray.is_initialized()
         if self._owns_ray:
             ray_cluster.connect(address)
@@ -45,6 +49,7 @@ class RayContext(LoweringContext):
         self.data = ray_cluster.DataStore(cache_bytes)
         self._numbers: weakref.WeakKeyDictionary[Program, int] = weakref.WeakKeyDictionary()
         self._counter = itertools.count()
+        RayContext._open = self
 
     @property
     def num_shards(self) -> int:
@@ -59,7 +64,8 @@ class RayContext(LoweringContext):
     def close(self) -> None:
         """Ends the workers, and Ray too if this context started it."""
         super().close()
-        if ray.is_initialized():
+        if RayContext._open is self and ray.is_initialized():
+            RayContext._open = None
             self._pool.close()
             if self._owns_ray:
                 ray.shutdown()

@@ -44,6 +44,12 @@ def stack(value: Any, width: tf.Tensor) -> tf.Tensor:
     return rows
 
 
+def can_fail(node: Node) -> bool:
+    """Tells whether some values make a node raise, so that it cannot run just in case."""
+    inner = [child for body in node.bodies for child in body.nodes]
+    return node.op in _CHECK_VALUES or any(map(can_fail, inner))
+
+
 def choose(predicate: Stacked, yes: list[tf.Tensor], no: list[tf.Tensor]) -> list[tf.Tensor]:
     """Returns each client's rows from the branch that it takes."""
     if not all(
@@ -230,6 +236,8 @@ _SAME_SHAPES = """
     AddN EluGrad LeakyReluGrad ReciprocalGrad Relu6Grad ReluGrad RsqrtGrad SeluGrad SigmoidGrad
     SoftplusGrad SqrtGrad TanhGrad
 """
+_CHECK_VALUES = {"FloorDiv", "FloorMod", "GatherV2", "Pow", "UnsortedSegmentSum"}
+_CHECK_VALUES |= {"SparseSoftmaxCrossEntropyWithLogits"}
 _WITH_AXES = "All Any ArgMax ArgMin ExpandDims Max Mean Min Prod Sum"
 _RULES: dict[str, Any] = {
     **dict.fromkeys(_ELEMENTWISE.split(), _elementwise),

@@ -176,3 +176,12 @@ def test_logical_devices_one_thread_and_ctrl_c():
         "local runtime: 8 shards on CPU:1, CPU:2",
         "interrupted 6",
     ]
+
+
+def test_a_branch_that_a_client_does_not_take_cannot_fail():
+    @tff.tensorflow.computation(np.int32)
+    def divide(x):
+        return tf.cond(x > 0, lambda: 12 // x, lambda: -1)
+
+    mapped = tff.federated_computation(lambda x: tff.federated_map(divide, x), at_clients(np.int32))
+    assert mapped([3, 0, 4, 0]) == [4, -1, 3, -1]
