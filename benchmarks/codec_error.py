@@ -91,7 +91,7 @@ def updates(case: Case, x: np.ndarray, y: np.ndarray) -> Iterator[Arrays]:
     for client in itertools.islice(clients, 3):
         after, before = process.next(state, [client]).state, state
         yield compression.weights.subtract(
-            *(process.get_model_weights(s).trainable for s in (after, before))
+            *(list(process.get_model_weights(s).trainable) for s in (after, before))
         )
 
 

@@ -20,8 +20,8 @@ import fed_runtime
 import simple_fedavg
 from fed_core.imports import tf, tff
 
-METHODS = ["none", "drive", "eden:0.2", "eden:0.1", "eden:0.05", "lowrank:0.2", "lowrank:0.1"]
-METHODS += ["shared_step:0.3", "shared_step:0.1", "shared_step:0.03"]
+METHODS = ["none", "drive", "eden:0.1", "eden:0.04", "eden:0.025", "lowrank:0.1"]
+METHODS += ["shared_step:0.05"]
 SEEDS, TUNING_SEED = (0, 1, 2), 3
 
 
