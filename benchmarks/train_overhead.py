@@ -17,8 +17,8 @@ from experiments import scoring, train
 from fed_core.imports import tff
 
 WORKLOADS = {
-    "mlp": "--model=mlp --train_clients_per_round=100 --total_rounds=202",
-    "cnn": "--model=cnn --train_clients_per_round=32 --total_rounds=22",
+    "mlp": "--model=mlp --train_clients_per_round=100 --total_rounds=152",
+    "cnn": "--model=cnn --train_clients_per_round=32 --total_rounds=12",
 }
 COMMON = "--dataset=fashion_mnist --partition=iid --num_clients=600 --batch_size=20"
 

@@ -1,6 +1,7 @@
 """What the binaries share: parsing, `--help`, the log, and errors in one line."""
 
 import contextlib
+import gc
 import logging
 import sys
 import textwrap
@@ -76,6 +77,7 @@ def run(main: Callable[[list[str]], None]) -> NoReturn:
     for logger in map(logging.getLogger, _LOGGERS):
         logger.handlers, logger.propagate = [_Log()], False
         logger.setLevel(logging.INFO)
+    gc.set_threshold(50_000)  # Importing and tracing make millions of objects that stay.
     try:
         main(sys.argv[1:])
     except BrokenPipeError:  # As in `--help | head`.
@@ -86,4 +88,6 @@ def run(main: Callable[[list[str]], None]) -> NoReturn:
         sys.exit("Error: out of memory. Use a smaller cohort, batch, model or data set.")
     except KeyboardInterrupt:
         sys.exit(130)
+    finally:
+        gc.freeze()  # Collecting them at exit would take over a second.
     sys.exit(0)

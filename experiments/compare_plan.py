@@ -65,7 +65,7 @@ def plan(args: list[str]) -> list[Entry]:
     tunes = max(sizes) > 1
     if tunes and base.validation_fraction is None:  # For all variants, so that they share a split.
         args = [f"--validation_fraction={_VALIDATION_FRACTION}", *args]
-    if not base.variant:  # Blocks would otherwise be evaluated more often than the rest.
+    if not base.variant and not base.grid:  # Or blocks would be evaluated more often than the rest.
         args = ["--rounds_per_eval=5", *args]
     entries = []
     for seed, (name, own) in itertools.product(seeds, variants.items()):

@@ -62,7 +62,7 @@ def finish(
         scores[f"last_cycle_test_{name}"] = history[f"test_{name}"].tail(cycle).mean()
     error = lambda score: score if is_error(name) else 1 - score
     scores[f"best_test_{name}"] = min(history[f"test_{name}"].dropna(), key=error)
-    total = lambda column: None if settings.baseline else int(history[column].sum())
+    total = lambda column: None if settings.baseline else int(history[f"total_{column}"].iloc[-1])
     summary = {
         "rounds": settings.total_rounds,
         **scores,

@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 import json
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -141,12 +141,11 @@ def _read(folder: Path) -> Result | None:
     return result
 
 
-def _grouped(runs: Iterable[Result]) -> list[Variant]:
-    """Names each group by the flags in which the groups differ."""
+def _grouped(runs: Sequence[Result]) -> list[Variant]:
+    """Names a group by the flags in which the groups differ, and a single run by its folder."""
     groups: dict[str, list[Result]] = {}
     for run in runs:
-        source = os.path.basename(run.manifest["flags"]["data"] or "") or None
-        key = {"data": source, **run.flags, "random_seed": None}
+        key = {"data": run.manifest["flags"]["data"], **run.flags, "random_seed": None}
         groups.setdefault(json.dumps(key, sort_keys=True), []).append(run)
     keys = [json.loads(key) for key in groups]
     names = dict.fromkeys(itertools.chain(*keys))
@@ -154,9 +153,10 @@ def _grouped(runs: Iterable[Result]) -> list[Variant]:
     variants = []
     for key, group in zip(keys, groups.values()):
         label = " ".join(f"{name}={key[name]}" for name in varied if key.get(name) is not None)
-        if len(group) == 1 or not label:
-            label = group[0].folder.resolve().name if len(group) == 1 else "base"
-        variants.append(Variant(label, group))
+        if len(group) == 1:
+            root = os.path.commonpath([run.folder.resolve().parent for run in runs])
+            label = os.path.relpath(group[0].folder.resolve(), root)
+        variants.append(Variant(label or "base", group))
     return variants
 
 

@@ -17,8 +17,8 @@ RUN, COMPARISON, REPORT = "run.json", "comparison.json", "report.json"  # What m
 SUMMARY, METRICS, CLIENTS, PAGE = "summary.json", "metrics.csv", "clients.csv", "report.html"
 
 # These decide no result. Files are known by their content, wherever they lie.
-_FREE = ("total_rounds", "output_dir", "checkpoint_seconds", "progress", "ray_address")
-_FREE += ("data", "test_data", "data_dir")
+_FREE = {"total_rounds", "output_dir", "checkpoint_seconds", "progress", "ray_address"}
+_FREE |= {"data", "test_data", "data_dir"}
 
 
 def read(path: Path) -> dict[str, Any] | None:

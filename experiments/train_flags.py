@@ -187,20 +187,19 @@ def flagfile(run: Settings) -> str:
         elif isinstance(value, list):
             lines.append(f"--{name}={flags.CsvListSerializer(',').serialize(value)}")
         elif value is not None and name != "output_dir":
-            lines.append(f"--{name}={_absolute(value) if name in _MAY_BE_PATHS else value}")
+            lines.append(f"--{name}={_anchored(name, value)}")
     return "\n".join([*lines, ""])
 
 
-_MAY_BE_PATHS = ("data", "test_data", "data_dir", "model", "compression")
-
-
-def _absolute(value: str) -> str:
-    """Anchors a path, and the module of `module:function` if it lies in the working directory."""
-    module, colon, function = value.rpartition(":")
-    path = module if module.endswith(".py") else f"{module}.py"
-    if colon and os.path.isfile(path):
-        return f"{os.path.abspath(path)}:{function}"
-    return os.path.abspath(value) if os.path.exists(value) and not value.isidentifier() else value
+def _anchored(name: str, value: Any) -> Any:
+    """Makes a path absolute, and the module of `module:function` if it is a file here."""
+    if name in ("data", "test_data", "data_dir") or (name == "model" and value.endswith(".keras")):
+        return os.path.abspath(os.path.expanduser(value))
+    if name in ("model", "compression") and ":" in value:
+        module, _, function = value.rpartition(":")
+        if os.path.isfile(path := f"{module.removesuffix('.py')}.py"):
+            return f"{os.path.abspath(path)}:{function}"
+    return value
 
 
 def _refuse_contradictions(values: flags.FlagValues) -> None:

@@ -18,50 +18,48 @@ class DivergedError(RuntimeError):
 
 
 class Health:
-    """Judges each round by its record. `fault` says what was wrong with the latest, if anything."""
+    """Judges each round by its record. `fault` says what was wrong with the latest, if anything.
 
-    def __init__(self) -> None:
+    Args:
+        first_losses: The run's first finite training and test loss, which this fills in.
+    """
+
+    def __init__(self, first_losses: dict[str, float]) -> None:
         self.fault = ""
         self._bad_rounds = 0
-        self._first_loss: float | None = None
+        self._first = first_losses
         self._named: set[Any] = set()
 
     def observe(self, record: Record, scalars: Row) -> None:
         """Takes a round, and its metrics' scalars. Raises `DivergedError` if the run must stop."""
         self._name_dropped_clients(record)
         loss = next((value for key, value in scalars.items() if key.endswith("train_loss")), None)
-        self.fault = self._fault(scalars, loss)
+        self.fault = ""
+        if not scalars.get("model_updated", True):
+            self.fault = "no client gave a finite update, or the server's step was not finite"
+        elif loss is not None and self._unbounded("train", loss):
+            self.fault = f"the training loss was out of bounds ({loss:.3g})"
         self._bad_rounds = self._bad_rounds + 1 if self.fault else 0
         if self._bad_rounds >= _PATIENCE:
             self.fail(f"in the last {_PATIENCE} rounds, {self.fault}", record)
 
     def observe_test(self, record: Record) -> None:
-        """Takes an evaluation: it tests the weights, so no unlucky cohort can explain it."""
+        """Takes an evaluation. A loss that was never finite is the test data's fault."""
         loss = record.row.get("test_loss")
-        if loss is not None and self._first_loss is not None and self._exploded(loss):
+        if loss is not None and self._unbounded("test", loss) and "test" in self._first:
             self.fail(f"the test loss is {loss:.3g}", record)
-        if loss is not None and self._first_loss is None and math.isfinite(loss):
-            self._first_loss = loss
 
     def fail(self, reason: str, record: Record) -> None:
         """Stops the run."""
-        self.fault = reason
         raise DivergedError(
             f"Training stopped at round {record.row['round']}: {reason}. Lower the learning rate, "
             f"or check the data for NaN and for features far from unit scale."
         )
 
-    def _fault(self, scalars: Row, loss: float | None) -> str:
-        if not scalars.get("model_updated", True):
-            return "no client gave a finite update, or the server's step was not finite"
-        if loss is None:
-            return ""
-        if self._first_loss is None and math.isfinite(loss):
-            self._first_loss = loss
-        return f"the training loss was out of bounds ({loss:.3g})" if self._exploded(loss) else ""
-
-    def _exploded(self, loss: float) -> bool:
-        return not abs(loss) <= _EXPLOSION * max(abs(self._first_loss or 0.0), 1.0)
+    def _unbounded(self, kind: str, loss: float) -> bool:
+        if not math.isfinite(loss):
+            return True
+        return abs(loss) > _EXPLOSION * max(abs(self._first.setdefault(kind, float(loss))), 1.0)
 
     def _name_dropped_clients(self, record: Record) -> None:
         if not record.metrics.get("clients_dropped") or len(self._named) >= _NAMED_CLIENTS:

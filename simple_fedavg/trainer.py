@@ -85,11 +85,14 @@ class Trainer:
         self._cohort = cohort if callable(cohort) else lambda _: cohort
         self._evaluate, self._rounds_per_eval = evaluate, rounds_per_eval
         self._before_round, self._reduce_metrics = before_round, reduce_metrics
-        self._sinks = [*sinks, *([Progress(total_rounds)] if progress else [])]
+        self._sinks = list(sinks)
+        if progress:
+            self._sinks.append(Progress(total_rounds))
         self._checkpoints = checkpoints
         # The latest whole round; -1 until the start has been recorded. One assignment moves it on,
         # so an interrupt at any moment finds a round with its own state.
-        self._at = Checkpoint(-1, initial_state, {} if notes is None else notes)
+        kept = {"user": {} if notes is None else notes, "first_losses": {}}
+        self._at = Checkpoint(-1, initial_state, kept)
         self._saved_round = -1
         self._stopping = threading.Event()
         self._running: futures.Future | None = None
@@ -175,12 +178,13 @@ class Trainer:
                 f"The run in {checkpoints.folder} is at round {saved.round}, past total_rounds="
                 f"{self._total_rounds}. Ask for more rounds, or choose another folder."
             )
-        self._at.notes.update(saved.notes)
+        for name, part in self._at.notes.items():
+            part.update(saved.notes.get(name, {}))
         self._at, self._saved_round = saved._replace(notes=self._at.notes), saved.round
         _log.info("Resuming after round %d.", saved.round)
 
     def _loop(self) -> None:
-        health = Health()
+        health = Health(self._at.notes["first_losses"])
         if self._at.round < 0:
             health.observe_test(self._record(self.state, Record({"round": 0}, [], {})))
             self._save()

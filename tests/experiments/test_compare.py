@@ -17,7 +17,10 @@ SAMPLE = pathlib.Path(__file__).parent / "run_v1"
 STUDIES = pathlib.Path(__file__).parents[2] / "studies"
 AWKWARD = "=<script>$x^{$"
 ARGS = [
-    *["--model=linear", "--num_clients=8", "--train_clients_per_round=4", "--total_rounds=6"],
+    "--model=linear",
+    "--num_clients=8",
+    "--train_clients_per_round=4",
+    "--total_rounds=6",
     "--rounds_per_eval=2",
     "--seeds=3",
     "--variant=plain: --grid=client_learning_rate=0.01,0.5,1e30",
@@ -171,6 +174,7 @@ def test_impossible_comparisons_write_nothing(args, message, tmp_path, monkeypat
 @pytest.mark.parametrize(
     "flagfile", [os.devnull, *sorted(STUDIES.glob("*.txt"))], ids=os.path.basename
 )
-def test_the_default_comparison_and_the_studies_have_sound_flags(flagfile):
+def test_the_default_comparison_and_the_studies_have_sound_flags(flagfile, monkeypatch):
+    monkeypatch.chdir(STUDIES.parent)
     entries = compare_plan.plan([f"--flagfile={flagfile}", "--seeds=0"])
     assert len({train_flags.settings(entry.flags) for entry in entries}) == len(entries) > 1

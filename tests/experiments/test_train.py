@@ -1,6 +1,7 @@
 import errno
 import json
 import pathlib
+import shlex
 import shutil
 import subprocess
 import sys
@@ -12,29 +13,18 @@ from absl import flags
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import simple_fedavg
-from experiments import cli, run, train, train_flags
+from experiments import cli, compare_plan, run, train, train_flags
 from experiments.schedule import Schedule
 from fed_core import files
 from fed_core.errors import UserError
 from fed_core.imports import tf
 
 SAMPLE = pathlib.Path(__file__).parent / "run_v1"
-EVERYTHING = [
-    "--model=linear",
-    "--num_clients=12",
-    "--train_clients_per_round=8",
-    "--total_rounds=8",
-    "--expected_clients_per_round=4",
-    "--compression=drive",
-    "--measure_error",
-    "--downlink_bits=8",
-    "--num_blocks=2",
-    "--rounds_per_block=3",
-    "--rounds_per_eval=2",
-    "--replay=gaussian",
-    "--server_optimizer=momentum",
-    "--checkpoint_seconds=0",
-]
+EVERYTHING = shlex.split("""
+    --model=linear --num_clients=12 --train_clients_per_round=8 --total_rounds=8
+    --expected_clients_per_round=4 --compression=drive --measure_error --downlink_bits=8
+    --num_blocks=2 --rounds_per_block=3 --rounds_per_eval=2 --replay=gaussian
+    --server_optimizer=momentum --checkpoint_seconds=0""")
 IDS = ["007", "7", "NA", "O'Brien", "=1+1", "<script>alert(1)</script>"]
 
 
@@ -236,6 +226,7 @@ def test_a_table_keeps_its_ids_and_its_model_takes_raw_features(table, tmp_path)
     assert summary["test_r2"] > 0.85
     assert summary["worst_client_rmse"] > summary["mean_client_rmse"]
 
+    assert f"--data={tmp_path}/table.csv\n" in (folder / "flags.txt").read_text()
     frame.assign(x=frame["x"][::-1].to_numpy()).to_csv(tmp_path / "table.csv", index=False)
     with pytest.raises(UserError, match="the data has changed"):
         train.main(args)
@@ -300,3 +291,8 @@ def test_a_run_folder_of_version_1_still_resumes(tmp_path):
     trained(run.Reuse(), folder, f"--flagfile={folder}/flags.txt", "--total_rounds=3")
     assert (folder / "metrics.csv").read_text().startswith((SAMPLE / "metrics.csv").read_text())
     assert list(metrics(folder).index) == [0, 1, 2, 3]
+
+
+def test_the_docs_name_every_flag():
+    page = (pathlib.Path(__file__).parents[2] / "docs/flags.md").read_text().replace("[no]", "")
+    assert [name for name in compare_plan.define() if f"`--{name}`" not in page] == []

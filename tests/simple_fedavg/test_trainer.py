@@ -191,6 +191,8 @@ def test_a_test_loss_that_is_no_longer_finite_stops_the_run():
     evaluate = lambda state: {"test_loss": np.inf if state["rounds"] else 1.0}
     with pytest.raises(DivergedError, match="round 2: the test loss is inf"):
         trainer(evaluate=evaluate, rounds_per_eval=2).run()
+    for always in (np.nan, 1e12):  # From the start, so training did not cause it.
+        assert trainer(evaluate=lambda _, loss=always: {"test_loss": loss}).run()["rounds"] == 6
 
 
 def test_a_dropped_client_is_named_once(caplog, monkeypatch):
