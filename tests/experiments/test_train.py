@@ -246,10 +246,9 @@ def test_baselines_send_nothing_and_local_models_fit_their_own_offsets(table, tm
 
 def test_chance_is_named_and_divergence_keeps_a_sound_checkpoint(table, tmp_path):
     reuse = run.Reuse()
-    stuck = trained(
-        reuse, tmp_path / "a", *table, "--client_learning_rate=1e-9", "--total_rounds=1"
-    )
-    assert stuck["test_r2"] < 0
+    frame = pd.read_csv(tmp_path / "table.csv", keep_default_na=False)
+    frame.assign(x=frame["x"][::-1].to_numpy()).to_csv(tmp_path / "table.csv", index=False)
+    stuck = trained(reuse, tmp_path / "a", *table, "--total_rounds=20")  # x no longer tells y.
     assert "stuck at chance" in train.outcome(stuck)
     with pytest.raises(UserError, match=r"Training stopped at round 10.*Round 0 is saved"):
         trained(reuse, tmp_path / "b", *table, "--client_learning_rate=1000")
