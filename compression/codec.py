@@ -86,7 +86,7 @@ class Codec:
         def coded() -> Tensors:
             flat = reader.finish(self.read(reader, [spec.shape for spec in filled]))
             pairs = zip(_shifted(flat, exponent, filled), filled, strict=True)
-            return [tf.reshape(tf.cast(t, spec.dtype), spec.shape) for t, spec in pairs]
+            return [tf.reshape(_narrowed(t, spec.dtype), spec.shape) for t, spec in pairs]
 
         def bare() -> Tensors:
             value = tf.where(tf.equal(exponent, _ZERO), 0.0, math.nan)
@@ -99,8 +99,11 @@ class Codec:
 
     def signature(self) -> str:
         """Returns the class's name with the settings that are not defaults; payloads hash it."""
-        fields = dataclasses.fields(self) if dataclasses.is_dataclass(self) else ()
-        given = {f.name: v for f in fields if (v := getattr(self, f.name)) != f.default}
+        if dataclasses.is_dataclass(self):
+            fields = dataclasses.fields(self)
+            given = {f.name: v for f in fields if (v := getattr(self, f.name)) != f.default}
+        else:
+            given = {k: v for k, v in vars(self).items() if isinstance(v, numbers.Real | str)}
         text = lambda v: f"{float(v):.12g}" if isinstance(v, numbers.Real) else str(v)
         return f"{type(self).__name__}({', '.join(f'{k}={text(v)}' for k, v in given.items())})"
 
@@ -144,6 +147,14 @@ def check_range(name: str, value: Any, low: float, high: float, *, whole: bool =
     if not (is_number and low <= value <= high and (not whole or value == int(value))):
         kind = "a whole number" if whole else "a number"
         raise UserError(f"{name} must be {kind} from {low:g} to {high:g}, not {value!r}.")
+
+
+def _narrowed(values: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
+    """Casts decoded values. Their error can take them past float16's range."""
+    if dtype == tf.float16:
+        message = "The decoded values overflow float16: code the tensors as float32."
+        values = payloads.require(tf.reduce_max(tf.abs(values)) <= dtype.max, message, values)
+    return tf.cast(values, dtype)
 
 
 def _has_fields(exponent: tf.Tensor) -> tf.Tensor:

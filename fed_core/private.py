@@ -11,6 +11,7 @@ from tensorflow.python.data.ops.batch_op import _BatchDataset as BatchDataset
 from tensorflow.python.data.ops.from_tensor_slices_op import (
     _TensorSliceDataset as TensorSliceDataset,
 )
+from tensorflow.python.data.ops.shuffle_op import _ShuffleDataset as ShuffleDataset
 from tensorflow.python.eager import context as eager_context
 from tensorflow.python.eager.cancellation import CancellationManager
 from tensorflow.python.eager.execute import execute_with_cancellation

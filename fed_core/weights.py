@@ -1,8 +1,10 @@
 """Arithmetic on whole sets of weights: nests of tensors or arrays, eagerly or in a graph."""
 
 import sys
+from collections.abc import Callable
 from typing import Any
 
+from fed_core.errors import UserError
 import numpy as np
 
 from fed_core.imports import tf
@@ -21,12 +23,24 @@ def copy(weights: Any) -> Any:
 
 def add(left: Any, right: Any) -> Any:
     """Returns left + right."""
-    return tf.nest.map_structure(tf.add, left, right)
+    return _pairwise(tf.add, left, right)
 
 
 def subtract(left: Any, right: Any) -> Any:
     """Returns left - right."""
-    return tf.nest.map_structure(tf.subtract, left, right)
+    return _pairwise(tf.subtract, left, right)
+
+
+def _pairwise(op: Callable[[Any, Any], tf.Tensor], left: Any, right: Any) -> Any:
+    """Takes a list and a tuple alike, and refuses shapes that `op` would broadcast."""
+    shapes = [
+        [tf.TensorShape(getattr(w, "shape", ())) for w in tf.nest.flatten(x)] for x in (left, right)
+    ]
+    fit = map(tf.TensorShape.is_compatible_with, *shapes)
+    if len(shapes[0]) != len(shapes[1]) or not all(fit):
+        first, second = (" ".join(map(str, side)) for side in shapes)
+        raise UserError(f"The two sets of weights must have the same shapes: {first}; {second}.")
+    return tf.nest.map_structure(op, left, right, check_types=False)
 
 
 def scale(weights: Any, factor: Any) -> Any:
@@ -60,9 +74,15 @@ def norm(weights: Any) -> tf.Tensor:
     in_range = (quick > 1e-12) & (quick < 1e18)  # Beyond it, float32 squares vanish or overflow.
 
     def careful() -> tf.Tensor:
-        spans = [(tf.reduce_max(t) <= 0) & (tf.reduce_min(t) >= 0) for t in tensors]
-        wide = lambda: root_of_squares([tf.cast(t, tf.float64) for t in tensors])
-        return tf.cond(tf.equal(quick, 0) & tf.reduce_all(spans), lambda: quick, wide)
+        ends = [
+            tf.cast(end, tf.float64)
+            for t in tensors
+            for end in (tf.reduce_max(t), -tf.reduce_min(t))
+        ]
+        top = tf.reduce_max(ends)
+        unit = tf.where((top > 0) & tf.math.is_finite(top), top, 1)
+        scaled = lambda: unit * root_of_squares([tf.cast(t, tf.float64) / unit for t in tensors])
+        return tf.cond(tf.equal(quick, 0) & (top <= 0), lambda: quick, scaled)
 
     return tf.cond(in_range, lambda: quick, careful)
 

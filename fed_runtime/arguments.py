@@ -120,7 +120,7 @@ class _Sequences:
                 map(tf.TensorSpec.is_compatible_with, wanted, found)
             ):
                 raise UserError(f"Expected elements of {self._type}; found {value.element_spec}.")
-            return value
+            return _rewound(value) if _has_seeded_shuffle(value) else value
         elements = [self._element.pack(leaves) for leaves in self._elements(value)]
         return private.make_data_set_from_elements(None, elements, self._type.element)
 
@@ -164,6 +164,26 @@ class _Sequences:
         empty = [np.empty((0, *shape), dtype) for shape, dtype in self._rows]
         bounds = (0, *np.cumsum([len(batch[0]) for batch in batches], dtype=int).tolist())
         return Batched(None, [np.concatenate(parts) for parts in zip(empty, *batches)], bounds)
+
+
+def _has_seeded_shuffle(dataset: tf.data.Dataset) -> bool:
+    seeded = isinstance(dataset, private.ShuffleDataset) and bool(
+        dataset._seed.numpy() or dataset._seed2.numpy()
+    )
+    return seeded or any(map(_has_seeded_shuffle, dataset._inputs()))
+
+
+def _rewound(dataset: tf.data.Dataset) -> tf.data.Dataset:
+    """Returns a copy that has never been read, which is what the native executor is sent."""
+    serialized = tf.raw_ops.DatasetToGraphV2(input_dataset=values.to_tensor(dataset))
+    graph = tf.compat.v1.GraphDef.FromString(serialized.numpy())
+    generators = {node.input[4] for node in graph.node if node.op == "ShuffleDatasetV3"}
+    for node in graph.node:
+        if node.name in generators:  # In this process, its handle would find the original's.
+            node.op = "DummySeedGenerator"
+            node.ClearField("attr")
+    handle = tf.raw_ops.DatasetFromGraph(graph_def=graph.SerializeToString())
+    return tf.data.experimental.from_variant(handle, dataset.element_spec)
 
 
 def _sliced_batches(dataset: tf.data.Dataset) -> Batched | None:

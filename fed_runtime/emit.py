@@ -87,7 +87,7 @@ class Emitter:
         if self._width is not None and (node.pinned or node.op == ir.AFTER):
             raise NotVectorizedError
         inputs = [self(ref) for ref in node.inputs]
-        with tf.control_dependencies(self._last_effect if node.stateful else []):
+        with tf.control_dependencies(self._last_effect):  # It may be an assertion that guards this.
             done, outputs = self._outputs(node, inputs)
         if node.stateful:
             self._last_effect = [done]

@@ -122,7 +122,7 @@ class Graph:
         self.library: dict[str, Any] = {}  # The FunctionDefs that nodes name.
         self._numbers = itertools.count()
         self._known: dict[Hashable, Node] = {}
-        self._depth = SHARED
+        self.depth = SHARED
         self._effects: list[Ref] = []
 
     def add(
@@ -149,7 +149,7 @@ class Graph:
         if key in self._known:
             return self._known[key].outputs
         needs = (*inputs, *(ref for body in bodies for ref in body.outside), *after)
-        depth = max([self._depth if pinned else SHARED, *(ref.node.depth for ref in needs)])
+        depth = max([self.depth if pinned else SHARED, *(ref.node.depth for ref in needs)])
         epoch = max((ref.node.epoch for ref in needs), default=0)
         if op in AGGREGATES:
             depth, epoch, stateful = SHARED, epoch + 1, False
@@ -179,11 +179,11 @@ class Graph:
     @contextlib.contextmanager
     def at(self, depth: int) -> Iterator[None]:
         """Within the block, inputs and effects are made at this depth."""
-        outer, self._depth = self._depth, depth
+        outer, self.depth = self.depth, depth
         try:
             yield
         finally:
-            self._depth = outer
+            self.depth = outer
 
     def with_effects(self, build: Callable[[], list[Ref]]) -> list[Ref]:
         """Returns what `build` does, tied to the stateful nodes that it made on the way."""
@@ -201,7 +201,7 @@ class Graph:
 
     def body(self, specs: Sequence[tf.TensorSpec], build: Callable[[list[Ref]], list[Ref]]) -> Body:
         """Returns the body that `build` makes from parameters of these specs."""
-        depth = max(self._depth, CLIENT) + 1
+        depth = max(self.depth, CLIENT) + 1
         with self.at(depth):
             params = [self.input(spec) for spec in specs]
             results = self.with_effects(lambda: build(params))

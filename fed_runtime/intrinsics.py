@@ -138,14 +138,26 @@ class Intrinsics:
         ones = lambda bits: tf.bitwise.right_shift(tf.constant(2**63 - 1), tf.maximum(63 - bits, 0))
         return self._secure_sum(arg[0], arg[1], ones)
 
+    def federated_secure_modular_sum(self, arg: Any) -> Any:
+        _warn_of_simulation()
+        graph, terms, results = self._graph, flat(arg[0]), []
+        specs = values.leaf_specs(self._type.result)
+        wrap = lambda value, modulus: tf.cast(value, tf.int64) % tf.cast(modulus, tf.int64)
+        for term, modulus, spec in zip(terms, _for_each(arg[1], terms), specs):
+            total = self._sum(graph.python(wrap, tf.int64, term, modulus), spec.shape)
+            narrow = functools.partial(tf.cast, dtype=term.dtype)
+            results.append(
+                graph.python(narrow, term.dtype, graph.python(wrap, tf.int64, total, modulus))
+            )
+        return self._result(results)
+
     def _secure_sum(self, value: Any, bounds: Any, to_limit: Callable) -> Any:
         _warn_of_simulation()
 
         def checked(term: tf.Tensor, bound: tf.Tensor) -> tf.Tensor:
             return _in_range(term, to_limit(tf.cast(bound, tf.int64)), "A secure sum takes values")
 
-        terms, bounds = flat(value), flat(bounds)
-        pairs = zip(terms, bounds * len(terms) if len(bounds) == 1 else bounds, strict=True)
+        pairs = zip(flat(value), _for_each(bounds, flat(value)), strict=True)
         return self._result(
             self._sums([self._graph.python(checked, t.dtype, t, b) for t, b in pairs])
         )
@@ -197,6 +209,11 @@ class Intrinsics:
         start = [graph.python(functools.partial(zeros, spec), spec.dtype) for spec in element.specs]
         step = lambda state, terms: [graph.op("AddV2", *pair) for pair in zip(state, terms)]
         return self._result(graph.reduce(sequence, start, element.specs, element, step))
+
+
+def _for_each(bounds: Any, terms: list[Ref]) -> list[Ref]:
+    """Returns a bound for each term, of one for each or one for all."""
+    return flat(bounds) * (len(terms) // len(flat(bounds)))
 
 
 def _in_range(value: tf.Tensor, limit: tf.Tensor, subject: str) -> tf.Tensor:

@@ -9,6 +9,7 @@ from fed_core import private
 from fed_core.errors import UserError
 from fed_core.imports import tf
 from fed_runtime import graph as ir
+from fed_runtime import seeded_draws
 from fed_runtime.graph import Ref
 from fed_runtime.sequences import Element
 
@@ -91,9 +92,12 @@ class TensorFlowFunction:
         self._graph_def = tf.compat.v1.GraphDef.FromString(proto.graph_def.value)
         self._functions = {f.signature.name: f for f in self._graph_def.library.function}
         self._renamed: dict[str, str] = {}
+        self._depth = graph.depth  # Of the call in progress, as are the seeded ops' counters.
+        self._counters: dict[tuple[Any, ...], Ref] = {}
 
     def __call__(self, args: Sequence[Ref]) -> list[Ref]:
         proto = self._proto
+        self._depth, self._counters = self._graph.depth, {}
         given = dict(zip(_bound_names(proto.parameter), args, strict=True))
         if proto.session_token_tensor_name:
             token = self._graph.python(lambda: tf.constant("fedlean"), tf.string)
@@ -153,6 +157,8 @@ class TensorFlowFunction:
                     {int(name.rpartition(":")[2]) if ":" in name else 0 for name in names}
                 )
                 values[node.name] = self._control_flow(inputs, attrs, ports)
+            elif seeded_draws.is_seeded(node.op, attrs):
+                values[node.name] = self._seeded_draw(node, inputs, dtypes, attrs)
             else:
                 values[node.name] = self._node(node.op, inputs, dtypes, attrs)
         return [value(name) for name in results]
@@ -238,6 +244,15 @@ class TensorFlowFunction:
         return self._graph.add(
             op, inputs, dtypes, attrs, stateful=stateful, random=random, identity=identity
         )
+
+    def _seeded_draw(self, node: Any, inputs: list[Ref], dtypes: list, attrs: Any) -> list[Ref]:
+        key = node.name, attrs["seed"].i, attrs["seed2"].i
+        if key not in self._counters:
+            with self._graph.at(self._depth):
+                self._counters[key] = self._graph.python(seeded_draws.new_counter, tf.resource)
+        draw = functools.partial(seeded_draws.draw, node.op, attrs)
+        inputs = [self._counters[key], *inputs]
+        return self._graph.add(ir.PYTHON, inputs, dtypes, detail=draw, stateful=True)
 
     def _reduce(self, inputs: list[Ref], attrs: dict[str, Any]) -> list[Ref]:
         """Makes a plain loop of `ReduceDataset`, which is slow to start and can deadlock."""

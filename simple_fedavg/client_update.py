@@ -70,7 +70,7 @@ def build_client_update(
         state, trainable = optimizer.next(progress.optimizer, trainable, gradients)
         for index, value in zip(assigned, statistics):
             others[index] = value
-        current = ModelWeights(trainable, tuple(others))
+        current = ModelWeights(model.constrained(trainable), tuple(others))
         return progress._replace(current=current, optimizer=state, tally=tally)
 
     @tff.tensorflow.computation(model.weights_type, progress_type)

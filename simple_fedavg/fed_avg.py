@@ -77,6 +77,11 @@ def build_fed_avg(
     model = PureModel(model_fn, loss, input_spec, metrics_fn, seed)
     if not model.weight_specs.trainable:
         raise UserError("The model has nothing to train. Set trainable=True on at least one layer.")
+    if any(spec.dtype.size < 4 for spec in model.weight_specs.trainable):
+        raise UserError(
+            "16-bit weights would overflow in the mean. Use the policy 'mixed_float16' or "
+            "'mixed_bfloat16', which computes in 16 bits and keeps float32 weights."
+        )
     trainable_type = model.weights_type.trainable
     distribution = distributor(trainable_type) if distributor else None
     aggregation = _create(aggregator or MeanFactory(), trainable_type)

@@ -47,7 +47,7 @@ class PureModel:
         # tf.data orders a dict by its keys, and the native sequence_reduce assumes the type does.
         in_order = lambda x: type(x)(sorted(x.items())) if isinstance(x, dict) else None
         self._batch_spec = tree.traverse(in_order, input_spec, top_down=False)
-        features, _ = _split(self._batch_spec)
+        features, labels = _split(self._batch_spec)
         if isinstance(model_fn, tf.keras.Model) or not callable(model_fn):
             raise UserError("model_fn must be a function that returns a Keras model.")
         with _seeded(seed):
@@ -58,12 +58,15 @@ class PureModel:
             if not self._model.built:
                 self._model(_one_batch(features), training=False)
         for layer in self._model.submodules:
-            if hasattr(layer, "_could_use_gpu_kernel"):  # That choice needs real variables.
-                layer._could_use_gpu_kernel = False
+            _use_portable_kernels(layer)
         if not all(map(callable, tf.nest.flatten(loss))) or isinstance(loss, type):
             raise UserError(f"loss must be an instance of tf.keras.losses.Loss, not {loss!r}.")
         self._loss = loss
         self._metrics = metrics_fn() if metrics_fn else []
+        if not all(m.built and getattr(m, "_built", True) for m in tf.nest.flatten(self._metrics)):
+            # Some metrics make their variables when they first see a batch.
+            outputs = self._model(_one_batch(features), training=False)
+            self._update_metrics(_one_batch(labels), outputs)
         self._metric_variables = [v for m in tf.nest.flatten(self._metrics) for v in m.variables]
         self._variables = ModelWeights(
             tuple(self._model.trainable_weights), tuple(self._model.non_trainable_weights)
@@ -111,6 +114,11 @@ class PureModel:
 
         return pure_ops.trace(scores, [self.tally_specs])
 
+    def constrained(self, trainable: Sequence[tf.Tensor]) -> tuple[tf.Tensor, ...]:
+        """Returns the weights within their constraints, as Keras's optimizers leave them."""
+        pairs = zip(self._variables.trainable, trainable)
+        return tuple(v.constraint(value) if v.constraint else value for v, value in pairs)
+
     def empty_tally(self) -> Tally:
         """Returns the tally of no batches."""
         return weights.zeros_like(self.tally_specs)
@@ -143,12 +151,7 @@ class PureModel:
                 losses = self._by_output(self._loss, outputs)
                 terms = [fn(*pair) for fn, pair in zip(losses, pairs)] + self._model.losses
                 loss = tf.add_n([tf.cast(tf.reduce_mean(term), tf.float32) for term in terms])
-            named = isinstance(self._metrics, Mapping)
-            for name, pair in zip(self._output_names(outputs), pairs if named else pairs[:1]):
-                for metric in tf.nest.flatten(
-                    self._metrics.get(name, []) if named else self._metrics
-                ):
-                    metric.update_state(*pair)
+            self._update_metrics(labels, outputs)
             after = read_others()
 
         count = tf.shape(tf.nest.flatten(labels)[0], tf.int64)[0]
@@ -163,6 +166,19 @@ class PureModel:
         gradients = tape.gradient(loss, current.trainable, unconnected_gradients="zero")
         statistics = {i: after[i] for i in range(split) if after[i] is not others[i]}
         return Pass(tally, tuple(map(tf.convert_to_tensor, gradients)), statistics)
+
+    def _update_metrics(self, labels: Any, outputs: Any) -> None:
+        names = self._output_names(outputs)
+        metrics = self._metrics if isinstance(self._metrics, Mapping) else {names[0]: self._metrics}
+        if set(metrics) - set(names):
+            raise UserError(f"metrics_fn names {list(metrics)}; the outputs are {list(names)}.")
+        for name, label, output in zip(
+            names, self._by_output(labels, outputs), tf.nest.flatten(outputs)
+        ):
+            mask = getattr(output, "_keras_mask", None)
+            weight = {} if mask is None else {"sample_weight": tf.cast(mask, tf.float32)}
+            for metric in tf.nest.flatten(metrics.get(name, [])):
+                metric.update_state(label, output, **weight)
 
     def _output_names(self, outputs: Any) -> Sequence[Any]:
         if isinstance(outputs, Mapping):
@@ -181,6 +197,20 @@ class PureModel:
             f"The model's outputs are {list(names)}. Give labels and losses once, as one for each "
             f"in that order, or by those names; found {len(flat)}."
         )
+
+
+def _use_portable_kernels(layer: tf.Module) -> None:
+    """Keeps a layer off cuDNN's RNNs, which need variables, and off XLA, which native TFF lacks."""
+    if hasattr(layer, "_could_use_gpu_kernel"):
+        layer._could_use_gpu_kernel = False
+    if hasattr(layer, "_jit_compiled_convolution_op") and layer.groups > 1:
+        axis = -1 if layer.data_format == "channels_last" else -1 - layer.rank
+
+        def by_groups(inputs: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
+            parts = tf.split(inputs, layer.groups, axis), tf.split(kernel, layer.groups, -1)
+            return tf.concat(list(map(layer.convolution_op, *parts)), axis)
+
+        layer._jit_compiled_convolution_op = by_groups
 
 
 def _spec(variable: tf.Variable) -> tf.TensorSpec:

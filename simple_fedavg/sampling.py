@@ -46,7 +46,7 @@ class _SamplingFactory(_Factory):
         @tff.tensorflow.computation(value_type, weight_type)
         def measure(value: Any, weight: tf.Tensor) -> Any:
             norm = weights.norm(value) * tf.cast(weight, tf.float64)
-            valid = tf.math.is_finite(norm)
+            valid = tf.math.is_finite(norm) & (weight > 0)
             norm = tf.cast(tf.where(valid, tf.minimum(norm, tf.float32.max), 0), tf.float32)
             return tf.where(valid, weight, tf.zeros_like(weight)), norm
 

@@ -252,6 +252,24 @@ def test_each_client_has_its_own_variables_and_tables(agree):
     assert agree(lambda: mapped([1, 2, 3, 2])) == [15, 24, 7, 24]
 
 
+def test_seeded_draws_and_shuffles_start_afresh_in_each_call(agree):
+    @tf_fn(tff.SequenceType(np.int64))
+    def work(data):
+        def step(total, x):
+            noise = tf.random.normal([3], seed=1) + tf.random.uniform([3], seed=2)
+            return 2 * total + noise * tf.cast(
+                x + tf.random.uniform([], 0, 9, tf.int64, 3), "float"
+            )
+
+        return data.reduce(tf.zeros(3), step)
+
+    mapped = tff.federated_computation(
+        lambda x: tff.federated_map(work, x), at_clients(tff.SequenceType(np.int64))
+    )
+    data = [tf.data.Dataset.range(5).shuffle(5, seed=1)] * 3
+    assert_same(agree(lambda: mapped(data)), mapped(data))
+
+
 LOCAL_OPS = [
     lambda a, b: a + b,
     lambda a, b: tf.tanh(a) * b,

@@ -1,4 +1,5 @@
 import asyncio
+import contextlib
 import dataclasses
 import gc
 import subprocess
@@ -99,6 +100,12 @@ def test_secure_sums_are_simulated_with_their_range_checks():
             sums([1, bad])
 
 
+@pytest.mark.filterwarnings("ignore:fedlean simulates")
+def test_a_secure_modular_sum_wraps():
+    wrapped = lambda x: tff.backends.mapreduce.federated_secure_modular_sum(x, 5)
+    assert tff.federated_computation(wrapped, at_clients(np.int32))([4, 9, -1]) == 2
+
+
 def test_sequence_sum():
     assert tff.federated_computation(tff.sequence_sum, tff.SequenceType(np.int32))([1, 2, 4]) == 7
 
@@ -107,7 +114,8 @@ def test_runs_inside_an_event_loop_and_opens_no_port():
     async def total():
         return TOTAL([1, 2, 3])
 
-    assert asyncio.run(total()) == 6
+    with contextlib.closing(asyncio.new_event_loop()) as loop:
+        assert loop.run_until_complete(total()) == 6
     assert not [c for c in psutil.Process().net_connections() if c.status == psutil.CONN_LISTEN]
 
 

@@ -160,6 +160,12 @@ def normalized():
         (lambda: {"client_optimizer": tf.keras.optimizers.Adam()}, "optimizers.build_adam"),
         (lambda: {"server_optimizer": tf.keras.optimizers.SGD()}, "optimizers.build_sgdm"),
         (lambda: {"model_fn": frozen}, "nothing to train"),
+        (
+            lambda: {
+                "model_fn": lambda: tf.keras.Sequential([tf.keras.layers.Dense(1, dtype="float16")])
+            },
+            "mixed_float16",
+        ),
         (lambda: {"model_fn": linear()}, "function that returns"),
         (lambda: {"client_weighting": "size"}, "'examples' or 'uniform'"),
         (lambda: {"clip_norm": 0}, "above 0"),

@@ -37,7 +37,11 @@ def everything():
 
 def convolutions():
     stack = [layers.Conv2D(4, 3, padding="same", activation="relu"), layers.MaxPool2D(3, 2, "same")]
-    stack += [layers.Conv2D(3, 2, strides=2), layers.Conv2DTranspose(2, 2), layers.AvgPool2D()]
+    stack += [
+        layers.Conv2D(4, 2, strides=2, groups=2, kernel_constraint="non_neg"),
+        layers.Conv2DTranspose(2, 2),
+        layers.AvgPool2D(),
+    ]
     return tf.keras.Sequential([layers.Input([9, 8, 2]), *stack, layers.Flatten(), layers.Dense(1)])
 
 
@@ -170,3 +174,27 @@ def test_augmentation_layers_draw_from_the_seed():
     runs = [process.next(process.initialize(), [fed_runtime.batched(arrays, 4)]) for _ in range(2)]
     assert runs[0].metrics["model_updated"]
     np.testing.assert_equal(runs[0].state, runs[1].state)
+
+
+def test_metrics_follow_masks_and_may_be_built_late():
+    def scores(stack, arrays, metric):
+        model = tf.keras.Sequential(stack)
+        model.compile(loss=MSE, metrics=[metric()], run_eagerly=True)
+        expected = model.test_on_batch(*arrays)
+        spec = tuple(tf.TensorSpec((None, *a.shape[1:]), a.dtype) for a in arrays)
+        evaluate = simple_fedavg.build_fed_eval(
+            lambda: model, MSE, spec, metrics_fn=lambda: [metric()]
+        )
+        weights = tff.learning.models.ModelWeights.from_model(model)
+        found = evaluate(weights, [fed_runtime.batched(arrays, 7)])["pooled"]
+        assert [found["loss"], found["score"]] == pytest.approx(expected, rel=1e-5)
+
+    padded = TOKENS * np.int32([1, 1, 0, 0]), normal(4, 1)
+    scores(
+        [layers.Embedding(9, 1, mask_zero=True)],
+        padded,
+        lambda: tf.keras.metrics.MeanAbsoluteError("score"),
+    )
+    scores(
+        [layers.Dense(1)], (normal(3), normal(1)), lambda: tf.keras.metrics.R2Score(name="score")
+    )
