@@ -120,7 +120,8 @@ def text_table(study: Study, target: float | None) -> str:
     lines = [list(map(_heading, keys)), *cells]
     first, *widths = (max(map(len, column)) for column in zip(*lines))
     padded = lambda line: [line[0].ljust(first), *map(str.rjust, line[1:], widths)]
-    return "\n".join("  ".join(padded(line)) for line in lines)
+    caption = "The score is after the last round; bytes and rounds are to the target."
+    return "\n".join([caption, *("  ".join(padded(line)) for line in lines)])
 
 
 def _save(folder: Path, drawings: Iterable[Drawing], sheets: dict[str, list[Row]]) -> None:
