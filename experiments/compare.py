@@ -41,7 +41,7 @@ def main(args: list[str]) -> None:
 
     for entry, own in zip(entries, settings):
         with cli.about(f"Variant {entry.variant!r}"):
-            methods.aggregator(own)
+            methods.check(own)
     data = _first_sound(prepare, len(entries)).data
     if data.task == "classification":
         results.check_accuracy(target)

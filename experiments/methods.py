@@ -12,7 +12,7 @@ import simple_fedavg
 from experiments import models, plugins
 from experiments.train_flags import Settings
 from fed_core.errors import UserError
-from fed_core.imports import tff
+from fed_core.imports import tf, tff
 from fed_data import FederatedData
 
 _COHORT = 32
@@ -69,20 +69,19 @@ def build(
     settings: Settings, data: FederatedData, model: models.Choice
 ) -> tff.learning.templates.LearningProcess:
     """Returns the process. `first_state` sets the clients' rate, so one serves a grid of rates."""
-    seed, bits = settings.random_seed, settings.downlink_bits
     return simple_fedavg.build_fed_avg(
         model.model_fn,
         model.loss,
         data.input_spec,
         client_optimizer=_optimizer(settings.client_optimizer, 1.0, settings.client_momentum),
         server_optimizer=_server_optimizer(settings, len(data.blocks)),
-        aggregator=aggregator(settings),
-        distributor=compression.build_downlink(bits, seed=seed) if bits else None,
+        aggregator=_aggregator(settings),
+        distributor=_distributor(settings),
         client_weighting=settings.client_weighting,
         proximal_strength=settings.proximal_strength,
         weight_decay=settings.weight_decay,
         clip_norm=settings.clip_norm,
-        seed=seed,
+        seed=settings.random_seed,
     )
 
 
@@ -99,7 +98,18 @@ def first_state(process: tff.learning.templates.LearningProcess, settings: Setti
     return process.set_hparams(state, hparams)
 
 
-def aggregator(settings: Settings) -> tff.aggregators.WeightedAggregationFactory | None:
+def check(settings: Settings) -> None:
+    """Refuses compression that cannot work. It needs no data."""
+    _aggregator(settings)
+    _distributor(settings)
+
+
+def _distributor(settings: Settings) -> compression.CompressedDistributor | None:
+    bits = settings.downlink_bits
+    return compression.build_downlink(bits, seed=settings.random_seed) if bits else None
+
+
+def _aggregator(settings: Settings) -> tff.aggregators.WeightedAggregationFactory | None:
     """Returns the codec's factory inside the sampler's; None for the plain mean."""
     inner, seed = _compression(settings), settings.random_seed
     expected = settings.expected_clients_per_round
@@ -129,7 +139,17 @@ def _compression(settings: Settings) -> tff.aggregators.WeightedAggregationFacto
         inspect.signature(function).bind(**options)
     except TypeError as error:
         raise UserError(f"--compression={name} does not fit the codec's flags: {error}.") from None
-    return compression.CompressedMeanFactory(function(**options), **common)
+    factory = compression.CompressedMeanFactory(function(**options), **common)
+    codec, sample = factory.codec, [tf.reshape(tf.range(6.0), [2, 3])]
+    try:
+        tf.function(lambda x: codec.decode(codec.encode(x, [0, 0]), x), autograph=False)(sample)
+    except Exception as error:
+        cause = f"{type(error).__name__}: {str(error).strip().splitlines()[0]}"
+        raise UserError(
+            f"--compression={name} fails on a 2 x 3 tensor, in a graph ({cause}). "
+            f"compression.check_codec(codec) shows where."
+        ) from None
+    return factory
 
 
 def _server_optimizer(settings: Settings, num_blocks: int) -> tff.learning.optimizers.Optimizer:

@@ -6,10 +6,9 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import pandas as pd
 
 import simple_fedavg
-from experiments import models, plugins, run_folder, scoring
+from experiments import models, plugins, results, run_folder, scoring
 from experiments.train_flags import Settings
 from fed_core import files, tables
 from fed_core.imports import tf, tff
@@ -46,7 +45,7 @@ def finish(
     """Writes model.keras, client_test.csv and, as the sign that all is there, summary.json."""
     if settings.baseline != "local_only":
         trained = simple_fedavg.to_keras_model(model.model_fn, scorer.weights(state))
-        with files.replacing(folder / "model.keras") as partial:
+        with files.replacing(folder / run_folder.MODEL) as partial:
             models.exportable(trained, data).save(partial)
     scores = dict(scorer(state))
     if data.client_test and (result := scorer.by_client(state)):
@@ -56,7 +55,7 @@ def finish(
         tables.write_csv(folder / "client_test.csv", rows)
         scores |= client_scores(result)
 
-    history = pd.read_csv(folder / run_folder.METRICS)
+    history = results.read_history(folder, manifest(settings, data, model), settings.total_rounds)
     name, chance = scoring.main_score(data), scoring.chance(data)
     if cycle := len(data.blocks) * (settings.rounds_per_block or 0):
         scores[f"last_cycle_test_{name}"] = history[f"test_{name}"].tail(cycle).mean()

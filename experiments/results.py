@@ -15,6 +15,7 @@ from experiments import run_folder
 from fed_core.errors import UserError
 
 WINDOW = 3  # A score is judged by the mean of this many evaluations in a row.
+_TASK = ("dataset", "data", "test_data", "label_column", "label_threshold")
 Row = dict[str, Any]
 
 
@@ -107,8 +108,10 @@ def load(folders: Sequence[Path]) -> Study:
     manifests = [run.manifest for variant in study.variants for run in variant.runs]
     if len({manifest["score"] for manifest in manifests}) > 1:
         raise UserError("These runs mix classification and regression; report on them separately.")
-    if len({(m["flags"]["dataset"], m["flags"]["data"]) for m in manifests}) > 1:
-        study.warnings.append("These runs are on different data, so their scores do not compare.")
+    if len({tuple(m["flags"].get(name) for name in _TASK) for m in manifests}) > 1:
+        study.warnings.append(
+            "These runs are on different data or labels, so their scores do not compare."
+        )
     return study
 
 
@@ -131,14 +134,20 @@ def _read(folder: Path) -> Result | None:
     manifest, summary = (run_folder.read(folder / n) for n in (run_folder.RUN, run_folder.SUMMARY))
     if not manifest or not summary:
         return None
+    return Result(folder, manifest, summary, read_history(folder, manifest, summary["rounds"]))
+
+
+def read_history(folder: Path, manifest: Row, rounds: int) -> pd.DataFrame:
+    """Returns metrics.csv by round, with the evaluations of a run that was never extended."""
     path = folder / run_folder.METRICS
     try:
-        history = pd.read_csv(path, index_col="round", nrows=summary["rounds"] + 1).astype(float)
-        result = Result(folder, manifest, summary, history)
-        result.curve()
+        history = pd.read_csv(path, index_col="round", nrows=rounds + 1).astype(float)
+        history[f"test_{manifest['score']}"]
     except (ValueError, KeyError) as error:
         raise UserError(f"{path} is not as the run wrote it: {error}.") from None
-    return result
+    extra = (history.index % manifest["flags"]["rounds_per_eval"] > 0) & (history.index < rounds)
+    history.loc[extra, history.columns.str.match("test_|validation_")] = np.nan
+    return history
 
 
 def _grouped(runs: Sequence[Result]) -> list[Variant]:

@@ -45,7 +45,7 @@ class Run:
 
     def __init__(self, given: train_flags.Settings, reuse: Reuse | None = None) -> None:
         self._reuse = reuse or Reuse()
-        methods.aggregator(given)  # An unknown codec is refused before any data is read.
+        methods.check(given)  # An unknown codec is refused before any data is read.
         source = given.source, given.random_seed
         self.data = data = self._reuse.get("data", source, lambda: data_flags.load(*source))
         choose = lambda: models.choose(given.model, data)

@@ -15,6 +15,7 @@ from fed_core.errors import UserError
 FORMAT = 1
 RUN, COMPARISON, REPORT = "run.json", "comparison.json", "report.json"  # What marks our folders.
 SUMMARY, METRICS, CLIENTS, PAGE = "summary.json", "metrics.csv", "clients.csv", "report.html"
+MODEL = "model.keras"
 
 # These decide no result. Files are known by their content, wherever they lie.
 _FREE = {"total_rounds", "output_dir", "checkpoint_seconds", "progress", "ray_address"}
@@ -95,7 +96,10 @@ class RunFolder:
     def summary(self) -> dict[str, Any] | None:
         """Returns the summary, if the run has nothing left to do."""
         summary = read(self.path / SUMMARY)
-        return summary if summary and summary["rounds"] == self._rounds else None
+        exported = (self.path / MODEL).exists() or self._manifest["flags"][
+            "baseline"
+        ] == "local_only"
+        return summary if summary and summary["rounds"] == self._rounds and exported else None
 
     @contextlib.contextmanager
     def claimed(self, flagfile: str) -> Iterator[None]:

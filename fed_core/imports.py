@@ -24,7 +24,7 @@ def _stderr_shown_only_on_failure() -> Iterator[None]:
         os.dup2(held.fileno(), 2)
         try:
             yield
-        except BaseException:
+        except Exception:
             held.seek(0)
             real.write(held.read())
             raise

@@ -22,7 +22,7 @@ _START_SECONDS = 180
 
 def connect(address: str | None) -> None:
     """Joins the cluster at `address`, or starts a private one that listens on loopback only."""
-    os.environ.setdefault("RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO", "1")
+    os.environ.setdefault("RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO", "0")  # Or Ray warns about it.
     options: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
     if address is None:
         os.environ["RAY_USAGE_STATS_ENABLED"] = "0"

@@ -3,15 +3,19 @@
 import csv
 import io
 import itertools
+import logging
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 from fed_core import files
+from fed_core.errors import UserError
 from fed_core.tables import cell, open_csv
 
 Row = dict[str, Any]
+
+_log = logging.getLogger(__name__)
 
 
 class Record(NamedTuple):
@@ -65,6 +69,8 @@ class CsvSink(Sink):
 
     def open(self, first_round: int) -> None:
         self._path.parent.mkdir(parents=True, exist_ok=True)
+        if first_round and not self._path.exists():
+            _log.warning("%s is missing; it starts again at round %d.", self._path, first_round)
         self._rewrite(before=first_round)
 
     def __call__(self, record: Record) -> None:
@@ -90,6 +96,10 @@ class CsvSink(Sink):
             data = self._path.read_bytes()
             text = data[: data.rfind(b"\n") + 1].decode("utf-8-sig")
             reader = csv.DictReader(io.StringIO(text, newline=""))
+            if "round" not in (reader.fieldnames or ["round"]):
+                raise UserError(
+                    f"{self._path} is not as the run wrote it. Save it with commas, or move it away."
+                )
             self._columns = dict.fromkeys([*(reader.fieldnames or ()), *self._columns])
             kept = itertools.takewhile(lambda row: int(row["round"]) < before, reader)
         with files.replacing(self._path) as partial, open_csv(partial, "w") as file:
