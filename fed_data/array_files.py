@@ -18,6 +18,7 @@ from fed_data.arrays import Part, as_test, part
 from fed_data.examples import listing
 
 _SPLIT = re.compile(r"(?:^|_)(train|test)(?:$|_)", re.IGNORECASE)
+_VALIDATION = re.compile(r"(^|_)(val|valid|validation|dev)($|_)", re.IGNORECASE)
 _PROTO_TYPES = {"bytes_list": tf.string, "float_list": tf.float32, "int64_list": tf.int64}
 _ROWS_AT_ONCE = 4096
 
@@ -27,10 +28,22 @@ def npz(path: Path) -> list[Part]:
     train: dict[str, np.ndarray] = {}
     test: dict[str, np.ndarray] = {}
     with np.load(path) as file:  # It refuses pickles.
-        for name, array in file.items():
+        if any(map(_SPLIT.search, file)) and (held := list(filter(_VALIDATION.search, file))):
+            raise UserError(
+                f"{path} has validation arrays, {listing(held)}. Remove them, or join them to the "
+                "training arrays; --validation_fraction splits off validation rows."
+            )
+        for name in file:
+            try:
+                array = file[name]
+            except ValueError as error:
+                raise UserError(
+                    f"{path}: {name!r} is not a plain array ({error}). Save it again, after "
+                    ".astype(str) or .astype(float)."
+                ) from error
             split = _SPLIT.search(name)
             (test if split and split[1].lower() == "test" else train)[_SPLIT.sub("", name)] = array
-    return [part(str(path), train), *as_test([part(str(path), test)] if test else [])]
+    return [part(str(path), train), *as_test([part(f"{path}'s test set", test)] if test else [])]
 
 
 def leaf(path: Path) -> list[Part]:

@@ -108,8 +108,14 @@ def _with_owners(each: Part, options: Options) -> Part:
     name, fields = options.client_column or default, dict(each.fields)
     if name is None or (each.is_test and name not in fields):
         return each
-    if name not in fields or fields[name].ndim > 1 or pd.isna(fields[name]).any():
-        raise UserError(f"{each.name} needs an array {name!r} of ids; it has {listing(fields)}.")
+    if name not in fields or fields[name].ndim > 1:
+        has = listing(f"{field} {array.shape}" for field, array in fields.items())
+        raise UserError(f"{each.name} needs an array {name!r} with one id a row; it has {has}.")
+    if (nameless := pd.isna(fields[name])).any():
+        raise UserError(
+            f"{each.name}, row {nameless.argmax()}: {name!r} is NaN, which names no client. Fill "
+            "it in, or remove the row."
+        )
     codes, ids = pd.factorize(fields.pop(name))
     owners = np.array([as_text(owner) for owner in ids.tolist()], object)[codes]
     return each._replace(fields=fields, owners=owners)
@@ -118,14 +124,16 @@ def _with_owners(each: Part, options: Options) -> Part:
 def _joined(parts: list[Part]) -> tuple[dict[str, np.ndarray], Any, Any]:
     """Returns the fields, the owners and the test marks of all the rows."""
     layout = lambda each: {
-        name: "text" if a.dtype.kind in "OU" and a.ndim == 1 else a.shape[1:]
+        name: "text" if a.dtype.kind in "OU" and a.ndim == 1 else f"of shape {a.shape[1:]}"
         for name, a in each.fields.items()
     }
+    first = layout(parts[0])
     for each in parts:
-        if layout(each) != layout(parts[0]):
+        if differing := layout(each).items() ^ first.items():
+            name = min(differing)[0]
             raise UserError(
-                f"The examples of {each.name} are {layout(each)}, but those of {parts[0].name} "
-                f"are {layout(parts[0])}; they must be alike."
+                f"An example's {name!r} is {layout(each).get(name, 'absent')} in {each.name}, but "
+                f"{first.get(name, 'absent')} in {parts[0].name}; make them alike."
             )
     stack = lambda arrays: arrays[0] if len(arrays) == 1 else np.concatenate(arrays)
     fields = {name: stack([each.fields[name] for each in parts]) for name in parts[0].fields}

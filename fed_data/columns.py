@@ -15,15 +15,28 @@ from fed_data.examples import as_text
 
 MISSING = ("", "?", "NA", "N/A", "n/a", "NaN", "nan", "null", "NULL", "#N/A")
 MAX_CATEGORIES, MAX_DECLARED_CATEGORIES = 256, 10_000
+TOTAL = re.compile(r"(grand |sub-?)?(totals?|sum):?", re.IGNORECASE)
+SUMMARY = re.compile(
+    rf"{TOTAL.pattern}|(averages?|avg|mean|median|overall|count|std|minimum|maximum)[.:]?",
+    re.IGNORECASE,
+)
+NO_EXAMPLE = "marks a row of totals or averages, which is not an example; remove all such rows."
 
 _SPACES = " \t\n\r\v\f"  # What tf.strings.strip removes, in an exported model.
-_MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
+_MONTH = (
+    r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)"
+    r"(?:r?uary|ch|il|e|y|ust|t|t?ember|ober)?\.?"
+)
 _DATE = re.compile(
     rf"(\d{{1,4}}([-/.])\d\d?\2\d{{1,4}}|\d\d?[ -]{_MONTH}[ -]\d{{2,4}}|{_MONTH} \d\d?,? \d{{4}}"
-    r"|\d{4}-\d\d|\d\d?:\d\d(:\d\d)?)([T ].*)?",
+    rf"|{_MONTH}[-/ ']+\d{{2,4}}|\d{{1,4}}[-/ ]{_MONTH}|\d\d?/(19|20)\d\d"
+    r"|\d{4}[-/]\d\d|\d\d?:\d\d(:\d\d)?)([T ].*)?",
     re.IGNORECASE,
 )
 _FORMATTED_NUMBER = re.compile(r"[-+−(]?[$€£¥]?\s?[-+]?[.,]?\d[\d.,'\s]*[%$€£¥)]?")
+_WITH_UNIT = re.compile(rf"{_FORMATTED_NUMBER.pattern}(?!(st|nd|rd|th)\b)°?[^\W\d][\w/^%.]*")
+_CODE = re.compile(r"[-+]?(0\d|\d{16}).*")  # As a float64 it would lose zeros or digits.
+_BITS = {"True": "1", "TRUE": "1", "true": "1", "False": "0", "FALSE": "0", "false": "0"}
 
 
 @functools.lru_cache(4096, typed=True)
@@ -39,6 +52,8 @@ class Column:
     name: str
     cells: pd.Series
     locate: Callable[[int], str]  # Gives the file and row of a position.
+    files: np.ndarray  # Numbers the file of each position.
+    is_label: bool
     decimal: str = "."
     missing: tuple[str, ...] = ()  # Marks of a missing value, beyond `MISSING`.
 
@@ -47,6 +62,11 @@ class Column:
         """The marks of a missing value that are numbers."""
         numbers = pd.to_numeric(np.array(self.missing, object), errors="coerce")
         return tuple(float(number) for number in numbers if np.isfinite(number))
+
+    @property
+    def _otherwise(self) -> str:
+        dropping = "" if self.is_label else " or --drop_columns"
+        return f"put the column in --categorical_columns{dropping}."
 
     def error(self, rows: Any, problem: str) -> UserError:
         """Returns an error about the first of the marked cells."""
@@ -61,23 +81,24 @@ class Column:
         ids = [unicodedata.normalize("NFC", as_text(value).strip()) for value in values]
         return np.array([*ids, ""], object)[codes]
 
-    def values(self, declared: bool = False) -> np.ndarray | pd.Categorical:
+    def values(self, declared: bool, *, coded: bool = False) -> np.ndarray | pd.Categorical:
         """Returns float64 numbers or text categories; NaN is missing.
 
         Only a column that is `declared` categorical may mix numbers with words, or hold dates.
+        If it is `coded`, its numbers name categories, and stay text where their spelling matters.
         """
-        if self.cells.dtype.kind in "biuf":
+        if self.cells.dtype.kind in ("bf" if coded else "biuf"):
             return self._finite(self.cells.to_numpy(np.float64, na_value=np.nan))
         codes, values = pd.factorize(self.cells)
         words = pd.Series([as_text(value).strip(_SPACES) for value in values], dtype=object)
         absent = words.isin([*MISSING, *self.missing]).to_numpy()
-        plain = words.replace({"True": "1", "False": "0"}) if len(words) < 9 else words
+        plain = words.replace(_BITS) if len(words) < 9 else words
         if self.decimal == ",":
             swap, is_text = str.maketrans(",.", ".,"), [isinstance(v, str) for v in values]
             plain = plain.mask(is_text, plain.str.translate(swap))
         numbers = pd.to_numeric(plain.mask(absent), errors="coerce").to_numpy(np.float64)
         is_word = np.isnan(numbers) & ~absent
-        if not is_word.any():
+        if not is_word.any() and not (coded and self._are_codes(words, numbers, codes)):
             return self._finite(np.append(numbers, np.nan)[codes])
         if not declared:
             self._check_words(words.where(is_word), ~np.isnan(numbers), codes)
@@ -86,7 +107,7 @@ class Column:
 
     def feature(self, declared: bool) -> np.ndarray | pd.Categorical:
         """Returns `values`, as categories if so declared, and refuses too many categories."""
-        values = self.values(declared)
+        values = self.values(declared, coded=declared)
         if not declared and isinstance(values, np.ndarray):
             return values
         values = pd.Categorical(values)
@@ -107,11 +128,27 @@ class Column:
             return np.where(np.isin(numbers, self.sentinels), np.nan, numbers)
         return numbers
 
+    def _are_codes(self, words: pd.Series, numbers: np.ndarray, codes: np.ndarray) -> bool:
+        """Whether spelling matters, as in 01, or 1.1 beside 1.10. Files may differ on 1 and 1.0."""
+        spelled = pd.DataFrame({"word": words, "number": numbers}).dropna()
+        twins = spelled[spelled.groupby("number").word.transform("nunique") > 1]
+        if any(map(_CODE.fullmatch, spelled.word)) or (twins.number % 1).any():
+            return True
+        cells = pd.DataFrame({"file": self.files, "code": codes}).join(twins, "code", "inner")
+        first = cells.groupby(["file", "number"]).word.transform("first")
+        if len(other := first[cells.word != first]):
+            raise self.error(
+                np.arange(len(codes)) == other.index[0],
+                f"is another spelling of {other.iloc[0]!r}. Write them alike, or if they differ "
+                "put a letter before each code.",
+            )
+        return False
+
     def _check_words(self, words: pd.Series, is_number: np.ndarray, codes: np.ndarray) -> None:
         """Refuses text that is likely not meant as categories. `words` has each distinct value."""
         rows = lambda marked: np.append(marked, False)[codes]
         matching = lambda pattern: rows(words.str.fullmatch(pattern, na=False))
-        otherwise = "put the column in --categorical_columns or --drop_columns."
+        otherwise = self._otherwise
         if (dates := matching(_DATE)).any():
             raise self.error(dates, f"is a date or a time. Turn it into numbers, or {otherwise}")
         if (formatted := matching(_FORMATTED_NUMBER)).any():
@@ -120,6 +157,10 @@ class Column:
                 f"is not a plain number with the decimal mark {self.decimal!r}. Save it with no "
                 f"thousands marks or units, give --decimal, or {otherwise}",
             )
+        # A few such words are likely categories, as 4G and 5G are.
+        measured = words.str.fullmatch(_WITH_UNIT, na=False)
+        if measured.sum() > max(5, words.count() / 2):
+            raise self.error(rows(measured), f"has a unit. Save the number alone, or {otherwise}")
         numeric, worded = rows(is_number), rows(words.notna())
         if numeric.sum() * 10 >= worded.sum():
             raise self.error(

@@ -14,13 +14,12 @@ import pandas as pd
 from fed_core.errors import UserError
 from fed_data import columns, text_files
 from fed_data.options import Options
-from fed_data.tables import Sheet
+from fed_data.tables import Sheet, label_key
 
 _HEAD = 1000  # The rows that decide the separator and the decimal mark.
 _CELLS_AT_ONCE = 2**19  # Bounds the memory that the parser needs.
 _GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")  # As 1,234 and 1.234: either mark may group.
 _DECIMAL = re.compile(r"^ *([-+]?\d*[.,]\d+(?:[eE][-+]?\d+)?) *$", re.MULTILINE)
-_TOTAL = re.compile(r"\s*(grand )?(totals?|sum):?\s*", re.IGNORECASE)
 
 Record = tuple[int, list[str]]  # A row's number, as a spreadsheet shows it, and its cells.
 
@@ -35,13 +34,18 @@ def read(path: Path, options: Options, client: str | None = None) -> Sheet:
     if not head:
         raise UserError(f"{path} is empty; export it again, or remove it.")
     names, body = _header(path, head, options)
-    _check_widths(path, body, len(names))
+    check = lambda rows: _check_rows(path, rows, len(names), separator)
+    check(head)
     decimal = options.decimal or _decimal(path, body, separator)
 
     start = body[0][0] if body else head[0][0] + 1
     keys = [columns.key(name) for name in names]
     ids = columns.key(options.client_column or "")
     as_written = {ids, *map(columns.key, options.categorical_columns)}
+    if (label := label_key(keys, options)) in keys:
+        spellings = {cells[keys.index(label)] for _, cells in body}
+        if options.task == "classification" or len(spellings) <= 4:  # It may be classes.
+            as_written.add(label)
     gaps: Any = [*columns.MISSING, *options.missing]
     if ids and ids in keys:  # NA is an id like any other.
         gaps = {i: [""] if key == ids else gaps for i, key in enumerate(keys)}
@@ -63,14 +67,14 @@ def read(path: Path, options: Options, client: str | None = None) -> Sheet:
         )
         frame = _stacked([c.dropna(how="all") if c[0].hasnans else c for c in chunks])
     except pd.errors.ParserError as error:
-        _check_widths(path, rest(), len(names))
+        check(rest())
         raise UserError(f"{path} is not a table: {str(error).strip()}") from error
     frame.index += start
-    # pandas pads a short row, and cuts a long one that starts a chunk. Where neither can have
-    # happened, the slow check is spared.
+    # pandas pads a short row, cuts a long one that starts a chunk, and reads the rows between two
+    # stray quotes as a cell. Where none of these can have happened, the slow check is spared.
     separators = (len(names) - 1) * (start - 1 + len(frame))
     if frame[len(names) - 1].hasnans or content.count(separator.encode()) != separators:
-        _check_widths(path, rest(), len(names))
+        check(rest())
     _check_last_row(path, frame)
     frame.columns = pd.Index(names)
     return Sheet(str(path), frame, client, decimal)
@@ -121,8 +125,18 @@ def _header(path: Path, head: list[Record], options: Options) -> tuple[list[str]
     return [cell.strip() for cell in first], head[1:]
 
 
-def _check_widths(path: Path, records: Iterable[Record], width: int) -> None:
+def _check_rows(path: Path, records: Iterable[Record], width: int, separator: str) -> None:
     for number, cells in records:
+        for column, cell in enumerate(cells if "\n" in "".join(cells) else ()):
+            # Between stray quotes lies at least a row, and the last line stops at this column.
+            last = (cell.rstrip("\n") if column else cell).rpartition("\n")[2]
+            holds_rows = cell.count(separator) >= width - 1 and last.count(separator) == column
+            if "\n" in cell and (holds_rows or len(cells) != width):
+                raise UserError(
+                    f"{path}, row {number}, column {column + 1}: a quote makes one cell of this "
+                    "and the following lines, which look like rows. Remove the quote, or double it "
+                    'inside quotes, as in "15""". If it is one cell, remove its line breaks.'
+                )
         if len(cells) != width:
             raise UserError(
                 f"{path}, row {number} has {len(cells)} columns, not the {width} that are named. "
@@ -151,8 +165,10 @@ def _decimal(path: Path, body: list[Record], separator: str) -> str:
 
 def _check_last_row(path: Path, frame: pd.DataFrame) -> None:
     for column, cell in enumerate(frame.iloc[-1] if len(frame) > 2 else ()):
-        if _TOTAL.fullmatch(str(cell)) and (frame[column] == cell).sum() == 1:
+        # Past the first column, a word such as "average" is more likely a category.
+        marks = columns.TOTAL if column else columns.SUMMARY
+        if marks.fullmatch(str(cell).strip()) and (frame[column] == cell).sum() == 1:
             raise UserError(
-                f"{path}, row {frame.index[-1]}, column {column + 1}: {cell!r} marks a row of "
-                "totals, which is not an example; remove it."
+                f"{path}, row {frame.index[-1]}, column {column + 1}: {cell!r} "
+                + columns.NO_EXAMPLE
             )

@@ -140,6 +140,11 @@ def _list(path: Path, other: Path | None) -> _Files:
             if owned.setdefault(client, file) != file:
                 raise UserError(f"{file} and {owned[client]} name the same client; remove one.")
         return _Files(kind, clients, [entry.name for entry in entries if entry not in clients])
+    if folders := [entry.name for entry in entries if entry.is_dir()]:
+        raise UserError(
+            f"{path} has its files in folders ({listing(folders)}), which are not read. Put each "
+            f"client's file directly in it, under the client's name, as in {folders[0]}.csv."
+        )
     suffixes = listing([suffix for kind in _FORMATS for suffix in kind.suffixes if suffix], 20)
     raise UserError(
         f"{path} has no data of a known format ({suffixes}). Unpack it, or save it as CSV."

@@ -41,6 +41,8 @@ def load(source: Any, *, test: Any = None, seed: int = 0, **options: Any) -> Fed
     if test is not None and _kind(test) != _kind(source):
         raise UserError(f"test must be of the source's kind, {_kind(source)}, not {_kind(test)}.")
     if _kind(source) == "a path":
+        if "" in (source, test):
+            raise UserError("The path of the data is empty; name a file or a folder.")
         try:
             held = None if test is None else Path(test).expanduser()
             found = files.read(Path(source).expanduser(), held, settings)

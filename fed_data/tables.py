@@ -1,18 +1,20 @@
 """Joins sheets into examples: finds the named columns, and reads each."""
 
 import collections
-from collections.abc import Sequence
+import re
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from fed_core.errors import UserError
-from fed_data.columns import Column, key
+from fed_data.columns import NO_EXAMPLE, SUMMARY, Column, key
 from fed_data.examples import Examples, counted, listing
 from fed_data.options import Options
 
 LABEL_NAMES = ("label", "labels", "target", "y")
+_UNNAMED = re.compile(r"unnamed: [\d.]+")  # What pandas calls a nameless column that it has read.
 
 
 class Sheet(NamedTuple):
@@ -24,14 +26,18 @@ class Sheet(NamedTuple):
     decimal: str = "."
 
 
+def label_key(keys: Collection[str], options: Options) -> str:
+    """Returns the key of the label's name, or an empty one."""
+    return key(options.label_column or next((name for name in LABEL_NAMES if name in keys), ""))
+
+
 def examples(source: str, train: list[Sheet], test: list[Sheet], options: Options) -> Examples:
     """Matches columns by name, in any order and letter case."""
     notes: list[str] = []
-    sheets = [_named(sheet, notes) for sheet in train + test]
+    sheets = [_named(sheet, options, notes) for sheet in train + test]
     names = {key(name): str(name) for sheet in reversed(sheets) for name in sheet.frame.columns}
     find = lambda flag, name: _find(flag, name, names, sheets[0])
-    default = next((name for name in LABEL_NAMES if name in names), None)
-    label = find("label_column", options.label_column or default)
+    label = find("label_column", options.label_column or label_key(names, options) or None)
     client = options.client_column and find("client_column", options.client_column)
     block = options.block_column and find("block_column", options.block_column)
     dropped = [find("drop_columns", name) for name in options.drop_columns]
@@ -52,9 +58,14 @@ def examples(source: str, train: list[Sheet], test: list[Sheet], options: Option
 
     def column(name: str) -> Column:
         locate = lambda row: f"{sheets[origin[row]].name}, row {table.index[row]}"
-        return Column(names[name], table[name], locate, decimal, (*marks[None], *marks[name]))
+        gaps = (*marks[None], *marks[name])
+        return Column(names[name], table[name], locate, origin, name == label, decimal, gaps)
 
     y = column(label).values(label in declared)
+    if isinstance(y, np.ndarray) and options.label_threshold is None:
+        binary = options.task is None and pd.Series(y).nunique() <= 2
+        if binary or options.task == "classification":
+            y = column(label).values(True, coded=True)
     if not (labelled := ~pd.isna(y)).all():
         notes.append(f"Left out {counted((~labelled).sum(), 'row')} with no label.")
         table, origin, y = table[labelled], origin[labelled], y[labelled]
@@ -88,10 +99,12 @@ def examples(source: str, train: list[Sheet], test: list[Sheet], options: Option
     )
 
 
-def _named(sheet: Sheet, notes: list[str]) -> Sheet:
+def _named(sheet: Sheet, options: Options, notes: list[str]) -> Sheet:
     """Leaves out nameless columns that are empty or number the rows, and refuses other ones."""
     frame = sheet.frame
-    keys = [key(name) for name in frame.columns]
+    flagged = (options.label_column, options.client_column, options.block_column)
+    wanted = set(map(key, (*flagged, *options.drop_columns, *options.categorical_columns)))
+    keys = ["" if _UNNAMED.fullmatch(k) and k not in wanted else k for k in map(key, frame.columns)]
     if repeated := [
         name for name, count in collections.Counter(keys).items() if count > 1 and name
     ]:
@@ -100,7 +113,7 @@ def _named(sheet: Sheet, notes: list[str]) -> Sheet:
             "no header, give --column_names."
         )
     for index in (i for i, name in enumerate(keys) if not name and frame.iloc[:, i].notna().any()):
-        if index or not frame.iloc[:, 0].is_unique:
+        if any(keys[:index]) or not frame.iloc[:, index].is_unique:
             raise UserError(
                 f"{sheet.name}, column {index + 1} has values but no name; name or remove it. If "
                 "the header is not the first row, give --skip_rows."
@@ -146,6 +159,9 @@ def _owners(column: Column, is_test: np.ndarray, notes: list[str]) -> np.ndarray
         raise column.error(nameless, "names no client. Fill it in, or remove the row.")
     owners[owners == ""] = None
     distinct = pd.Series(pd.unique(owners)).dropna()
+    for name in filter(SUMMARY.fullmatch, distinct):
+        if (own := owners == name).sum() == 1:
+            raise column.error(own, NO_EXAMPLE)
     if len(alike := distinct[distinct.map(key).duplicated(keep=False)]):
         notes.append(f"Separate clients, though spelled alike: {listing(sorted(alike, key=key))}.")
     return owners

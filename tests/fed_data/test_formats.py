@@ -129,7 +129,22 @@ def test_a_file_of_another_format_is_named(name, content, tmp_path):
 
 def test_pickles_are_not_loaded(tmp_path):
     np.savez(tmp_path / "a.npz", x=np.array([{}, {}]), y=[0, 1])
-    with pytest.raises(UserError, match="plain arrays"):
+    with pytest.raises(UserError, match="'x' is not a plain array.*astype"):
+        fed_data.load(tmp_path / "a.npz")
+
+
+@pytest.mark.parametrize(
+    "more, message",
+    [
+        ({"x_val": PIXELS[:2], "y_val": LABELS[:2]}, "validation arrays, x_val, y_val"),
+        ({"x_test": PIXELS[:, 0], "y_test": LABELS}, r"'x' is of shape \(28,\) in \S+ test set"),
+        ({"x_test": PIXELS}, "'y' is absent in"),
+        ({"client": [1, 1, np.nan, 2, 2, 2]}, "row 2: 'client' is NaN"),
+    ],
+)
+def test_a_wrong_array_of_an_npz_is_named(tmp_path, more, message):
+    np.savez(tmp_path / "a.npz", x_train=PIXELS, y_train=LABELS, **more)
+    with pytest.raises(UserError, match=message):
         fed_data.load(tmp_path / "a.npz")
 
 
@@ -146,6 +161,7 @@ def test_pickles_are_not_loaded(tmp_path):
         ((PIXELS[:0], LABELS[:0]), "no training rows"),
         ((["ab", "c"], [0, 1]), "1 to 2 characters"),
         ([1, 2, 3], "found list"),
+        ("", "path of the data is empty"),
         ("nowhere.csv", "no file or folder"),
     ],
 )

@@ -277,3 +277,80 @@ def test_chunks_change_nothing_and_hide_no_long_row(load, monkeypatch, extra):
     for row in (6, 7):
         with pytest.raises(UserError, match=f"row {row} has 6 columns"):
             load(cell(row, "outcome", "y" + extra))
+
+
+@pytest.mark.parametrize("before", [0, 1100])
+@pytest.mark.parametrize("marks", [('"', '"'), ('"big', '15"'), ('"a', '"b'), ('"open', "a")])
+@pytest.mark.parametrize("dropped", [(), "z"])
+def test_stray_quotes_swallow_no_rows(load, before, marks, dropped):
+    cells = ["a"] * (before + 3) + [marks[0], "a", marks[1]] + ["a"] * 9
+    with pytest.raises(UserError, match=f"t.csv, row {before + 5}, column 6: a quote"):
+        load(with_column(cells), drop_columns=dropped)
+
+
+def test_a_note_may_span_lines(load):
+    noted = with_column(['"Well, then.\nCall, or write."'] * 20)
+    assert rows_of(load(noted, drop_columns="z")) == rows_of(load(TABLE))
+
+
+@pytest.mark.parametrize(
+    "codes",
+    [("01", "02"), ("0250.1", "250.1"), ("250.1", "250.10"), (f"{10**17}", f"{10**17 + 1}")],
+)
+def test_codes_stay_as_written(load, codes):
+    table = with_column(sorted(codes * 10))
+    assert load(table, categorical_columns="z").encoder.categories["z"] == codes
+    for task in (None, "classification"):
+        assert load(table, label_column="z", task=task).class_names == codes
+
+
+def test_whole_numbers_may_be_spelled_differently_in_different_files(load, tmp_path):
+    with pytest.raises(UserError, match="row 4, column 'z': '1.0' is another spelling of '1'"):
+        load(with_column(["1", "2", "1.0", "2"] * 5), categorical_columns="z")
+    (tmp_path / "t.csv").write_text(with_column(["1", "2"] * 10))
+    (tmp_path / "u.csv").write_text(with_column(["1.0", "2.0"] * 10))
+    data = fed_data.load(tmp_path, categorical_columns="z", **COLUMNS)
+    assert data.encoder.categories["z"] == (1, 2)
+    assert fed_data.load(tmp_path, label_column="z").class_names == ("1", "2")
+
+
+@pytest.mark.parametrize(
+    "content, options",
+    [
+        (TABLE + "Average,39.5,2.5,,\n", {"client_column": None}),
+        (TABLE + "Total,790,49.5,,\nAverage,39.5,2.5,,\n", {}),
+        (cell(2, "site", "Total"), {}),
+    ],
+)
+def test_a_summary_row_is_refused(load, content, options):
+    with pytest.raises(UserError, match="marks a row of totals or averages"):
+        load(content, **options)
+
+
+@pytest.mark.parametrize("form", ["{} kg", "{}.5mg/dL", "{} °C", "Jan-{}", "{}-Mar", "May 20{}"])
+def test_units_and_short_dates_are_not_categories(load, form):
+    with pytest.raises(UserError, match="row 2, column 'z'.* (has a unit|is a date)"):
+        load(with_column(form.format(i) for i in range(10, 30)))
+
+
+@pytest.mark.parametrize("form", ["{}th", "Decile {}", "{}-99"])
+def test_words_with_numbers_are_categories(load, form):
+    assert "z (16)" in load(with_column(form.format(i) for i in range(10, 30))).description
+
+
+@pytest.mark.parametrize("dropped", [(), "Unnamed: 0"])
+def test_an_index_that_pandas_named_is_no_feature(load, dropped):
+    again = lambda text: pd.read_csv(io.StringIO(text)).to_csv()
+    assert rows_of(load(again(again(TABLE)), drop_columns=dropped)) == rows_of(load(TABLE))
+
+
+def test_dropping_the_label_is_not_suggested(load):
+    with pytest.raises(UserError, match=r"in --categorical_columns\.$"):
+        load(cell(6, "outcome", "Y"))
+
+
+def test_a_folder_for_each_client_is_explained(tmp_path):
+    (tmp_path / "a").mkdir()
+    (tmp_path / "a" / "data.csv").write_text(TABLE)
+    with pytest.raises(UserError, match=r"in folders \(a\).*a.csv"):
+        fed_data.load(tmp_path)
