@@ -82,6 +82,11 @@ def define(flag_values: flags.FlagValues) -> None:
 def config(flag_values: flags.FlagValues) -> DataConfig:
     """Returns the parsed flags, refusing those that contradict each other. Imports TensorFlow."""
     values = {name: flag_values[name].value for name in (*_FLAGS, "standardize")}
+    # An empty value is likely an unset shell variable, unless it makes way for the other source.
+    replaced_by = {"data": "dataset", "dataset": "data", "data_dir": "data"}
+    for name, value in values.items():
+        if value == "" and not values.get(replaced_by.get(name, name)):
+            raise UserError(f"--{name} is empty; give it a value, or remove the flag.")
     values = {name: None if value == "" else value for name, value in values.items()}
     dataset, data_dir, data, test_data = (
         values.pop(name) for name in ("dataset", "data_dir", "data", "test_data")

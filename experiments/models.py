@@ -3,6 +3,8 @@
 import dataclasses
 import functools
 import inspect
+import itertools
+import json
 import math
 import os
 from collections.abc import Callable
@@ -14,10 +16,15 @@ from experiments import plugins, zoo
 from fed_core.errors import UserError
 from fed_core.imports import tf
 from fed_data import FederatedData
-from fed_data.encoders import Scaler, Tokenizer
+from fed_data.columns import key
+from fed_data.encoders import Scaler, TableEncoder, Tokenizer
+from fed_data.examples import as_text
 
 _BATCH_SIZE = 10
 _TRAINED = "fedlean_trained"  # The name of the trained model inside an exported one.
+# Starts the name of the layer after it. The rest is `_meaning`, as JSON in hexadecimal: a name is
+# the only free text that a stock layer saves, and it allows few characters.
+_MEANING = "meaning_v1_"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,13 +61,14 @@ class _BinaryCrossentropy(tf.keras.losses.BinaryCrossentropy):
 def choose(name: str | None, data: FederatedData) -> Choice:
     """Returns the model of that name, or the data's default. Refuses one that does not fit."""
     default = "gru" if data.kind == "text" else "mlp"
-    name = name or default
+    name = default if name is None else name
     if name in zoo.MODELS:
         model_fn, digest = _built_in(name, data), ""
     elif name.endswith(".keras"):
         if not os.path.isfile(name):
             raise UserError(f"--model: there is no file {name}.")
-        model_fn, digest = _checked(name, lambda: _load(name), data), plugins.file_digest(name)
+        model_fn = _checked(name, lambda: _load(name, data), data)
+        digest = plugins.file_digest(name)
     elif ":" in name:
         model_fn, digest = _checked(name, _plugin(name, data), data), plugins.digest(name)
     else:
@@ -81,7 +89,8 @@ def choose(name: str | None, data: FederatedData) -> Choice:
 
 def exportable(model: tf.keras.Model, data: FederatedData) -> tf.keras.Model:
     """Wraps a trained model in stock layers: raw features in, probabilities or raw targets out."""
-    trained = tf.keras.Sequential([model], name=_TRAINED)
+    record = tf.keras.layers.Identity(name=_MEANING + json.dumps(_meaning(data)).encode().hex())
+    trained = tf.keras.Sequential([model, record], name=_TRAINED)
     raw, features = data.encoder.layers()
     outputs = trained(features)
     if data.task == "regression":
@@ -117,10 +126,37 @@ def _built_in(name: str, data: FederatedData) -> Callable[[], tf.keras.Model]:
     return functools.partial(build, shape, data.num_classes or 1)
 
 
-def _load(path: str) -> tf.keras.Model:
+def _meaning(data: FederatedData) -> dict[str, list[str]]:
+    """Returns what a model's inputs and outputs stand for, in order. Arrays' have no names."""
+    encoder, inputs = data.encoder, []
+    if isinstance(encoder, TableEncoder):
+        hot = [f"{name}={as_text(v)}" for name, each in encoder.categories.items() for v in each]
+        inputs = [*encoder.numeric, *hot]
+    elif isinstance(encoder, Tokenizer):
+        inputs = list(encoder.characters)
+    return {"input": inputs, "class": list(data.class_names)}
+
+
+def _load(path: str, data: FederatedData) -> tf.keras.Model:
     """Loads a model; of one that `exportable` made, the part inside its preprocessing."""
     model = tf.keras.models.load_model(path, compile=False)
-    return next((layer.layers[0] for layer in model.layers if layer.name == _TRAINED), model)
+    inner = next((layer.layers for layer in model.layers if layer.name == _TRAINED), None)
+    if inner is None:
+        return model
+    if not inner[-1].name.startswith(_MEANING):
+        raise UserError(f"--model={path} does not record its inputs and classes; export it again.")
+    recorded = json.loads(bytes.fromhex(inner[-1].name.removeprefix(_MEANING)))
+    for what, names in _meaning(data).items():
+        same: Any = key if what == "input" and data.kind == "table" else str
+        for number, pair in enumerate(itertools.zip_longest(recorded[what], names), 1):
+            if None in pair or same(pair[0]) != same(pair[1]):
+                theirs, ours = ("absent" if name is None else repr(name) for name in pair)
+                raise UserError(
+                    f"--model={path} was trained on other data: its {what} {number} is {theirs}, "
+                    f"and the data's is {ours}. Give the data the same columns, in the same "
+                    "order, with the same categories and classes, or start from a new model."
+                )
+    return inner[0]
 
 
 def _plugin(name: str, data: FederatedData) -> Callable[[], Any]:
@@ -140,6 +176,8 @@ def _checked(name: str, make: Callable[[], Any], data: FederatedData) -> Callabl
     """Returns a function that builds the user's model, once that is seen to fit the data."""
     try:
         model = make()
+    except UserError:
+        raise
     except Exception as error:
         raise UserError(f"--model={name} cannot be built: {_cause(error)}") from error
     if not isinstance(model, tf.keras.Model):

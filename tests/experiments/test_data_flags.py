@@ -33,11 +33,19 @@ def test_a_config_is_hashable_and_survives_a_flagfile():
     assert len({data_flags.config(values), data_flags.config(again)}) == 1
 
 
+def test_an_empty_source_makes_way_for_the_other():
+    assert data_flags.config(parsed("--dataset=digits", "--dataset=", "--data=a.csv")).data
+
+
 @pytest.mark.parametrize(
     "arguments, message",
     [
         (["--data=a.csv", "--dataset=digits"], "remove it"),
         (["--test_data=a.csv"], "needs --data"),
+        (["--data="], "--data is empty"),
+        (["--dataset="], "--dataset is empty"),
+        (["--data=a.csv", "--client_column="], "--client_column is empty"),
+        (["--data=a.csv", "--test_data="], "--test_data is empty"),
         (["--dataset=mnist"], "must be one of"),
         (["--label_column=y"], "no effect with --dataset=digits"),
         (["--data_dir=."], "no effect on digits"),

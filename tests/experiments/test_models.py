@@ -133,6 +133,7 @@ def test_a_model_that_does_not_fit_is_refused(request, choose, data, stack, mess
         ("cnn", r"takes images.*\(3,\)"),
         ("gru", "takes text"),
         ("resnet", "must be linear"),
+        ("", "must be linear"),
         ("absent.keras", "no file"),
         ("absent_module:build", "Cannot import"),
         ("os:absent", "no function"),
@@ -169,6 +170,21 @@ def test_a_keras_file_gives_the_starting_weights(binary, tmp_path, exported):
     (tmp_path / "m.keras").write_text("damaged")
     with pytest.raises(UserError, match="m.keras cannot be built"):
         models.choose(path, binary)
+
+
+def test_an_exported_model_starts_only_on_the_same_columns_and_classes(tmp_path):
+    table = TABLE.assign(y=["ill", "well"] * 15)
+    data, path = own_test_set(table), str(tmp_path / "m.keras")
+    models.exportable(models.choose("linear", data).model_fn(), data).save(path)
+    assert models.choose(path, own_test_set(table.rename(columns=str.upper))).name == path
+    others = {
+        r"input 1 is 'time \(s\)', and the data's is 'grade'": table.iloc[:, ::-1],
+        "'diet=fish', and the data's is 'diet=meat'": table.replace("fish", "meat", regex=True),
+        "class 1 is 'ill', and the data's is 'bad'": table.replace("ill", "bad"),
+    }
+    for message, other in others.items():
+        with pytest.raises(UserError, match=message):
+            models.choose(path, own_test_set(other))
 
 
 def test_a_raw_target_of_a_million_trains_at_the_default_rate(regression):
