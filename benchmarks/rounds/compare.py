@@ -18,6 +18,7 @@ HERE = Path(__file__).resolve().parent
 ENVS = HERE.parent / ".envs"
 SHARED = ["linear", "mlp", "cnn"]
 CONFINE = ["unshare", "-rn", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
+FAR_BEHIND = 10  # A system that takes this many times our time is not run again.
 ACCURACY_TOLERANCE = 0.07  # Early training amplifies rounding, most of all in the cnn.
 
 
@@ -43,7 +44,7 @@ SYSTEMS = {
     "keras": System("keras_round", only=["one_client"]),
     "fedlean_stock": System("fedlean_round", ("--stock",)),
     "fedlean_ray": System("fedlean_round", ("--ray",), ["cnn"]),
-    "fedlean_bfloat16": System("fedlean_round", ("--bfloat16",), ["cnn"]),
+    "fedlean_bfloat16": System("fedlean_round", ("--bfloat16",), ["cnn"]),  # Only on request.
 }
 
 
@@ -102,9 +103,9 @@ def table(results: dict[tuple[str, str], list[dict]]) -> tuple[str, list[str]]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workloads", nargs="+", default=SHARED, help="see keras_cases.py")
-    parser.add_argument("--systems", nargs="+", default=list(SYSTEMS), choices=SYSTEMS)
-    parser.add_argument("--rounds", type=int, default=5, help="timed after one warm-up round")
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--systems", nargs="+", default=list(SYSTEMS)[:-1], choices=SYSTEMS)
+    parser.add_argument("--rounds", type=int, default=3, help="timed after one warm-up round")
+    parser.add_argument("--repeats", type=int, default=2)
     parser.add_argument("--write", type=Path, help="a page whose table to replace")
     args = parser.parse_args()
     names = list(dict.fromkeys(["fedlean", *args.systems]))
@@ -112,13 +113,15 @@ def main() -> None:
         interpreter(SYSTEMS[name].script)
 
     results: dict[tuple[str, str], list[dict]] = {}
+    seconds = lambda *key: results[key][0]["seconds_per_round"]
     for _ in range(args.repeats):
         for workload in args.workloads:
             for name in names:
-                if workload in (SYSTEMS[name].only or [workload]):
-                    results.setdefault((workload, name), []).append(
-                        run(name, workload, args.rounds)
-                    )
+                if workload not in (SYSTEMS[name].only or [workload]):
+                    continue
+                runs = results.setdefault((workload, name), [])
+                if not runs or seconds(workload, name) < FAR_BEHIND * seconds(workload, "fedlean"):
+                    runs.append(run(name, workload, args.rounds))
     text, disagree = table(results)
     print(text)
     if disagree:
