@@ -49,7 +49,6 @@ class Emitter:
         if ref not in self.values:
             with self._graph.as_default(), tf.control_dependencies(None):  # A body may be asking.
                 self.values[ref] = self._fetch(ref)
-
         return self.values[ref]
 
     def _fetch(self, ref: Ref) -> Any:

@@ -1,8 +1,9 @@
 """TensorFlow's stateful random ops, where they have a seed, as the native executor runs them.
 
-There a seeded op starts its stream afresh in each call of a computation. Here one kernel would
-serve every client, in an order that changes from run to run. So each call gets a counter of its
-own, and the same numbers are drawn without state.
+There a seeded op inside a function starts its stream afresh in each call of a computation. Here one
+kernel would serve every client, in an order that changes from run to run. So each call gets a
+counter of its own, and the same numbers are drawn without state. An op at the server that is in no
+function keeps its kernel, whose stream goes on from call to call on both runtimes.
 """
 
 from collections.abc import Mapping

@@ -105,7 +105,7 @@ class TensorFlowFunction:
         first = [proto.initialize_op] if proto.initialize_op else []
         results = _bound_names(proto.result)
         return self._graph.with_effects(
-            lambda: self._inline(self._graph_def.node, given, results, first)
+            lambda: self._inline(self._graph_def.node, given, results, first, outermost=True)
         )
 
     def _call(
@@ -120,9 +120,15 @@ class TensorFlowFunction:
         return self._inline(function.node_def, given, results, effects)
 
     def _inline(
-        self, node_defs: Any, given: Mapping[str, Ref], results: list[str], effects: list[str]
+        self,
+        node_defs: Any,
+        given: Mapping[str, Ref],
+        results: list[str],
+        effects: list[str],
+        outermost: bool = False,
     ) -> list[Ref]:
         values = {_producer(name): [ref] for name, ref in given.items()}
+        at_server = self._depth == ir.SHARED
         offsets: dict[tuple[str, str], int] = {}
         order = list(_in_order({n.name: n for n in node_defs}, [*effects, *results], values))
         used = {*results, *(name for node in order for name in node.input)}
@@ -157,7 +163,7 @@ class TensorFlowFunction:
                     {int(name.rpartition(":")[2]) if ":" in name else 0 for name in names}
                 )
                 values[node.name] = self._control_flow(inputs, attrs, ports)
-            elif seeded_draws.is_seeded(node.op, attrs):
+            elif seeded_draws.is_seeded(node.op, attrs) and not (outermost and at_server):
                 values[node.name] = self._seeded_draw(node, inputs, dtypes, attrs)
             else:
                 values[node.name] = self._node(node.op, inputs, dtypes, attrs)

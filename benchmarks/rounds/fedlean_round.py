@@ -8,7 +8,6 @@ from fed_core.imports import tf, tff
 import keras_cases
 import measure
 import tff_round
-import workloads
 
 
 def main() -> None:
@@ -34,14 +33,7 @@ def main() -> None:
                 client_optimizer=build_optimizer(case.workload.learning_rate),
             )
             batches = fed_runtime.batched
-        state = process.initialize()
-        for round_num in range(args.rounds + 1):
-            cohort = workloads.cohort(case.workload, round_num)
-            data = [batches(case.clients[i], case.workload.batch_size) for i in cohort]
-            state = process.next(state, data).state
-            watch.end_round()
-        watch.stop()
-        weights = process.get_model_weights(state)
+        weights = case.train(process, batches, args.rounds, watch)
     watch.report("fedlean", args.workload, case.accuracy(weights))
 
 

@@ -31,6 +31,17 @@ class Case(NamedTuple):
         """The specs of one batch."""
         return tuple(tf.TensorSpec((None, *a.shape[1:]), a.dtype) for a in self.clients[0])
 
+    def train(self, process: Any, batches: Callable, rounds: int, watch: measure.Stopwatch) -> Any:
+        """Runs a warm-up round and `rounds` more, and returns the weights."""
+        state = process.initialize()
+        for round_num in range(rounds + 1):
+            cohort = workloads.cohort(self.workload, round_num)
+            data = [batches(self.clients[i], self.workload.batch_size) for i in cohort]
+            state = process.next(state, data).state
+            watch.end_round()
+        watch.stop()
+        return process.get_model_weights(state)
+
     def accuracy(self, weights: Any) -> float:
         """Returns the test accuracy of TFF's `ModelWeights`."""
         model = self.model_fn()

@@ -11,7 +11,6 @@ import tensorflow_federated as tff
 
 import keras_cases
 import measure
-import workloads
 
 
 def build(case: keras_cases.Case) -> tff.learning.templates.LearningProcess:
@@ -36,14 +35,7 @@ def main() -> None:
     process = build(case)
     tff.backends.native.set_sync_local_cpp_execution_context(max_concurrent_computation_calls=4)
     try:
-        state = process.initialize()
-        for round_num in range(args.rounds + 1):
-            cohort = workloads.cohort(case.workload, round_num)
-            data = [batches(case.clients[i], case.workload.batch_size) for i in cohort]
-            state = process.next(state, data).state
-            watch.end_round()
-        watch.stop()
-        weights = process.get_model_weights(state)
+        weights = case.train(process, batches, args.rounds, watch)
     finally:
         for worker in psutil.Process().children():  # TFF leaves its worker running.
             worker.kill()

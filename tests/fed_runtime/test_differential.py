@@ -270,6 +270,12 @@ def test_seeded_draws_and_shuffles_start_afresh_in_each_call(agree):
     assert_same(agree(lambda: mapped(data)), mapped(data))
 
 
+def test_a_seeded_draw_at_the_server_goes_on(agree):
+    draw = tf_fn(lambda: tf.random.normal([2], seed=7))
+    first, second = agree(lambda: (draw(), draw()))
+    assert list(first) != list(second)
+
+
 LOCAL_OPS = [
     lambda a, b: a + b,
     lambda a, b: tf.tanh(a) * b,
