@@ -4,9 +4,9 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from fed_core.errors import UserError
 import numpy as np
 
+from fed_core.errors import UserError
 from fed_core.imports import tf
 
 

@@ -98,7 +98,7 @@ class CsvSink(Sink):
             reader = csv.DictReader(io.StringIO(text, newline=""))
             if "round" not in (reader.fieldnames or ["round"]):
                 raise UserError(
-                    f"{self._path} is not as the run wrote it. Save it with commas, or move it away."
+                    f"{self._path} is not as the run wrote it. Save it with commas, or remove it."
                 )
             self._columns = dict.fromkeys([*(reader.fieldnames or ()), *self._columns])
             kept = itertools.takewhile(lambda row: int(row["round"]) < before, reader)
