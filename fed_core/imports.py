@@ -13,7 +13,7 @@ import tempfile
 from collections.abc import Iterator
 from typing import Any
 
-from fed_core import support
+from fed_core import collector, support
 
 
 @contextlib.contextmanager
@@ -46,7 +46,7 @@ if importlib.util.find_spec("tensorflow_federated") is None:
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")  # Not all of a GPU's memory at once.
-with _stderr_shown_only_on_failure():
+with _stderr_shown_only_on_failure(), collector.paused():
     import tensorflow as tf
     import tensorflow_federated as tff
 

@@ -1,11 +1,8 @@
 """Settings of this process that speed depends on: kernel threads, and how memory is freed."""
 
-import contextlib
 import ctypes
 import functools
-import gc
 import os
-from collections.abc import Iterator
 
 from fed_core.imports import tf
 
@@ -32,15 +29,3 @@ def keep_freed_memory() -> None:
     libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)  # The most that it allows.
     libc.mallopt(_M_TRIM_THRESHOLD, 128 << 20)
     libc.mallopt(_M_TOP_PAD, 64 << 20)
-
-
-@contextlib.contextmanager
-def collector_paused() -> Iterator[None]:
-    """Making objects for each client would have Python go over all of TensorFlow's, repeatedly."""
-    was_on = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_on:
-            gc.enable()

@@ -9,7 +9,9 @@ from fed_runtime.graph import Node, Ref
 from fed_runtime.vectorize import shape_of
 
 _CONVOLUTIONS = {"Conv2D", "Conv2DBackpropFilter", "Conv2DBackpropInput"}
-_LARGE_MATRIX = 1 << 19  # Below this many elements, oneDNN's set-up costs more than it saves.
+# oneDNN transposes without a copy. It does a product that fits in the cache on the calling thread,
+# and hands any other to the thread pool, which pays only for a large one. In a matrix's elements:
+_SMALL_MATRIX, _LARGE_MATRIX = 1 << 16, 1 << 19
 _Attr = tf.compat.v1.AttrValue
 
 
@@ -22,7 +24,7 @@ def one_dnn(node: Node, inputs: Sequence[tf.Tensor]) -> tf.Operation | None:
     if node.dtypes != (tf.float32,):
         return None
     attrs, inputs, op = dict(node.attrs), list(inputs), f"_MklNative{node.op}"
-    if node.op == "MatMul" and _has_large_matrix(node, *inputs):
+    if node.op == "MatMul" and _suits_one_dnn(node, *inputs):
         op = "_MklMatMul"
     elif node.op == "MaxPoolGrad" and inputs[1].op.type == "_MklNativeMaxPool":
         attrs["workspace_enabled"] = _Attr(b=True)
@@ -37,10 +39,12 @@ def one_dnn(node: Node, inputs: Sequence[tf.Tensor]) -> tf.Operation | None:
     return tf.compat.v1.get_default_graph().create_op(op, inputs, attrs=attrs, name=node.op)
 
 
-def _has_large_matrix(node: Node, left: tf.Tensor, right: tf.Tensor) -> bool:
+def _suits_one_dnn(node: Node, left: tf.Tensor, right: tf.Tensor) -> bool:
     sizes = lambda t, flag: t.shape.with_rank(2).as_list()[:: -1 if node.attrs[flag].b else 1]
     (rows, _), (inner, columns) = sizes(left, "transpose_a"), sizes(right, "transpose_b")
-    return max(rows or 0, inner or 0) * (columns or 0) >= _LARGE_MATRIX
+    size = max(rows or 0, inner or 0) * (columns or 0)
+    transposes = node.attrs["transpose_a"].b or node.attrs["transpose_b"].b
+    return size >= _LARGE_MATRIX or (transposes and 0 < size <= _SMALL_MATRIX)
 
 
 def _is_usual(node: Node) -> bool:

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from fed_core import collector
 from fed_core.imports import tf, tff
 from fed_runtime import host, values
 from fed_runtime.arguments import Column, Reader
@@ -60,11 +61,12 @@ class LoweringContext(Context):
             self._known[id(comp)] = (None if parameter is None else Reader(parameter), {})
             weakref.finalize(comp, self._known.pop, id(comp), None)
         reader, programs = self._known[id(comp)]
-        with host.collector_paused():
+        with collector.paused():
             leaves, count = reader(arg) if reader else ([], None)
         forms = tuple(leaf.form if isinstance(leaf, Column) else None for leaf in leaves)
         if forms not in programs:
-            programs[forms] = Program(comp, forms, self._profile)
+            with collector.paused():
+                programs[forms] = Program(comp, forms, self._profile)
             self.compilations += 1
         count = self._default_num_clients if count is None else count
         results = self._run(programs[forms], leaves, count)
@@ -90,7 +92,7 @@ class LoweringContext(Context):
     def _run(self, program: Program, leaves: list[Any], count: int) -> list[Any]:
         known = dict(zip(program.arguments, leaves))
         columns = {key: leaf for key, leaf in known.items() if isinstance(leaf, Column)}
-        with host.collector_paused():
+        with collector.paused():
             shards = split(program, columns, count, self.num_shards, self._profile.chunk_bytes)
         places = np.argsort(
             [c for shard in shards for chunk in shard for group in chunk for c in group]

@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from fed_core import measurements, seeds, weights
+from fed_core import collector, measurements, seeds, weights
 from fed_core.errors import UserError
 from fed_core.imports import tf, tff
 from simple_fedavg import privacy, round_metrics
@@ -24,6 +24,7 @@ State: TypeAlias = tff.learning.templates.LearningAlgorithmState
 _WEIGHTINGS = {"examples": True, "num_examples": True, "uniform": False}
 
 
+@collector.paused()
 def build_fed_avg(
     model_fn: Callable[[], tf.keras.Model],
     loss: tf.keras.losses.Loss,

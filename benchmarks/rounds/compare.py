@@ -18,7 +18,7 @@ HERE = Path(__file__).resolve().parent
 ENVS = HERE.parent / ".envs"
 SHARED = ["linear", "mlp", "cnn"]
 CONFINE = ["unshare", "-rn", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
-FAR_BEHIND = 10  # A system that takes this many times our time is not run again.
+LONG_ROUND = 1.0  # Seconds. Rounds this long average the noise out, and are not run again.
 ACCURACY_TOLERANCE = 0.07  # Early training amplifies rounding, most of all in the cnn.
 
 
@@ -105,7 +105,7 @@ def main() -> None:
     parser.add_argument("--workloads", nargs="+", default=SHARED, help="see keras_cases.py")
     parser.add_argument("--systems", nargs="+", default=list(SYSTEMS)[:-1], choices=SYSTEMS)
     parser.add_argument("--rounds", type=int, default=3, help="timed after one warm-up round")
-    parser.add_argument("--repeats", type=int, default=2)
+    parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--write", type=Path, help="a page whose table to replace")
     args = parser.parse_args()
     names = list(dict.fromkeys(["fedlean", *args.systems]))
@@ -113,14 +113,13 @@ def main() -> None:
         interpreter(SYSTEMS[name].script)
 
     results: dict[tuple[str, str], list[dict]] = {}
-    seconds = lambda *key: results[key][0]["seconds_per_round"]
     for _ in range(args.repeats):
         for workload in args.workloads:
             for name in names:
                 if workload not in (SYSTEMS[name].only or [workload]):
                     continue
                 runs = results.setdefault((workload, name), [])
-                if not runs or seconds(workload, name) < FAR_BEHIND * seconds(workload, "fedlean"):
+                if not runs or runs[0]["seconds_per_round"] < LONG_ROUND:
                     runs.append(run(name, workload, args.rounds))
     text, disagree = table(results)
     print(text)

@@ -58,7 +58,8 @@ def copy_of_sample(folder, accuracies, seed=0, **flags):
     edit = lambda name, change: (folder / name).write_text(
         json.dumps(change(json.loads((folder / name).read_text())))
     )
-    edit("run.json", lambda run: run | {"flags": run["flags"] | flags | {"random_seed": seed}})
+    flags |= {"random_seed": seed, "rounds_per_eval": 1}
+    edit("run.json", lambda run: run | {"flags": run["flags"] | flags})
     last = {"rounds": len(accuracies) - 1, "test_accuracy": accuracies[-1]}
     edit("summary.json", lambda summary: summary | last)
     rounds = pd.RangeIndex(len(accuracies), name="round")
