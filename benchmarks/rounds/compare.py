@@ -19,7 +19,7 @@ ENVS = HERE.parent / ".envs"
 SHARED = ["linear", "mlp", "cnn"]
 CONFINE = ["unshare", "-rn", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
 LONG_ROUND = 1.0  # Seconds. Rounds this long average the noise out, and are not run again.
-ACCURACY_TOLERANCE = 0.07  # Early training amplifies rounding, most of all in the cnn.
+ACCURACY_TOLERANCE = 0.02  # Early training amplifies rounding, most of all in the cnn.
 
 
 class System(NamedTuple):
@@ -95,7 +95,8 @@ def table(results: dict[tuple[str, str], list[dict]]) -> tuple[str, list[str]]:
             f"| {seconds / median('seconds_per_round', ours):.2f} | {median('first_round_s'):.1f} "
             f"| {median('peak_rss_mb'):.0f} | {accuracy:.3f} |"
         )
-        if abs(accuracy - median("accuracy", ours)) > ACCURACY_TOLERANCE:
+        comparable = workload != "batch_norm"  # Stock TFF never updates its statistics.
+        if comparable and abs(accuracy - median("accuracy", ours)) > ACCURACY_TOLERANCE:
             disagree.append(f"{name} on {workload}")
     return "\n".join(lines), disagree
 
