@@ -49,8 +49,11 @@ def _summary(tensor: tf.Tensor) -> tf.Tensor:
     parts = [tf.reshape(tensor, [-1])]
     size, per_word = tensor.shape.num_elements(), 8 // tensor.dtype.size
     if size is not None and per_word and size >= 4 * _WIDTH * per_word:
-        head = size - size % (_WIDTH * per_word)
-        words = tf.bitcast(tf.reshape(parts[0][:head], [-1, per_word]), tf.int64)
-        words = tf.reshape(words, [-1, _WIDTH])
-        parts = [tf.reduce_sum(words, 0), tf.reduce_sum(words, 1), parts[0][head:]]
+        # Eight rows end on a 64-byte boundary, and only a slice that does is not copied.
+        flat, row = parts[0], _WIDTH * per_word
+        bulk, head = size - size % (8 * row), size - size % row
+        pieces = [tf.reshape(piece, [-1, per_word]) for piece in (flat[:bulk], flat[bulk:head])]
+        tables = [tf.reshape(tf.bitcast(piece, tf.int64), [-1, _WIDTH]) for piece in pieces]
+        columns = tf.add_n([tf.reduce_sum(table, 0) for table in tables])
+        parts = [columns, *(tf.reduce_sum(table, 1) for table in tables), flat[head:]]
     return tf.concat([tf.reshape(tf.bitcast(part, tf.uint8), [-1]) for part in parts], 0)
