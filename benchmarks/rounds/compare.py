@@ -17,6 +17,7 @@ from typing import NamedTuple
 HERE = Path(__file__).resolve().parent
 ENVS = HERE.parent / ".envs"
 SHARED = ["linear", "mlp", "cnn"]
+WIDER = ["gru", "femnist", "batch_norm", "table", "adam", "large_clients", "one_client"]
 CONFINE = ["unshare", "-rn", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
 LONG_ROUND = 1.0  # Seconds. Rounds this long average the noise out, and are not run again.
 ACCURACY_TOLERANCE = 0.02  # Early training amplifies rounding, most of all in the cnn.
@@ -102,11 +103,23 @@ def table(results: dict[tuple[str, str], list[dict]]) -> tuple[str, list[str]]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--workloads", nargs="+", default=SHARED, help="see keras_cases.py")
-    parser.add_argument("--systems", nargs="+", default=list(SYSTEMS)[:-1], choices=SYSTEMS)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter
+    )
+    parser.add_argument(
+        "--workloads", nargs="+", default=SHARED, choices=SHARED + WIDER, help="to run"
+    )
+    parser.add_argument(
+        "--systems",
+        nargs="+",
+        default=list(SYSTEMS)[:-1],
+        choices=SYSTEMS,
+        help="to run beside fedlean",
+    )
     parser.add_argument("--rounds", type=int, default=3, help="timed after one warm-up round")
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument(
+        "--repeats", type=int, default=3, help="runs of each system with short rounds"
+    )
     parser.add_argument("--write", type=Path, help="a page whose table to replace")
     args = parser.parse_args()
     names = list(dict.fromkeys(["fedlean", *args.systems]))
