@@ -2,7 +2,6 @@
 
 import platform
 from importlib import metadata
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -35,7 +34,7 @@ def manifest(settings: Settings, data: FederatedData, model: models.Choice) -> d
 
 
 def finish(
-    folder: Path,
+    run: run_folder.RunFolder,
     settings: Settings,
     data: FederatedData,
     model: models.Choice,
@@ -43,6 +42,7 @@ def finish(
     state: Any,
 ) -> dict[str, Any]:
     """Writes model.keras, client_test.csv and, as the sign that all is there, summary.json."""
+    folder = run.path
     if settings.baseline != "local_only":
         trained = simple_fedavg.to_keras_model(model.model_fn, scorer.weights(state))
         with files.replacing(folder / run_folder.MODEL) as partial:
@@ -55,8 +55,8 @@ def finish(
         tables.write_csv(folder / "client_test.csv", rows)
         scores |= client_scores(result)
 
-    history = results.read_history(folder, manifest(settings, data, model), settings.total_rounds)
-    name, chance = scoring.main_score(data), scoring.chance(data)
+    history = results.read_history(folder, run.manifest, settings.total_rounds)
+    name, chance = run.manifest["score"], run.manifest["chance"]
     if cycle := len(data.blocks) * (settings.rounds_per_block or 0):
         scores[f"last_cycle_test_{name}"] = history[f"test_{name}"].tail(cycle).mean()
     error = lambda score: score if is_error(name) else 1 - score

@@ -74,7 +74,7 @@ class Run:
         with self.folder.claimed(train_flags.flagfile(settings)):
             try:
                 state = trainer.run()
-                return outputs.finish(path, settings, self.data, self._model, scorer, state)
+                return outputs.finish(self.folder, settings, self.data, self._model, scorer, state)
             except simple_fedavg.DivergedError as error:
                 raise UserError(f"{error} {_kept(checkpoints)}") from None
             except OSError as error:

@@ -82,7 +82,7 @@ class RunFolder:
     """The folder of the run that `manifest` describes, by its `flags` and `digests`."""
 
     def __init__(self, manifest: dict[str, Any]) -> None:
-        self._manifest, flags = manifest, manifest["flags"]
+        self.manifest, flags = manifest, manifest["flags"]
         self._rounds = flags["total_rounds"]
         if flags["output_dir"]:
             self.path = Path(flags["output_dir"])
@@ -96,9 +96,8 @@ class RunFolder:
     def summary(self) -> dict[str, Any] | None:
         """Returns the summary, if the run has nothing left to do."""
         summary = read(self.path / SUMMARY)
-        exported = (self.path / MODEL).exists() or self._manifest["flags"][
-            "baseline"
-        ] == "local_only"
+        has_no_model = self.manifest["flags"]["baseline"] == "local_only"
+        exported = has_no_model or (self.path / MODEL).exists()
         return summary if summary and summary["rounds"] == self._rounds and exported else None
 
     @contextlib.contextmanager
@@ -106,7 +105,7 @@ class RunFolder:
         """Makes the folder this run's alone, for a `with` block."""
         with files.locked(self.path):
             self._check()
-            write(self.path / RUN, self._manifest)
+            write(self.path / RUN, self.manifest)
             files.write_text(self.path / "flags.txt", flagfile)
             yield
 
@@ -119,7 +118,7 @@ class RunFolder:
         saved = check(self.path, RUN)
         if saved is None:
             return
-        then, now = identity(saved), identity(self._manifest)
+        then, now = identity(saved), identity(self.manifest)
         shown = lambda value: "unset" if value is None else value
         changes = [
             f"--{name} was {shown(then.get(name))} and is now {shown(value)}"
@@ -127,7 +126,7 @@ class RunFolder:
             if then.get(name) != value
         ]
         if not changes:  # Other flags, such as another seed, may be what changed the data.
-            digests = self._manifest["digests"].items()
+            digests = self.manifest["digests"].items()
             changed = [name for name, digest in digests if saved["digests"].get(name) != digest]
             changes = [f"the {name} has changed" for name in changed]
         if changes:
