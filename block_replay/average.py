@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from block_replay import wrapper
+from fed_core.checks import check_whole
 from fed_core.imports import tf, tff
 
 _SEGMENTS = 10
@@ -36,7 +37,7 @@ class CycleAverage(wrapper.Wrapper):
         self, cycle_rounds: int, inner: tff.learning.optimizers.Optimizer | None = None
     ) -> None:
         super().__init__(inner)
-        self._cycle = wrapper.check_whole("cycle_rounds", cycle_rounds, 1, 10**9)
+        self._cycle = check_whole("cycle_rounds", cycle_rounds, 1, 10**9)
         self._segments = min(self._cycle, _SEGMENTS)
 
     def initialize(self, specs: Any) -> AverageState:

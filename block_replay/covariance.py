@@ -3,9 +3,10 @@
 import math
 from typing import NamedTuple
 
-from block_replay import sketch, wrapper
+from block_replay import sketch
 from block_replay.replay import Replay, ReplayState, Tensors
 from block_replay.step_rate import RateMeter
+from fed_core.checks import check_whole
 from fed_core.imports import tf, tff
 
 _STABLE = 1.8  # A curvature times the optimizer's rate must stay below 2.
@@ -65,7 +66,7 @@ class CovarianceReplay(Replay):
         adaptive: bool = True,
     ) -> None:
         super().__init__(num_blocks, RateMeter(inner))
-        self._rank = wrapper.check_whole("rank", rank, 1, 1024)
+        self._rank = check_whole("rank", rank, 1, 1024)
         self._adaptive = bool(adaptive)
 
     def _blank(self, shapes: list[tf.TensorShape]) -> Visit:

@@ -8,6 +8,7 @@ import numpy as np
 import tree
 
 from block_replay import wrapper
+from fed_core.checks import check_whole
 from fed_core.errors import UserError
 from fed_core.imports import tf, tff
 
@@ -41,7 +42,7 @@ class Replay(wrapper.Wrapper):
 
     def __init__(self, num_blocks: int, inner: tff.learning.optimizers.Optimizer | None) -> None:
         super().__init__(inner)
-        self._num_blocks = wrapper.check_whole("num_blocks", num_blocks, 2, MAX_BLOCKS)
+        self._num_blocks = check_whole("num_blocks", num_blocks, 2, MAX_BLOCKS)
 
     @abc.abstractmethod
     def _blank(self, shapes: list[tf.TensorShape]) -> Any:
@@ -137,7 +138,7 @@ def change_block(
     """
     del process  # Its state says all.
     replay = wrapper.find(state, ReplayState, "GaussianReplay or CovarianceReplay")
-    block = wrapper.check_whole("block", block, 0, len(replay.sizes) - 1)
+    block = check_whole("block", block, 0, len(replay.sizes) - 1)
     if not (isinstance(size, numbers.Real) and 1e-30 <= float(size) <= 1e30):
         raise UserError(f"size must be a positive number, from 1e-30 to 1e30, not {size!r}.")
     changed = replay._replace(block=np.int32(block), block_size=np.float32(float(size)))

@@ -1,7 +1,6 @@
 """An optimizer around another one, and how to find its state within a process's."""
 
 import collections
-import numbers
 from typing import Any, TypeVar
 
 import tree
@@ -36,13 +35,6 @@ class Wrapper(tff.learning.optimizers.Optimizer):
         rest = collections.OrderedDict(hparams)
         own = {name: rest.pop(name) for name in self._HPARAMS if name in rest}
         return state._replace(inner=self._inner.set_hparams(state.inner, rest), **own)
-
-
-def check_whole(name: str, value: Any, low: int, high: int) -> int:
-    """Returns `value`, which must be a whole number from `low` to `high`."""
-    if not (isinstance(value, numbers.Integral) and low <= int(value) <= high):
-        raise UserError(f"{name} must be a whole number from {low} to {high:,}, not {value!r}.")
-    return int(value)
 
 
 def put_row(stacked: Any, index: tf.Tensor, row: Any) -> Any:

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from fed_core.checks import check_whole
 from fed_core.errors import UserError
 from fed_core.imports import tf
 
@@ -32,11 +33,6 @@ class Batched:
             yield tf.nest.pack_sequence_as(self.arrays, [leaf[rows] for leaf in self.leaves])
 
 
-def _check_count(name: str, value: Any) -> None:
-    if not (isinstance(value, (int, np.integer)) and value > 0):
-        raise UserError(f"{name} must be a whole number from 1, not {value!r}.")
-
-
 def batched(
     arrays: Any,
     batch_size: int,
@@ -55,10 +51,10 @@ def batched(
         shuffle_seed: If given, each pass has an order of its own, drawn from
             `np.random.default_rng(shuffle_seed)`; so a `Generator` may serve a whole cohort.
     """
-    _check_count("batch_size", batch_size)
-    _check_count("epochs", epochs)
+    check_whole("batch_size", batch_size, 1)
+    check_whole("epochs", epochs, 1)
     if steps is not None:
-        _check_count("steps", steps)
+        check_whole("steps", steps, 1)
     leaves = [np.asarray(leaf) for leaf in tf.nest.flatten(arrays)]
     lengths = {len(leaf) if leaf.ndim else -1 for leaf in leaves}
     if len(lengths) != 1 or (size := lengths.pop()) < 0:

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from fed_core.checks import check_whole
 from fed_core.errors import UserError
 from fed_core.imports import tf, tff
 
@@ -31,11 +32,7 @@ def _check(expected_clients: float) -> float:
 def importance_rule(expected_clients: float, max_iterations: int) -> Rule:
     """pᵢ = min(1, m·uᵢ/Σu), then rescaled by C = (m - k)/P to spend what the k capped ones left."""
     m = _check(expected_clients)
-    if not (isinstance(max_iterations, numbers.Integral) and 0 <= max_iterations <= MAX_ITERATIONS):
-        raise UserError(
-            f"max_iterations must be a whole number from 0 to {MAX_ITERATIONS}, "
-            f"not {max_iterations!r}."
-        )
+    check_whole("max_iterations", max_iterations, 0, MAX_ITERATIONS)
 
     def split(p: tf.Tensor) -> Any:
         capped = p >= 1

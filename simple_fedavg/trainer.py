@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-import numbers
 import os
 import signal
 import threading
@@ -13,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from fed_core.checks import check_whole
 from fed_core.errors import UserError
 from fed_core.imports import tff
 from simple_fedavg.checkpoints import Checkpoint, Checkpoints
@@ -76,9 +76,8 @@ class Trainer:
         initial_state: Any = None,
         progress: bool = True,
     ) -> None:
-        for name, value in (("total_rounds", total_rounds), ("rounds_per_eval", rounds_per_eval)):
-            if not isinstance(value, numbers.Integral) or value < 1:
-                raise UserError(f"{name} must be a whole number from 1, not {value!r}.")
+        check_whole("total_rounds", total_rounds, 1)
+        check_whole("rounds_per_eval", rounds_per_eval, 1)
         if isinstance(checkpoints, str | os.PathLike):
             checkpoints = Checkpoints(checkpoints)
         self._process, self._total_rounds = process, total_rounds
