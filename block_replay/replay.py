@@ -66,7 +66,7 @@ class Replay(wrapper.Wrapper):
 
     def initialize(self, specs: Any) -> ReplayState:
         sizes = tf.zeros([self._num_blocks])
-        active = self._blank([spec.shape for spec in tf.nest.flatten(specs)])
+        active = self._blank([spec.shape for spec in _filled(specs)])
         stacked = lambda t: tf.broadcast_to(t, [self._num_blocks, *t.shape])
         stored = tf.nest.map_structure(stacked, active)
         return ReplayState(
@@ -84,11 +84,11 @@ class Replay(wrapper.Wrapper):
     def next(self, state: ReplayState, weights: Any, gradients: Any) -> tuple[ReplayState, Any]:
         state = self._enter(state)
         gradients = tf.nest.map_structure(tf.convert_to_tensor, gradients)
-        w, g = ([tf.cast(t, tf.float32) for t in tf.nest.flatten(x)] for x in (weights, gradients))
+        w, g = ([tf.cast(t, tf.float32) for t in _filled(x)] for x in (weights, gradients))
         share = state.block_size / tf.reduce_sum(state.sizes)
-        mix = lambda own, others: tf.cast(share, own.dtype) * own + tf.cast(others, own.dtype)
-        recalled = tf.nest.pack_sequence_as(gradients, self._recall(state, w))
-        update = tf.nest.map_structure(mix, gradients, recalled)
+        recalled = iter(self._recall(state, w))
+        mix = lambda own: tf.cast(share, own.dtype) * own + tf.cast(next(recalled), own.dtype)
+        update = tf.nest.map_structure(lambda t: mix(t) if _filled(t) else t, gradients)
         inner, weights = self._inner.next(state.inner, weights, update)
         active = self._observe(state.active, w, g)
         return state._replace(rounds=state.rounds + 1, active=active, inner=inner), weights
@@ -120,6 +120,11 @@ class Replay(wrapper.Wrapper):
         return ReplayState(
             block, size, block, sizes, state.rounds, active, stored, others, state.inner
         )
+
+
+def _filled(nest: Any) -> list[Any]:
+    """Returns the tensors or specs that have elements; there is nothing to remember of others."""
+    return [leaf for leaf in tf.nest.flatten(nest) if 0 not in leaf.shape]
 
 
 def change_block(

@@ -5,6 +5,7 @@ from typing import Any, TypeVar
 
 import tree
 
+from fed_core import optimizers
 from fed_core.errors import UserError
 from fed_core.imports import tf, tff
 
@@ -20,12 +21,7 @@ class Wrapper(tff.learning.optimizers.Optimizer):
     _HPARAMS: tuple[str, ...] = ()
 
     def __init__(self, inner: tff.learning.optimizers.Optimizer | None) -> None:
-        if inner is not None and not isinstance(inner, tff.learning.optimizers.Optimizer):
-            raise UserError(
-                f"inner must be a TFF optimizer, such as tff.learning.optimizers.build_sgdm(1.0), "
-                f"not a {type(inner).__module__}.{type(inner).__name__}."
-            )
-        self._inner = inner or tff.learning.optimizers.build_sgdm(1.0)
+        self._inner = optimizers.or_sgd("inner", inner, 1.0)
 
     def get_hparams(self, state: Any) -> collections.OrderedDict:
         own = {name: getattr(state, name) for name in self._HPARAMS}
@@ -39,7 +35,12 @@ class Wrapper(tff.learning.optimizers.Optimizer):
 
 def put_row(stacked: Any, index: tf.Tensor, row: Any) -> Any:
     """Returns a nest of stacked tensors with one row of each replaced."""
-    put = lambda rows, value: tf.tensor_scatter_nd_update(rows, [[index]], value[tf.newaxis])
+
+    def put(rows: tf.Tensor, value: tf.Tensor) -> tf.Tensor:
+        if 0 in value.shape:  # The op refuses these.
+            return rows
+        return tf.tensor_scatter_nd_update(rows, [[index]], value[tf.newaxis])
+
     return tf.nest.map_structure(put, stacked, tf.nest.map_structure(tf.convert_to_tensor, row))
 
 

@@ -8,8 +8,9 @@ import dataclasses
 import math
 
 from compression import draws, entropy, grid, masks, packing, vectors
-from compression.codec import Codec, Shapes, Tensors, check_range
+from compression.codec import Codec, Shapes, Tensors
 from compression.payload import Reader
+from fed_core.checks import check_range, check_whole
 from fed_core.imports import tf
 
 
@@ -25,8 +26,8 @@ class Qsgd(Codec):
     unbiased = True
 
     def __post_init__(self) -> None:
-        check_range("num_levels", self.num_levels, 1, packing.MAX_LEVELS, whole=True)
-        check_range("bucket_size", self.bucket_size, 1, 2**31, whole=True)
+        check_whole("num_levels", self.num_levels, 1, packing.MAX_LEVELS)
+        check_whole("bucket_size", self.bucket_size, 1, 2**31)
 
     def write(self, tensors: Tensors, seed: tf.Tensor) -> Tensors:
         count, width = self._buckets(vectors.size(tensors))
@@ -43,7 +44,7 @@ class Qsgd(Codec):
         return vectors.split(rows * steps, shapes)
 
     def _buckets(self, size: int) -> tuple[int, int]:
-        return math.ceil(size / self.bucket_size), min(size, int(self.bucket_size))
+        return math.ceil(size / self.bucket_size), min(size, self.bucket_size)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,9 +57,17 @@ class _Share(Codec):
         check_range("density", self.density, 1e-6, 1)
 
     def _best(self, scores: tf.Tensor) -> tf.Tensor:
-        """Returns the positions of the highest scores, in order, as a column."""
-        indices = tf.math.top_k(scores, self._count(scores.shape[0]), sorted=False).indices
-        return tf.sort(indices)[:, tf.newaxis]
+        """Returns the positions of the highest scores, in order, as a column. Ties go to the first.
+
+        A threshold takes linear time; `top_k` and a sort are several times slower.
+        """
+        count = self._count(scores.shape[0])
+        least = tf.raw_ops.NthElement(input=scores, n=count - 1, reverse=True)
+        candidates = tf.where(scores >= least)
+        tied = tf.cast(tf.equal(tf.gather_nd(scores, candidates), least), tf.int32)
+        allowed = tf.reduce_sum(tied) - (tf.size(tied) - count)
+        best = tf.boolean_mask(candidates, tied * tf.cumsum(tied) <= allowed)
+        return tf.ensure_shape(best, [count, 1])
 
     def _count(self, size: int) -> int:
         return max(1, round(self.density * size))

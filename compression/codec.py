@@ -141,14 +141,6 @@ def checked_tensors(values: Sequence[Any]) -> tuple[Tensors, list[tf.TensorSpec]
     return tensors, checked_specs(tensors)
 
 
-def check_range(name: str, value: Any, low: float, high: float, *, whole: bool = False) -> None:
-    """Refuses a setting that is not a number from `low` to `high`."""
-    is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
-    if not (is_number and low <= value <= high and (not whole or value == int(value))):
-        kind = "a whole number" if whole else "a number"
-        raise UserError(f"{name} must be {kind} from {low:g} to {high:g}, not {value!r}.")
-
-
 def _narrowed(values: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
     """Casts decoded values. Their error can take them past float16's range."""
     if dtype == tf.float16:

@@ -4,9 +4,10 @@ import dataclasses
 import math
 
 from compression import draws, lloyd_max, packing, vectors
-from compression.codec import MIN_BITS, SPARE_BITS, Codec, Shapes, Tensors, check_range
+from compression.codec import MIN_BITS, SPARE_BITS, Codec, Shapes, Tensors
 from compression.payload import Reader
 from compression.rotation import Blocks
+from fed_core.checks import check_range
 from fed_core.imports import tf
 
 _BLOCK = 4096

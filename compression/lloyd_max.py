@@ -12,10 +12,8 @@ from fed_core.imports import tf
 MAX_WIDTH = 8
 # EDEN's relative error on a long vector, by width in bits. Width 0 is not used.
 ERRORS = np.array([0, 0.5708, 0.1331, 0.03578, 0.009592, 0.002511, 6.45e-4, 1.64e-4, 4.12e-5])
-_REACH, _CELLS = (
-    5,
-    8192,
-)  # Symbols are looked up in even cells over ±5σ, as searching is slow.
+# Symbols are looked up in even cells over ±5σ, as searching is slow.
+_REACH, _CELLS = 5, 8192
 
 Width: TypeAlias = int | tf.Tensor  # A tensor has a width for each row.
 

@@ -13,8 +13,9 @@ from typing import NamedTuple
 import numpy as np
 
 from compression import allocation, draws, lloyd_max, packing, vectors
-from compression.codec import MIN_BITS, SPARE_BITS, Codec, Shapes, Tensors, check_range
+from compression.codec import MIN_BITS, SPARE_BITS, Codec, Shapes, Tensors
 from compression.payload import Reader
+from fed_core.checks import check_range
 from fed_core.imports import tf
 
 _MAX_RANK = 128

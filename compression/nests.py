@@ -18,8 +18,8 @@ class Nest:
         self._leaves = checked_specs(tf.nest.flatten(self._nest))
         wide = lambda dtype: dtype if dtype.size >= 4 else tf.float32
         self.specs = [tf.TensorSpec(leaf.shape, wide(leaf.dtype)) for leaf in self._leaves]
-        self.type = _type_of(self._nest)
-        self.flat_type = _type_of(self.specs)
+        self.type = tff.types.tensorflow_to_type(self._nest)
+        self.flat_type = tff.types.tensorflow_to_type(self.specs)
 
     def flatten(self, value: Any) -> Tensors:
         return [tf.cast(t, s.dtype) for t, s in zip(tf.nest.flatten(value), self.specs)]
@@ -43,8 +43,3 @@ def _with_containers(value_type: tff.Type) -> tff.Type:
     items = [(name, _with_containers(part)) for name, part in tff.structure.to_elements(value_type)]
     default = collections.OrderedDict if items and items[0][0] else tuple
     return tff.StructWithPythonType(items, value_type.python_container or default)
-
-
-def _type_of(specs: Any) -> tff.Type:
-    as_type = lambda spec: tff.TensorType(spec.dtype.as_numpy_dtype, spec.shape.as_list())
-    return tff.to_type(tf.nest.map_structure(as_type, specs))

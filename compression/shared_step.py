@@ -8,11 +8,12 @@ import dataclasses
 import numpy as np
 
 from compression import draws, entropy, grid, vectors
-from compression.codec import Codec, Shapes, Tensors, check_range
+from compression.codec import Codec, Shapes, Tensors
 from compression.mean import CompressedMeanFactory, payload_traffic
 from compression.nests import Nest
 from compression.payload import Reader
 from fed_core import seeds, weights
+from fed_core.checks import check_range
 from fed_core.imports import tf, tff
 
 
@@ -59,9 +60,8 @@ class SharedStepFactory(CompressedMeanFactory):
                 scaled = [tf.cast(t / tf.cast(step / weight, t.dtype), tf.float32) for t in update]
                 whole = grid.round_stochastically(vectors.flatten(scaled), key)
                 parts = vectors.split(whole, [t.shape for t in update])
-                return [tf.cast(p, t.dtype) for p, t in zip(parts, update)], tf.nn.l2_loss(
-                    whole
-                ) > 0
+                any_left = tf.nn.l2_loss(whole) > 0
+                return [tf.cast(p, t.dtype) for p, t in zip(parts, update)], any_left
 
             return tf.cond(sends & (step > 0), rounded, lambda: (update, False))
 

@@ -4,7 +4,6 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from compression.baselines import Qsgd, RandK, ScaledSign, TopK
-from compression.codec import check_range
 from compression.downlink import CompressedDistributor
 from compression.drive import Drive
 from compression.eden import Eden
@@ -14,6 +13,7 @@ from compression.mean import CompressedMeanFactory
 from compression.shared_step import SharedStepFactory
 from compression.terngrad import TernGrad
 from compression.uniform import Binary, RotatedUniform, Uniform
+from fed_core.checks import check_whole
 from fed_core.errors import UserError
 from fed_core.imports import tff
 
@@ -71,5 +71,5 @@ def build_aggregator(
 
 def build_downlink(bits: int, *, seed: int | None = None) -> CompressedDistributor:
     """Returns a distributor that rounds each tensor of weights to 2^bits even levels."""
-    check_range("downlink_bits", bits, 1, 16, whole=True)
-    return CompressedDistributor(Uniform(2 ** int(bits)), seed=seed)
+    levels = 2 ** check_whole("downlink_bits", bits, 1, 16)
+    return CompressedDistributor(Uniform(levels), seed=seed)

@@ -4,9 +4,10 @@ import dataclasses
 import math
 
 from compression import draws, grid
-from compression.codec import Codec, Shapes, Tensors, check_range
+from compression.codec import Codec, Shapes, Tensors
 from compression.payload import Reader
 from fed_core import weights
+from fed_core.checks import check_range
 from fed_core.imports import tf
 
 

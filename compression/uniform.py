@@ -6,9 +6,10 @@ Suresh et al. 2017, "Distributed Mean Estimation with Limited Communication", ar
 import dataclasses
 
 from compression import draws, grid, packing, vectors
-from compression.codec import Codec, Shapes, Tensors, check_range
+from compression.codec import Codec, Shapes, Tensors
 from compression.payload import Reader
 from compression.rotation import Blocks
+from fed_core.checks import check_whole
 from fed_core.errors import UserError
 from fed_core.imports import tf
 
@@ -107,5 +108,5 @@ class RotatedUniform(Codec):
 
 
 def _check_levels(codec: Uniform | RotatedUniform) -> None:
-    check_range("num_levels", codec.num_levels, 2, packing.MAX_LEVELS, whole=True)
-    object.__setattr__(codec, "num_levels", int(codec.num_levels))
+    levels = check_whole("num_levels", codec.num_levels, 2, packing.MAX_LEVELS)
+    object.__setattr__(codec, "num_levels", levels)

@@ -18,6 +18,7 @@ import numpy as np
 import tree
 
 from fed_core import files
+from fed_core.checks import check_whole
 from fed_core.errors import UserError
 from fed_core.imports import tff
 
@@ -50,9 +51,7 @@ class Checkpoints:
     def __init__(
         self, folder: str | os.PathLike, *, keep: int = 3, seconds: float | None = None
     ) -> None:
-        if keep < 1:
-            raise UserError(f"keep must be at least 1, not {keep}.")
-        self.folder, self._keep, self._seconds = Path(folder), keep, seconds
+        self.folder, self._keep, self._seconds = Path(folder), check_whole("keep", keep, 1), seconds
         self._schedule(cost=0.0)
 
     def rounds(self) -> list[int]:

@@ -4,13 +4,13 @@ McMahan et al., Communication-Efficient Learning of Deep Networks from Decentral
 """
 
 import collections
-import math
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from fed_core import collector, measurements, seeds, weights
+from fed_core import collector, measurements, optimizers, seeds, weights
+from fed_core.checks import check_positive
 from fed_core.errors import UserError
 from fed_core.imports import tf, tff
 from simple_fedavg import privacy, round_metrics
@@ -61,20 +61,15 @@ def build_fed_avg(
     weighting = str(getattr(client_weighting, "name", client_weighting)).lower()
     if weighting not in _WEIGHTINGS:
         raise UserError(f"client_weighting is 'examples' or 'uniform', not {client_weighting!r}.")
-    for name, value in (("proximal_strength", proximal_strength), ("weight_decay", weight_decay)):
-        if not 0 <= value < math.inf:
-            raise UserError(f"{name} must be 0 or more, not {value}.")
-    if clip_norm is not None and not 0 < clip_norm < math.inf:
-        raise UserError(f"clip_norm must be above 0, or None for no clipping; not {clip_norm}.")
     settings = ClientSettings(
-        _checked("client_optimizer", client_optimizer, 0.01),
+        optimizers.or_sgd("client_optimizer", client_optimizer, 0.01),
         _WEIGHTINGS[weighting],
-        proximal_strength,
-        weight_decay,
-        clip_norm,
+        check_positive("proximal_strength", proximal_strength, or_zero=True),
+        check_positive("weight_decay", weight_decay, or_zero=True),
+        None if clip_norm is None else check_positive("clip_norm", clip_norm),
         seeds.check(seed),
     )
-    server_optimizer = _checked("server_optimizer", server_optimizer, 1.0)
+    server_optimizer = optimizers.or_sgd("server_optimizer", server_optimizer, 1.0)
     model = PureModel(model_fn, loss, input_spec, metrics_fn, seed)
     if not model.weight_specs.trainable:
         raise UserError("The model has nothing to train. Set trainable=True on at least one layer.")
@@ -87,21 +82,6 @@ def build_fed_avg(
     distribution = distributor(trainable_type) if distributor else None
     aggregation = _create(aggregator or MeanFactory(), trainable_type)
     return _compose(model, settings, server_optimizer, distribution, aggregation)
-
-
-def _checked(name: str, optimizer: Any, default_rate: float) -> Optimizer:
-    if optimizer is None:
-        return tff.learning.optimizers.build_sgdm(default_rate)
-    if isinstance(optimizer, tff.learning.optimizers.Optimizer):
-        return optimizer
-    kind = type(optimizer).__name__
-    builder = f"build_{kind.lower()}"
-    if not hasattr(tff.learning.optimizers, builder):
-        builder = "build_sgdm"
-    raise UserError(
-        f"{name} must be a TFF optimizer, which keeps its state in tensors; found {kind}. "
-        f"Use tff.learning.optimizers.{builder}(learning_rate)."
-    )
 
 
 def _create(factory: Any, value_type: tff.Type) -> tff.templates.AggregationProcess:

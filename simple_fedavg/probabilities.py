@@ -4,15 +4,12 @@ Chen, Horváth and Richtárik, Optimal Client Sampling for Federated Learning, T
 authors' code, this takes the cohort's size from the cohort, and gives 0 where every norm is 0.
 """
 
-import math
-import numbers
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from fed_core.checks import check_whole
-from fed_core.errors import UserError
+from fed_core.checks import check_positive, check_whole
 from fed_core.imports import tf, tff
 
 MAX_ITERATIONS = 100  # They are unrolled; four are nearly always enough.
@@ -23,16 +20,10 @@ _SCALAR = 4  # The bytes of one float32 or int32.
 Rule = Callable[[tff.Value, tff.Value], tuple[tff.Value, tff.Value]]
 
 
-def _check(expected_clients: float) -> float:
-    if not (isinstance(expected_clients, numbers.Real) and 0 < expected_clients < math.inf):
-        raise UserError(f"expected_clients must be a number above 0, not {expected_clients!r}.")
-    return float(expected_clients)
-
-
 def importance_rule(expected_clients: float, max_iterations: int) -> Rule:
     """pᵢ = min(1, m·uᵢ/Σu), then rescaled by C = (m - k)/P to spend what the k capped ones left."""
-    m = _check(expected_clients)
-    check_whole("max_iterations", max_iterations, 0, MAX_ITERATIONS)
+    m = check_positive("expected_clients", expected_clients)
+    max_iterations = check_whole("max_iterations", max_iterations, 0, MAX_ITERATIONS)
 
     def split(p: tf.Tensor) -> Any:
         capped = p >= 1
@@ -73,7 +64,7 @@ def importance_rule(expected_clients: float, max_iterations: int) -> Rule:
 
 def uniform_rule(expected_clients: float) -> Rule:
     """pᵢ = min(1, m/n), where n counts the clients that have any weight."""
-    m = _check(expected_clients)
+    m = check_positive("expected_clients", expected_clients)
 
     def rule(weight: tff.Value, norm: tff.Value) -> tuple[tff.Value, tff.Value]:
         is_valid = tff.tensorflow.computation(lambda w: tf.cast(w > 0, tf.float32))

@@ -134,3 +134,18 @@ def test_bad_values_from_set_hparams_stop_the_round(replay, hparams):
 def test_bad_arguments(build, message):
     with pytest.raises(UserError, match=message):
         build()
+
+
+@pytest.mark.parametrize("shape", [[0], [0, 3], [3, 0]])
+def test_a_weight_without_elements_changes_nothing(replay, shape):
+    def train(values):
+        optimizer = CycleAverage(2, replay(2))
+        state = optimizer.initialize([tf.TensorSpec(t.shape) for t in values])
+        for block in (0, 0, 1, 1, 0):
+            state = change_block(None, state, block, 1)
+            state, values = optimizer.next(state, values, [t / 3 + block for t in values])
+        return values
+
+    empty, beside = train([tf.zeros(shape), tf.constant([1.0, 2.0])])
+    assert empty.shape == shape
+    np.testing.assert_array_equal(beside, train([tf.constant([1.0, 2.0])])[0])

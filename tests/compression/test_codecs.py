@@ -157,3 +157,14 @@ def test_float_refuses_what_it_cannot_hold(values):
 def test_bad_input_is_named(call, message):
     with pytest.raises(UserError, match=message):
         call()
+
+
+@hypothesis.given(
+    st.lists(st.integers(-3, 3), min_size=20, max_size=20), st.sampled_from([0.01, 0.3, 1])
+)
+def test_top_k_keeps_the_largest_and_of_equals_the_first(values, density):
+    x = np.float32(values)
+    kept = np.argsort(-np.abs(x), kind="stable")[: max(1, round(density * 20))]
+    codec = compression.TopK(density)
+    [decoded] = codec.decode(codec.encode([x], [0, 0]), [x])
+    np.testing.assert_array_equal(decoded, np.where(np.isin(range(20), kept), x, 0))
