@@ -8,7 +8,7 @@ import numpy as np
 from fed_core import private
 from fed_core.errors import UserError
 from fed_core.imports import tf, tff
-from fed_runtime import values
+from fed_runtime import datasets, values
 from fed_runtime.batches import Batched
 from fed_runtime.columns import Form, ListForm, PackedForm, StackedForm
 from fed_runtime.sequences import Element
@@ -120,7 +120,7 @@ class _Sequences:
                 map(tf.TensorSpec.is_compatible_with, wanted, found)
             ):
                 raise UserError(f"Expected elements of {self._type}; found {value.element_spec}.")
-            return _rewound(value) if _has_seeded_shuffle(value) else value
+            return datasets.from_the_start(value)
         elements = [self._element.pack(leaves) for leaves in self._elements(value)]
         return private.make_data_set_from_elements(None, elements, self._type.element)
 
@@ -136,7 +136,7 @@ class _Sequences:
     def _packed(self, value: Any) -> Batched | None:
         """Returns batches whose leaves are checked and in the type's order, if they have rows."""
         if isinstance(value, tf.data.Dataset):
-            value = _sliced_batches(value)
+            value = datasets.sliced_batches(value)
             if value is None:
                 return None
         elif not isinstance(value, Batched):
@@ -164,40 +164,3 @@ class _Sequences:
         empty = [np.empty((0, *shape), dtype) for shape, dtype in self._rows]
         bounds = (0, *np.cumsum([len(batch[0]) for batch in batches], dtype=int).tolist())
         return Batched(None, [np.concatenate(parts) for parts in zip(empty, *batches)], bounds)
-
-
-def _has_seeded_shuffle(dataset: tf.data.Dataset) -> bool:
-    seeded = isinstance(dataset, private.ShuffleDataset) and bool(
-        dataset._seed.numpy() or dataset._seed2.numpy()
-    )
-    return seeded or any(map(_has_seeded_shuffle, dataset._inputs()))
-
-
-def _rewound(dataset: tf.data.Dataset) -> tf.data.Dataset:
-    """Returns a copy that has never been read, which is what the native executor is sent."""
-    serialized = tf.raw_ops.DatasetToGraphV2(input_dataset=values.to_tensor(dataset))
-    graph = tf.compat.v1.GraphDef.FromString(serialized.numpy())
-    generators = {node.input[4] for node in graph.node if node.op == "ShuffleDatasetV3"}
-    for node in graph.node:
-        if node.name in generators:  # In this process, its handle would find the original's.
-            node.op = "DummySeedGenerator"
-            node.ClearField("attr")
-    handle = tf.raw_ops.DatasetFromGraph(graph_def=graph.SerializeToString())
-    return tf.data.experimental.from_variant(handle, dataset.element_spec)
-
-
-def _sliced_batches(dataset: tf.data.Dataset) -> Batched | None:
-    """Returns the arrays behind `from_tensor_slices(arrays).batch(n)`, without reading it."""
-    if type(dataset) is not private.BatchDataset:
-        return None
-    source = dataset._input_dataset
-    if type(source) is not private.TensorSliceDataset:
-        return None
-    if not all(type(spec) is tf.TensorSpec for spec in tf.nest.flatten(source.element_spec)):
-        return None
-    leaves = [tensor._numpy() for tensor in source._tensors]
-    size, step = len(leaves[0]), int(dataset._batch_size)
-    size -= size % step if dataset._drop_remainder.numpy() else 0
-    leaves = [leaf[:size] for leaf in leaves]
-    arrays = tf.nest.pack_sequence_as(source.element_spec, leaves)
-    return Batched(arrays, leaves, (*range(0, size, step), size))

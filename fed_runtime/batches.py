@@ -51,10 +51,9 @@ def batched(
         shuffle_seed: If given, each pass has an order of its own, drawn from
             `np.random.default_rng(shuffle_seed)`; so a `Generator` may serve a whole cohort.
     """
-    check_whole("batch_size", batch_size, 1)
-    check_whole("epochs", epochs, 1)
+    batch_size, epochs = check_whole("batch_size", batch_size, 1), check_whole("epochs", epochs, 1)
     if steps is not None:
-        check_whole("steps", steps, 1)
+        steps = check_whole("steps", steps, 1)
     leaves = [np.asarray(leaf) for leaf in tf.nest.flatten(arrays)]
     lengths = {len(leaf) if leaf.ndim else -1 for leaf in leaves}
     if len(lengths) != 1 or (size := lengths.pop()) < 0:

@@ -5,13 +5,15 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from fed_core.checks import check_whole
 from fed_core.errors import UserError
 from fed_core.imports import tf
 from fed_runtime import profiles
 from fed_runtime.arguments import Column
 from fed_runtime.lowering import LoweringContext, RunPhase
 from fed_runtime.program import Key, Program
-from fed_runtime.shards import Chunk, Shard
+from fed_runtime.shards import Shard
+from fed_runtime.splitting import Chunk
 
 _MAX_THREADS = 128
 
@@ -41,8 +43,8 @@ class LocalContext(LoweringContext):
         default_num_clients: int = 0,
         profile: profiles.Profile | None = None,
     ) -> None:
-        if threads is not None and not (isinstance(threads, int) and 1 <= threads <= _MAX_THREADS):
-            raise UserError(f"threads must be from 1 to {_MAX_THREADS}, not {threads!r}.")
+        if threads is not None:
+            threads = check_whole("threads", threads, 1, _MAX_THREADS)
         self.devices = _resolve(devices)
         cores = threads or min(len(os.sched_getaffinity(0)), _MAX_THREADS)
         on_cpu = all(name.startswith("CPU") for name in self.devices)

@@ -18,7 +18,7 @@ from fed_runtime.context import Context
 from fed_runtime.functions import Cancellation
 from fed_runtime.profiles import Profile
 from fed_runtime.program import Key, Phase, Program, Stage
-from fed_runtime.shards import Chunk, split
+from fed_runtime.splitting import Chunk, split
 
 # Runs a phase on every shard, from the shared values and the accumulators' start. Returns what
 # `Shard.run` does, for each shard.

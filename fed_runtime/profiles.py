@@ -10,7 +10,7 @@ class Profile:
     Attributes:
         inline: Run a shard's ops one after another on its own thread. Otherwise TensorFlow's usual
             executor runs them, which can leave single ops on the host.
-        one_dnn: Use oneDNN's convolutions.
+        one_dnn: Use oneDNN's kernels where they are faster.
         group_bytes: Clients whose batches have the same sizes are computed together, as many as
             have state that fits in this.
         chunk_bytes: How much client data is packed and sent to the device at a time.

@@ -8,13 +8,15 @@ from typing import Any
 
 import ray
 
+from fed_core.checks import check_whole
 from fed_core.errors import UserError
 from fed_runtime import profiles, ray_cluster
 from fed_runtime.arguments import Column
 from fed_runtime.lowering import LoweringContext, RunPhase
 from fed_runtime.program import Key, Phase, Program
 from fed_runtime.ray_worker import as_tensors, portable, restored
-from fed_runtime.shards import Chunk, ClientError
+from fed_runtime.shards import ClientError
+from fed_runtime.splitting import Chunk
 
 _ATTEMPTS = 4
 
@@ -32,8 +34,8 @@ class RayContext(LoweringContext):
         cache_bytes: int = 2 << 30,
         default_num_clients: int = 0,
     ) -> None:
-        if workers is not None and workers < 1:
-            raise UserError(f"workers must be at least 1, not {workers}.")
+        if workers is not None:
+            workers = check_whole("workers", workers, 1)
         if RayContext._open:  # As when a notebook's cell runs again. Its actors hold every core.
             RayContext._open.close()
         self._owns_ray = not ray.is_initialized()

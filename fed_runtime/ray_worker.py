@@ -9,7 +9,8 @@ from fed_core.imports import tf
 from fed_runtime import functions, host, values
 from fed_runtime.batches import Batched
 from fed_runtime.program import Key, Phase
-from fed_runtime.shards import Chunk, ClientError, Shard
+from fed_runtime.shards import ClientError, Shard
+from fed_runtime.splitting import Chunk
 
 
 class StoredBatches(NamedTuple):

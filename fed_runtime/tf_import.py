@@ -1,15 +1,14 @@
 """Reads the GraphDef of a TFF TensorFlow computation into our graph, with its calls inlined."""
 
 import functools
-import hashlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from fed_core import private
 from fed_core.errors import UserError
 from fed_core.imports import tf
 from fed_runtime import graph as ir
-from fed_runtime import seeded_draws
+from fed_runtime import graph_defs, seeded_draws
 from fed_runtime.graph import Ref
 from fed_runtime.sequences import Element
 
@@ -28,57 +27,6 @@ _ANONYMOUS = {
 }
 
 
-@functools.cache
-def _op_def(op: str) -> Any:
-    return private.op_def_registry.get(op)
-
-
-def _output_dtypes(op: str, attrs: Mapping[str, Any]) -> dict[str, list[tf.DType]]:
-    """Returns the types behind each of an op's named outputs."""
-    result = {}
-    for arg in _op_def(op).output_arg:
-        if arg.type_list_attr:
-            enums = list(attrs[arg.type_list_attr].list.type)
-        else:
-            enums = [attrs[arg.type_attr].type if arg.type_attr else arg.type]
-            enums *= attrs[arg.number_attr].i if arg.number_attr else 1
-        result[arg.name] = [tf.as_dtype(enum) for enum in enums]
-    return result
-
-
-def _producer(name: str) -> str:
-    return name.lstrip("^").partition(":")[0]
-
-
-def _in_order(nodes: Mapping[str, Any], roots: Iterable[str], done: Iterable[str]) -> Iterator[Any]:
-    """Yields the NodeDefs that `roots` need, each after its data and control inputs."""
-    seen = set(done)
-    pending = [(_producer(root), False) for root in reversed(list(roots))]
-    while pending:
-        name, ready = pending.pop()
-        if ready:
-            yield nodes[name]
-        elif name not in seen:
-            seen.add(name)
-            pending.append((name, True))
-            pending += [(_producer(source), False) for source in reversed(nodes[name].input)]
-
-
-def _bound_names(binding: Any) -> list[str]:
-    kind = binding.WhichOneof("binding")
-    if kind == "struct":
-        return [name for part in binding.struct.element for name in _bound_names(part)]
-    if kind == "sequence":
-        return [binding.sequence.variant_tensor_name]
-    return [binding.tensor.tensor_name] if kind else []
-
-
-def _specs(dtypes: Any, shapes: Any) -> list[tf.TensorSpec]:
-    return [
-        tf.TensorSpec(shape, dtype) for dtype, shape in zip(dtypes.list.type, shapes.list.shape)
-    ]
-
-
 def _truth(condition: tf.Tensor) -> tf.Tensor:
     """Reads a tensor that is not boolean as `If` does."""
     return tf.cast(condition, tf.bool) if condition.shape.rank == 0 else tf.size(condition) > 0
@@ -91,19 +39,19 @@ class TensorFlowFunction:
         self._graph, self._proto = graph, proto
         self._graph_def = tf.compat.v1.GraphDef.FromString(proto.graph_def.value)
         self._functions = {f.signature.name: f for f in self._graph_def.library.function}
-        self._renamed: dict[str, str] = {}
+        self._names = graph_defs.UniqueNames(self._functions, graph.library)
         self._depth = graph.depth  # Of the call in progress, as are the seeded ops' counters.
         self._counters: dict[tuple[Any, ...], Ref] = {}
 
     def __call__(self, args: Sequence[Ref]) -> list[Ref]:
         proto = self._proto
         self._depth, self._counters = self._graph.depth, {}
-        given = dict(zip(_bound_names(proto.parameter), args, strict=True))
+        given = dict(zip(graph_defs.bound_names(proto.parameter), args, strict=True))
         if proto.session_token_tensor_name:
             token = self._graph.python(lambda: tf.constant("fedlean"), tf.string)
             given[proto.session_token_tensor_name] = token
         first = [proto.initialize_op] if proto.initialize_op else []
-        results = _bound_names(proto.result)
+        results = graph_defs.bound_names(proto.result)
         return self._graph.with_effects(
             lambda: self._inline(self._graph_def.node, given, results, first, outermost=True)
         )
@@ -127,10 +75,11 @@ class TensorFlowFunction:
         effects: list[str],
         outermost: bool = False,
     ) -> list[Ref]:
-        values = {_producer(name): [ref] for name, ref in given.items()}
+        values = {graph_defs.producer(name): [ref] for name, ref in given.items()}
         at_server = self._depth == ir.SHARED
         offsets: dict[tuple[str, str], int] = {}
-        order = list(_in_order({n.name: n for n in node_defs}, [*effects, *results], values))
+        nodes = {node.name: node for node in node_defs}
+        order = list(graph_defs.in_order(nodes, [*effects, *results], values))
         used = {*results, *(name for node in order for name in node.input)}
 
         def value(name: str) -> Ref:
@@ -150,18 +99,15 @@ class TensorFlowFunction:
             if node.op in self._functions:
                 values[node.name] = self._call(node.op, inputs)
                 continue
-            attrs = {a.name: a.default_value for a in _op_def(node.op).attr}
+            attrs = {a.name: a.default_value for a in graph_defs.op_def(node.op).attr}
             attrs = {name: node.attr.get(name, default) for name, default in attrs.items()}
             dtypes: list[tf.DType] = []
-            for output, types in _output_dtypes(node.op, attrs).items():
+            for output, types in graph_defs.output_dtypes(node.op, attrs).items():
                 offsets[node.name, output] = len(dtypes)
                 dtypes += types
             if node.op.removeprefix("Stateless") in ("If", "Case", "While"):
                 # Outside a tf.function these also return every intermediate, for gradients.
-                names = {name for name in used if name[0] != "^" and _producer(name) == node.name}
-                ports = sorted(
-                    {int(name.rpartition(":")[2]) if ":" in name else 0 for name in names}
-                )
+                ports = graph_defs.ports(node, used)
                 values[node.name] = self._control_flow(inputs, attrs, ports)
             elif seeded_draws.is_seeded(node.op, attrs) and not (outermost and at_server):
                 values[node.name] = self._seeded_draw(node, inputs, dtypes, attrs)
@@ -242,11 +188,11 @@ class TensorFlowFunction:
             attrs["shared_name"] = tf.compat.v1.AttrValue(s=name)
         elif op in _ANONYMOUS:
             op = _ANONYMOUS[op]
-            attrs = {attr.name: attrs[attr.name] for attr in _op_def(op).attr}
-        attrs = {name: self._with_unique_names(attr) for name, attr in attrs.items()}
+            attrs = {attr.name: attrs[attr.name] for attr in graph_defs.op_def(op).attr}
+        attrs = {name: self._names.in_attr(attr) for name, attr in attrs.items()}
         identity = tuple(attr.SerializeToString(deterministic=True) for attr in attrs.values())
         random = op in _RANDOM
-        stateful = _op_def(op).is_stateful and not random
+        stateful = graph_defs.op_def(op).is_stateful and not random
         return self._graph.add(
             op, inputs, dtypes, attrs, stateful=stateful, random=random, identity=identity
         )
@@ -262,7 +208,7 @@ class TensorFlowFunction:
 
     def _reduce(self, inputs: list[Ref], attrs: dict[str, Any]) -> list[Ref]:
         """Makes a plain loop of `ReduceDataset`, which is slow to start and can deadlock."""
-        state_specs = _specs(attrs["output_types"], attrs["output_shapes"])
+        state_specs = graph_defs.specs(attrs["output_types"], attrs["output_shapes"])
         start, captured = inputs[1 : 1 + len(state_specs)], inputs[1 + len(state_specs) :]
         name = attrs["f"].func.name
         function = self._functions[name]
@@ -272,27 +218,3 @@ class TensorFlowFunction:
         element = Element.of_components(specs[len(start) : len(args) - len(captured)])
         step = lambda state, components: self._call(name, [*state, *components, *captured])
         return self._graph.reduce(inputs[0], start, state_specs, element, step)
-
-    def _with_unique_names(self, attr: Any) -> Any:
-        """Names the functions in an attribute by their content, as all share one library."""
-        if not (attr.HasField("func") or attr.list.func):
-            return attr
-        copy = tf.compat.v1.AttrValue()
-        copy.CopyFrom(attr)
-        for function in [copy.func] if copy.HasField("func") else copy.list.func:
-            function.name = self._unique_name(function.name)
-        return copy
-
-    def _unique_name(self, name: str) -> str:
-        if name in self._functions and name not in self._renamed:
-            function = private.FunctionDef()
-            function.CopyFrom(self._functions[name])
-            for node in function.node_def:
-                node.op = self._unique_name(node.op)
-                for attr in node.attr.values():
-                    if (renamed := self._with_unique_names(attr)) is not attr:
-                        attr.CopyFrom(renamed)
-            digest = hashlib.sha256(function.SerializeToString(deterministic=True)).hexdigest()
-            self._renamed[name] = function.signature.name = f"fedlean_{digest[:32]}"
-            self._graph.library[function.signature.name] = function
-        return self._renamed.get(name, name)
