@@ -15,7 +15,7 @@ from fed_core.errors import UserError
 from fed_core.imports import tf
 from fed_data import text_files
 from fed_data.arrays import Part, as_test, part
-from fed_data.examples import listing
+from fed_data.phrases import listing
 
 _SPLIT = re.compile(r"(?:^|_)(train|test)(?:$|_)", re.IGNORECASE)
 _VALIDATION = re.compile(r"(^|_)(val|valid|validation|dev)($|_)", re.IGNORECASE)

@@ -10,8 +10,9 @@ import pandas as pd
 from fed_core.errors import UserError
 from fed_data import tables, texts
 from fed_data.encoders import Scaler
-from fed_data.examples import Examples, as_text, counted, listing
+from fed_data.examples import Examples
 from fed_data.options import Options
+from fed_data.phrases import as_text, counted, listing
 
 _CLIENT_NAMES = ("client", "clients", "client_id", "client_ids")
 

@@ -6,8 +6,9 @@ import numpy as np
 import pandas as pd
 
 from fed_core.errors import UserError
-from fed_data.examples import Examples, as_text, listing
+from fed_data.examples import Examples
 from fed_data.options import Options
+from fed_data.phrases import as_text, listing
 
 MAX_BLOCKS = 1000
 _NUMBER = r"\s*(-?\d+(?:\.\d+)?)\s*"
@@ -75,7 +76,9 @@ def _grouped(values: np.ndarray, spec: str) -> tuple[np.ndarray, list[str]]:
 def _matches(values: np.ndarray, item: str) -> np.ndarray:
     """A range includes both ends, and wraps around if it runs backwards."""
     bounds = re.fullmatch(f"{_NUMBER}(?:-{_NUMBER})?", item)
-    if values.dtype.kind not in "iuf" or not bounds:
+    numbers = pd.to_numeric(values, errors="coerce")  # Codes such as "06" may have stayed text.
+    if not bounds or np.isnan(numbers).any() or len(set(numbers)) < len(values):
         return values.astype(str) == item.strip()
     low, high = float(bounds[1]), float(bounds[2] or bounds[1])
-    return (values >= low) & (values <= high) if low <= high else (values >= low) | (values <= high)
+    above, below = numbers >= low, numbers <= high
+    return above & below if low <= high else above | below

@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 
 from fed_core.errors import UserError
-from fed_data.examples import as_text
+from fed_data.phrases import as_text
 
 MISSING = ("", "?", "NA", "N/A", "n/a", "NaN", "nan", "null", "NULL", "#N/A")
 MAX_CATEGORIES, MAX_DECLARED_CATEGORIES = 256, 10_000

@@ -9,8 +9,9 @@ from fed_core.errors import UserError
 from fed_data import blocks, fitting, labels, splits
 from fed_data.data import Block, FederatedData, Rows
 from fed_data.encoders import Encoder
-from fed_data.examples import Examples, counted, listing
+from fed_data.examples import Examples
 from fed_data.options import Options
+from fed_data.phrases import counted, listing
 from fed_data.splits import TEST, TRAIN, VALIDATION
 
 

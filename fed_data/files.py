@@ -14,8 +14,9 @@ from google.protobuf.message import DecodeError
 from fed_core.errors import UserError
 from fed_core.imports import tf
 from fed_data import array_files, arrays, csv_files, tables, texts
-from fed_data.examples import Examples, listing
+from fed_data.examples import Examples
 from fed_data.options import Options
+from fed_data.phrases import listing
 
 
 class _Format(NamedTuple):

@@ -8,7 +8,8 @@ import pandas as pd
 import fed_runtime
 from fed_core.errors import UserError
 from fed_data.encoders import Encoder, Scaler, TableEncoder
-from fed_data.examples import Examples, as_text, counted, listing
+from fed_data.examples import Examples
+from fed_data.phrases import as_text, counted, listing
 from fed_data.standardization import build_standardization
 
 MAX_VALUES = 2 * 10**9  # Rows times features of an encoded table: 8 GB.

@@ -4,8 +4,9 @@ import numpy as np
 import pandas as pd
 
 from fed_core.errors import UserError
-from fed_data.examples import Examples, as_text, listing
+from fed_data.examples import Examples
 from fed_data.options import Options
+from fed_data.phrases import as_text, listing
 
 MAX_CLASSES = 20_000
 

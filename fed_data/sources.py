@@ -11,9 +11,9 @@ from fed_core.errors import UserError
 from fed_core.imports import tff
 from fed_data import array_files, arrays, datasets, files, tables
 from fed_data.data import FederatedData
-from fed_data.examples import as_text
 from fed_data.federate import federate
 from fed_data.options import Options
+from fed_data.phrases import as_text
 
 
 def load_dataset(

@@ -10,8 +10,9 @@ import pandas as pd
 
 from fed_core.errors import UserError
 from fed_data.columns import NO_EXAMPLE, SUMMARY, Column, key
-from fed_data.examples import Examples, counted, listing
+from fed_data.examples import Examples
 from fed_data.options import Options
+from fed_data.phrases import counted, listing
 
 LABEL_NAMES = ("label", "labels", "target", "y")
 _UNNAMED = re.compile(r"unnamed: [\d.]+")  # What pandas calls a nameless column that it has read.
@@ -93,7 +94,7 @@ def examples(source: str, train: list[Sheet], test: list[Sheet], options: Option
         np.asarray(y),
         owners,
         is_test if test else None,
-        _block_values(column(block), block == client) if block else None,
+        _block_values(column(block), block == client, block in declared) if block else None,
         sentinels={names[name]: found for name in used if (found := column(name).sentinels)},
         notes=(f"Label: {names[label]}.", *dict.fromkeys(notes)),
     )
@@ -167,8 +168,8 @@ def _owners(column: Column, is_test: np.ndarray, notes: list[str]) -> np.ndarray
     return owners
 
 
-def _block_values(column: Column, is_client: bool) -> np.ndarray:
-    values = column.ids() if is_client else np.asarray(column.values(declared=True))
+def _block_values(column: Column, is_client: bool, coded: bool) -> np.ndarray:
+    values = column.ids() if is_client else np.asarray(column.values(declared=True, coded=coded))
     if (absent := pd.isna(values)).any():
         raise column.error(absent, "puts the row in no block. Fill it in, or remove the row.")
     return values

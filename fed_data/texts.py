@@ -12,7 +12,8 @@ import numpy as np
 from fed_core.errors import UserError
 from fed_data import text_files
 from fed_data.encoders import Tokenizer
-from fed_data.examples import Examples, counted
+from fed_data.examples import Examples
+from fed_data.phrases import counted
 
 WINDOW = 80
 _SPEECH = re.compile(r"([^\n:]{1,60}):(?:\n|$)(.*)", re.DOTALL)

@@ -130,3 +130,20 @@ def test_column_blocks(column, spec, expected):
 def test_impossible_options_are_refused(options, message):
     with pytest.raises(UserError, match=message):
         hourly(**options)
+
+
+@pytest.mark.parametrize(
+    "codes, spec, names",
+    [
+        (["1.1", "1.10", "1.2"], None, ["1.1", "1.10", "1.2"]),
+        (["1.1", "1.10", "1.2"], "old:1.1|1.2,new:1.10", ["old", "new"]),
+        (["01", "06", "12"], "winter:11-2,summer:3-10", ["winter", "summer"]),
+    ],
+)
+def test_blocks_of_categorical_codes_follow_their_spelling(tmp_path, codes, spec, names):
+    rows = [f"{codes[i % 3]},{i},{i % 2}" for i in range(60)]
+    (tmp_path / "a.csv").write_text("\n".join(["code,x,label", *rows]))
+    options = {"block_column": "code", "categorical_columns": "code", "blocks": spec}
+    data = fed_data.load(tmp_path / "a.csv", **options)
+    assert [block.name for block in data.blocks] == names
+    assert data.blocks[-1].size + len(data.blocks[-1].test[1]) == 20
