@@ -16,7 +16,7 @@ import compression
 import fed_data
 import fed_runtime
 import simple_fedavg
-from experiments import zoo
+from experiments.models import zoo
 from fed_core.imports import tf, tff
 
 Arrays = list[np.ndarray]

@@ -16,7 +16,7 @@ import numpy as np
 
 import compression
 import fed_runtime
-from experiments import zoo
+from experiments.models import zoo
 from fed_core.imports import tff
 
 COMPARED = ["uniform", "terngrad", "rotated", "drive"]

@@ -6,7 +6,6 @@ import logging
 import sys
 import textwrap
 from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
 from typing import NoReturn
 
 from absl import flags
@@ -60,11 +59,6 @@ def about(subject: str | None) -> Iterator[None]:
         yield
     except UserError as error:
         raise UserError(f"{subject}: {error}" if subject else str(error)) from None
-
-
-def print_report(table: str, warnings: Sequence[str], page: Path) -> None:
-    """Ends a command that wrote a report."""
-    print("", table, "", *(f"Warning: {text}" for text in warnings), f"Report: {page}", sep="\n")
 
 
 def one_line(error: BaseException) -> str:

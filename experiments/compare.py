@@ -30,7 +30,7 @@ def main(args: list[str]) -> None:
     folder, target = _folder(entries, settings), entries[0].flags.target
     run_folder.check(folder, run_folder.COMPARISON)
 
-    from experiments import methods, report_page, results, run  # They take seconds.
+    from experiments import methods, report_page, report_text, results, run  # They take seconds.
 
     reuse = run.Reuse()
 
@@ -50,7 +50,7 @@ def main(args: list[str]) -> None:
         _train_all(entries, folder, lambda index: prepare(index).train(for_papers=False))
         study = results.load([folder])
         page = report_page.write(study, folder, target)
-    cli.print_report(report_page.text_table(study, target), report_page.warnings(study), page)
+    print(report_text.ending(study, target, page))
     if study.missing:
         raise UserError(
             f"The report lacks {study.missing} of its runs, which failed; it lists them."

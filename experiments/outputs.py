@@ -12,7 +12,7 @@ from experiments.train_flags import Settings
 from fed_core import files, tables
 from fed_core.imports import tf, tff
 from fed_data import FederatedData
-from simple_fedavg.scores import client_scores, is_error
+from simple_fedavg.scores import client_scores
 
 _SHOWN = 100  # The report draws the labels of at most this many clients, and this many classes.
 _CHANCE_MARGIN = 0.02  # A run is at chance if it removes less of a constant prediction's error.
@@ -59,7 +59,7 @@ def finish(
     name, chance = run.manifest["score"], run.manifest["chance"]
     if cycle := len(data.blocks) * (settings.rounds_per_block or 0):
         scores[f"last_cycle_test_{name}"] = history[f"test_{name}"].tail(cycle).mean()
-    error = lambda score: score if is_error(name) else 1 - score
+    error = lambda score: 1 - score if name == "accuracy" else score
     scores[f"best_test_{name}"] = min(history[f"test_{name}"].dropna(), key=error)
     total = lambda column: None if settings.baseline else int(history[f"total_{column}"].iloc[-1])
     summary = {

@@ -1,7 +1,9 @@
 """Finds a user's function from its name, `module:function`."""
 
+import functools
 import hashlib
 import importlib
+import importlib.util
 import os
 import sys
 from collections.abc import Callable
@@ -33,13 +35,22 @@ def file_digest(path: str) -> str:
 
 
 def _module(name: str) -> ModuleType:
-    module, folder = name.rpartition(":")[0], Path.cwd()
-    if module.endswith(".py"):
-        module, folder = Path(module).stem, Path(module).expanduser().resolve().parent
-    if str(folder) not in sys.path:
-        sys.path.insert(0, str(folder))
+    module = name.rpartition(":")[0]
+    path = Path(module).expanduser().resolve() if module.endswith(".py") else None
+    if (folder := str(path.parent if path else Path.cwd())) not in sys.path:
+        sys.path.insert(0, folder)
     importlib.invalidate_caches()
     try:
-        return importlib.import_module(module)
+        return _from_file(path) if path else importlib.import_module(module)
     except Exception as error:
         raise UserError(f"Cannot import {name} ({type(error).__name__}: {error}).") from error
+
+
+@functools.cache
+def _from_file(path: Path) -> ModuleType:
+    """Imports under a name of the path's own, as files in two folders may both be model.py."""
+    name = f"{path.stem}_{hashlib.sha256(bytes(path)).hexdigest()[:8]}"
+    spec: Any = importlib.util.spec_from_file_location(name, path)
+    sys.modules[name] = module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module

@@ -40,12 +40,13 @@ def main(args: list[str]) -> None:
     if not folders:
         raise UserError("Name the runs to report on: fedlean-report DIR...")
 
-    from experiments import report_page, results  # They take a second, which --help need not wait.
+    from experiments import report_page, report_text, results  # --help need not wait for them.
 
     study = results.load(folders)
-    table = report_page.text_table(study, values.target)
+    if study.score == "accuracy":
+        results.check_accuracy(values.target)
     page = report_page.write(study, _destination(folders, values.output_dir), values.target)
-    cli.print_report(table, report_page.warnings(study), page)
+    print(report_text.ending(study, values.target, page))
 
 
 def _destination(folders: list[Path], output_dir: str | None) -> Path:

@@ -1,18 +1,15 @@
 """Lays a study out as one HTML page that loads nothing and runs nothing."""
 
 import io
-import math
 from collections.abc import Iterable, Sequence
 from html import escape
 from pathlib import Path
-from typing import Any
 
-from experiments import report_figures, report_tables, run_folder
+from experiments import report_figures, report_tables, report_text, run_folder
 from experiments.report_figures import Drawing
 from experiments.results import Row, Study
 from fed_core import files, tables
 
-_BIASED = ("topk", "scaled_sign")
 _NO_METADATA = dict.fromkeys(["Creator", "Date", "Format", "Type"])
 _HEAD = """<!doctype html>
 <html lang="en">
@@ -60,12 +57,11 @@ def write(study: Study, folder: Path, target: float | None, *, for_papers: bool 
         scores = list(report_figures.scores(study, goal))
         blocks, clients = list(report_figures.blocks(study)), list(report_figures.clients(study))
         if for_papers:
-            _save(
-                folder, scores + blocks + clients, sheets | {"curves": report_tables.curves(study)}
-            )
+            curves = {"curves": report_tables.curves(study)}
+            _save(folder, scores + blocks + clients, sheets | curves)
         title = escape(f"fedlean report: {folder.resolve().name}")
         table = lambda name: _table(sheets[name], study.score)
-        shown = _value("target", goal, study.score)
+        shown = report_text.value_text("target", goal, study.score)
         reaching = (
             f"The target is a test {study.score} of {shown}, as the mean of three evaluations in a "
             f"row. Rounds and bytes are means over the seeds that reached it, and the saving is "
@@ -75,7 +71,7 @@ def write(study: Study, folder: Path, target: float | None, *, for_papers: bool 
             _HEAD,
             f"<title>{title}</title>\n<h1>{title}</h1>",
             _paragraph(study.first.manifest["description"]),
-            *(f'<p class="warning">{escape(text)}</p>' for text in warnings(study)),
+            *(f'<p class="warning">{escape(text)}</p>' for text in report_text.warnings(study)),
             _figures(scores),
             _section("Bytes and rounds to the target", table("to_target"), reaching),
             _section("Scores after the last round", table("final"), "Means over seeds."),
@@ -89,39 +85,6 @@ def write(study: Study, folder: Path, target: float | None, *, for_papers: bool 
         ]
     files.write_text(folder / run_folder.PAGE, "\n".join(filter(None, parts)) + "\n</html>\n")
     return folder / run_folder.PAGE
-
-
-def warnings(study: Study) -> list[str]:
-    """Returns what a reader must know before comparing."""
-    found = list(study.warnings)
-    if study.failures:
-        found.append(f"Runs that failed or did not finish: {len(study.failures)}.")
-    for variant in study.variants:
-        if stuck := sum(run.summary["at_chance"] for run in variant.runs):
-            found.append(
-                f"{variant.name} is stuck at chance in {stuck} of {len(variant.runs)} seeds."
-            )
-        if variant.runs[0].flags["compression"] in _BIASED:
-            found.append(
-                f"{variant.name} has a biased codec that is usually run with error feedback. "
-                f"Stateless clients cannot keep that, so it runs without."
-            )
-    return found
-
-
-def text_table(study: Study, target: float | None) -> str:
-    """Returns the main result for a terminal."""
-    goal, name = report_tables.target(study, target), f"test_{study.score}"
-    rows = [
-        {"variant": row.pop("variant"), name: last[name], **row}
-        for row, last in zip(report_tables.to_target(study, goal), report_tables.final(study))
-    ]
-    keys, cells = _cells(rows, study.score)
-    lines = [list(map(_heading, keys)), *cells]
-    first, *widths = (max(map(len, column)) for column in zip(*lines))
-    padded = lambda line: [line[0].ljust(first), *map(str.rjust, line[1:], widths)]
-    caption = "The score is after the last round; bytes and rounds are to the target."
-    return "\n".join([caption, *("  ".join(padded(line)) for line in lines)])
 
 
 def _save(folder: Path, drawings: Iterable[Drawing], sheets: dict[str, list[Row]]) -> None:
@@ -171,39 +134,13 @@ def _figures(drawings: Sequence[Drawing]) -> str:
 def _table(rows: Sequence[Row], score: str) -> str:
     if not rows:
         return ""
-    keys, cells = _cells(rows, score)
+    keys, cells = report_text.cells(rows, score)
     looks = [' class="text"' if isinstance(rows[0][key], str) else "" for key in keys]
 
     def line(tag: str, texts: Iterable[str]) -> str:
         items = (f"<{tag}{look}>{escape(text)}</{tag}>" for look, text in zip(looks, texts))
         return f"<tr>{''.join(items)}</tr>\n"
 
-    body = line("th", map(_heading, keys)) + "".join(line("td", texts) for texts in cells)
+    body = line("th", map(report_text.heading, keys))
+    body += "".join(line("td", texts) for texts in cells)
     return f'<div class="scroll" tabindex="0"><table>\n{body}</table></div>'
-
-
-def _cells(rows: Sequence[Row], score: str) -> tuple[list[str], list[list[str]]]:
-    """Returns the columns that have any value, and the rows as text."""
-    keys = [key for key in rows[0] if any(row[key] is not None for row in rows)]
-    return keys, [[_value(key, row[key], score) for key in keys] for row in rows]
-
-
-def _heading(key: str) -> str:
-    words = {"auc": "AUC", "rmse": "RMSE", "mae": "MAE", "r2": "R²", "std": "Std. dev. of"}
-    text = " ".join(words.get(word, word) for word in key.split("_"))
-    return text[0].upper() + text[1:]
-
-
-def _value(key: str, value: Any, score: str) -> str:
-    if isinstance(value, str):
-        return value
-    if value is None or math.isnan(value):
-        return "–"
-    if key.endswith("bytes"):
-        return tables.format_bytes(value)
-    if score == "accuracy" and key.endswith(("accuracy", "target", "forgetting", "validation")):
-        return f"{value:.1%}"
-    if key.endswith(("auc", "r2")):
-        return f"{value:.3f}"
-    number = f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
-    return f"{number}×" if key.endswith("saving") else number

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from experiments.results import WINDOW, Result, Row, Study, Variant, check_accuracy, sign
+from experiments.results import WINDOW, Result, Row, Study, Variant, sign
 
 _SHARE_OF_BEST = 0.97
 _SCORES = ("test_accuracy", "test_auc", "test_rmse", "test_mae", "test_r2", "test_loss")
@@ -15,8 +15,6 @@ _SHOWN_CLIENTS = 100
 def target(study: Study, given: float | None) -> float:
     """Returns `given`, or the score that is 97% of the way from chance to the best variant's."""
     if given is not None:
-        if study.score == "accuracy":
-            check_accuracy(given)
         return given
     direction, chance = sign(study.score), study.first.manifest["chance"]
     settled = (np.mean([run.settled() for run in variant.runs]) for variant in study.variants)

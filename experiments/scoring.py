@@ -8,11 +8,11 @@ import numpy as np
 
 import fed_runtime
 import simple_fedavg
-from experiments import models
+from experiments import models, results
 from fed_core.imports import tff
 from fed_data import FederatedData
 from fed_data.data import Rows
-from simple_fedavg.scores import is_error, pooled_scores
+from simple_fedavg.scores import pooled_scores
 from simple_fedavg.sinks import Row
 
 _BATCH_SIZE = 250
@@ -91,7 +91,7 @@ class Scorer:
         scores = {i: score for i, score in scores.items() if score is not None}
         if not scores:
             return {}
-        sign, left = -1 if is_error(name) else 1, self.notes["left"]
+        sign, left = results.sign(name), self.notes["left"]
         forgotten = {
             i: sign * (left[str(i)] - score)
             for i, score in scores.items()

@@ -168,9 +168,9 @@ def settings(values: flags.FlagValues) -> Settings:
     own = {field.name: values[field.name].value for field in _FIELDS}
     for field in _FIELDS:
         holds, rule = field.metadata["rule"] or (None, "")
-        if own[field.name] == "":
-            own[field.name] = field.default
-        elif holds and own[field.name] is not None and not holds(own[field.name]):
+        if own[field.name] == "":  # Most likely an unset shell variable.
+            raise UserError(f"--{field.name} is empty; give it a value, or remove the flag.")
+        if holds and own[field.name] is not None and not holds(own[field.name]):
             raise UserError(f"--{field.name} must be {rule}, not {own[field.name]}.")
     _refuse_contradictions(values)
     if own["output_dir"]:
@@ -205,7 +205,7 @@ def _anchored(name: str, value: Any) -> Any:
 def _refuse_contradictions(values: flags.FlagValues) -> None:
     def needs(holds: Any, what: str, *names: str) -> None:
         for name in names:
-            if not holds and values[name].value not in (values[name].default, ""):
+            if not holds and values[name].value != values[name].default:
                 raise UserError(f"--{name} needs {what}.")
 
     by_column = values.block_column

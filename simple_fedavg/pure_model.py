@@ -1,18 +1,15 @@
 """A Keras model, its loss and its metrics, as functions of tensors that hold no variables."""
 
 import collections
-import contextlib
-import random
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-import numpy as np
 import tree
 
-from fed_core import private, seeds, weights
+from fed_core import weights
 from fed_core.errors import UserError
 from fed_core.imports import tf, tff
-from simple_fedavg import pure_ops, pure_variables
+from simple_fedavg import keras_setup, pure_ops, pure_variables
 
 ModelWeights: TypeAlias = tff.learning.models.ModelWeights
 
@@ -48,25 +45,15 @@ class PureModel:
         in_order = lambda x: type(x)(sorted(x.items())) if isinstance(x, dict) else None
         self._batch_spec = tree.traverse(in_order, input_spec, top_down=False)
         features, labels = _split(self._batch_spec)
-        if isinstance(model_fn, tf.keras.Model) or not callable(model_fn):
-            raise UserError("model_fn must be a function that returns a Keras model.")
-        with _seeded(seed):
-            self._model = model_fn()
-            if not isinstance(self._model, tf.keras.Model):
-                found = type(self._model).__name__
-                raise UserError(f"model_fn must return a tf.keras.Model, not a {found}.")
-            if not self._model.built:
-                self._model(_one_batch(features), training=False)
-        for layer in self._model.submodules:
-            _use_portable_kernels(layer)
+        self._model = keras_setup.build(model_fn, features, seed)
         if not all(map(callable, tf.nest.flatten(loss))) or isinstance(loss, type):
             raise UserError(f"loss must be an instance of tf.keras.losses.Loss, not {loss!r}.")
         self._loss = loss
         self._metrics = metrics_fn() if metrics_fn else []
         if not all(m.built and getattr(m, "_built", True) for m in tf.nest.flatten(self._metrics)):
             # Some metrics make their variables when they first see a batch.
-            outputs = self._model(_one_batch(features), training=False)
-            self._update_metrics(_one_batch(labels), outputs)
+            outputs = self._model(keras_setup.one_batch(features), training=False)
+            self._update_metrics(keras_setup.one_batch(labels), outputs)
         self._metric_variables = [v for m in tf.nest.flatten(self._metrics) for v in m.variables]
         self._variables = ModelWeights(
             tuple(self._model.trainable_weights), tuple(self._model.non_trainable_weights)
@@ -199,20 +186,6 @@ class PureModel:
         )
 
 
-def _use_portable_kernels(layer: tf.Module) -> None:
-    """Keeps a layer off cuDNN's RNNs, which need variables, and off XLA, which native TFF lacks."""
-    if hasattr(layer, "_could_use_gpu_kernel"):
-        layer._could_use_gpu_kernel = False
-    if hasattr(layer, "_jit_compiled_convolution_op") and layer.groups > 1:
-        axis = -1 if layer.data_format == "channels_last" else -1 - layer.rank
-
-        def by_groups(inputs: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
-            parts = tf.split(inputs, layer.groups, axis), tf.split(kernel, layer.groups, -1)
-            return tf.concat(list(map(layer.convolution_op, *parts)), axis)
-
-        layer._jit_compiled_convolution_op = by_groups
-
-
 def _spec(variable: tf.Variable) -> tf.TensorSpec:
     return tf.TensorSpec(variable.shape, variable.dtype)
 
@@ -226,27 +199,3 @@ def _split(batch: Any) -> tuple[Any, Any]:
         f"input_spec must be the (features, labels) specs of one batch, or a dict of them under "
         f"'x' and 'y'; found {batch!r}."
     )
-
-
-def _one_batch(specs: Any) -> Any:
-    zeros = lambda spec: tf.zeros([size or 1 for size in spec.shape], spec.dtype)
-    return tf.nest.map_structure(zeros, specs)
-
-
-@contextlib.contextmanager
-def _seeded(seed: int | None) -> Iterator[None]:
-    """Seeds every generator that an initializer may use, and then puts them back as they were."""
-    if seeds.check(seed) is None:
-        yield
-        return
-    eager, keras = private.eager_context.context(), private.KERAS_SEED_GENERATOR
-    saved = random.getstate(), np.random.get_state(), getattr(keras, "generator", None)
-    eager_saved = eager._seed, getattr(eager, "_rng", None)
-    tf.keras.utils.set_random_seed(int(seed or 0) % 2**32)
-    try:
-        yield
-    finally:
-        random.setstate(saved[0])
-        np.random.set_state(saved[1])
-        keras.generator = saved[2]
-        eager._seed, eager._rng = eager_saved

@@ -11,11 +11,6 @@ from simple_fedavg.sinks import Row
 _ERRORS = ("loss", "rmse", "mae", "error")  # Endings of the scores for which less is better.
 
 
-def is_error(name: str) -> bool:
-    """Returns whether less of this score is better."""
-    return name.endswith(_ERRORS)
-
-
 def pooled_scores(result: Mapping[str, Any], prefix: str = "test") -> Row:
     """Returns `test_loss` and the other scores over all examples."""
     pooled = result["pooled"]
@@ -30,7 +25,8 @@ def client_scores(result: Mapping[str, Any]) -> Row:
         values = np.asarray(values, float)[tested]
         if len(values := values[~np.isnan(values)]):
             row[f"mean_client_{name}"] = float(values.mean())
-            row[f"worst_client_{name}"] = float(values.max() if is_error(name) else values.min())
+            worst = values.max() if name.endswith(_ERRORS) else values.min()
+            row[f"worst_client_{name}"] = float(worst)
     return row
 
 

@@ -1,4 +1,4 @@
-"""Where a trainer's records go."""
+"""A trainer's records, and where they go."""
 
 import csv
 import io
@@ -8,6 +8,8 @@ import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import IO, Any, NamedTuple
+
+import numpy as np
 
 from fed_core import files
 from fed_core.errors import UserError
@@ -30,6 +32,19 @@ class Record(NamedTuple):
     row: Row
     ids: Sequence[Any]
     metrics: Mapping[str, Any]
+
+
+def scalars(metrics: Mapping[str, Any], prefix: str = "") -> Row:
+    """Returns the scalars of nested metrics in one dict: `train: {loss}` becomes `train_loss`."""
+    row: Row = {}
+    for key, value in metrics.items():
+        if isinstance(value, Mapping):
+            row |= scalars(value, f"{prefix}{key}_")
+        elif np.isscalar(value):
+            row[f"{prefix}{key}"] = value
+        elif getattr(value, "shape", None) == ():
+            row[f"{prefix}{key}"] = np.asarray(value)[()]
+    return row
 
 
 class Sink:

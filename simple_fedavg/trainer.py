@@ -10,32 +10,17 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent import futures
 from typing import Any
 
-import numpy as np
-
 from fed_core.checks import check_whole
 from fed_core.errors import UserError
 from fed_core.imports import tff
 from simple_fedavg.checkpoints import Checkpoint, Checkpoints
 from simple_fedavg.health import DivergedError, Health
 from simple_fedavg.progress import Progress
-from simple_fedavg.sinks import Record, Row, Sink
+from simple_fedavg.sinks import Record, Row, Sink, scalars
 
 Cohort = Mapping[Any, Any] | Sequence[Any]
 
 _log = logging.getLogger(__name__)
-
-
-def scalars(metrics: Mapping[str, Any], prefix: str = "") -> Row:
-    """Returns the scalars of nested metrics in one dict: `train: {loss}` becomes `train_loss`."""
-    row: Row = {}
-    for key, value in metrics.items():
-        if isinstance(value, Mapping):
-            row |= scalars(value, f"{prefix}{key}_")
-        elif np.isscalar(value):
-            row[f"{prefix}{key}"] = value
-        elif getattr(value, "shape", None) == ():
-            row[f"{prefix}{key}"] = np.asarray(value)[()]
-    return row
 
 
 class Trainer:
@@ -49,7 +34,7 @@ class Trainer:
         cohort: Gives a round's clients: a list of their data, or a dict from id to data. A run
             resumes exactly if this depends on the round alone. A list or dict serves every round.
         total_rounds: The round to end at.
-        evaluate: Gives a state's scores as a dict, such as `test_round` makes. It is called at the
+        evaluate: Gives a state's scores as a dict, such as `scorer` makes. It is called at the
             start, at the end and every `rounds_per_eval` rounds.
         before_round: `(state, round) -> state`, to change hyperparameters or the active block.
         reduce_metrics: Turns a round's metrics into a flat dict. By default, all their scalars.
@@ -76,8 +61,8 @@ class Trainer:
         initial_state: Any = None,
         progress: bool = True,
     ) -> None:
-        check_whole("total_rounds", total_rounds, 1)
-        check_whole("rounds_per_eval", rounds_per_eval, 1)
+        total_rounds = check_whole("total_rounds", total_rounds, 1)
+        rounds_per_eval = check_whole("rounds_per_eval", rounds_per_eval, 1)
         if isinstance(checkpoints, str | os.PathLike):
             checkpoints = Checkpoints(checkpoints)
         self._process, self._total_rounds = process, total_rounds
@@ -113,7 +98,7 @@ class Trainer:
             DivergedError: Training could not go on. `state` is then the last good one.
         """
         self._get_ready()
-        with self._sigterm_as_exit():
+        with _sigterm_as_exit():
             return self._train()
 
     def start(self) -> None:
@@ -235,19 +220,20 @@ class Trainer:
             self._checkpoints.save(self._at)
             self._saved_round = self._at.round
 
-    @contextlib.contextmanager
-    def _sigterm_as_exit(self) -> Iterator[None]:
-        """Lets SIGTERM unwind the stack as Ctrl-C does, unless the program handles it itself."""
-        unhandled = signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
-        if not unhandled or threading.current_thread() is not threading.main_thread():
-            yield
-            return
 
-        def leave(number: int, _: Any) -> None:
-            raise SystemExit(128 + number)
+@contextlib.contextmanager
+def _sigterm_as_exit() -> Iterator[None]:
+    """Lets SIGTERM unwind the stack as Ctrl-C does, unless the program handles it itself."""
+    unhandled = signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+    if not unhandled or threading.current_thread() is not threading.main_thread():
+        yield
+        return
 
-        signal.signal(signal.SIGTERM, leave)
-        try:
-            yield
-        finally:
-            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    def leave(number: int, _: Any) -> None:
+        raise SystemExit(128 + number)
+
+    signal.signal(signal.SIGTERM, leave)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)

@@ -53,3 +53,9 @@ def test_compression_that_cannot_work_is_refused_before_anything_is_written(tmp_
     with pytest.raises(UserError, match="Variant 'b': downlink_bits"):
         compare.main(["--variant=a:", "--variant=b: --downlink_bits=100"])
     assert not (tmp_path / "runs").exists()
+
+
+@pytest.mark.parametrize("flag", ["model", "compression", "output_dir"])
+def test_an_empty_value_is_refused(flag):
+    with pytest.raises(UserError, match=f"--{flag} is empty"):
+        train.main([f"--{flag}="])

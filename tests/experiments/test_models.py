@@ -159,6 +159,17 @@ def test_a_function_in_the_working_directory(binary, tmp_path, monkeypatch):
     assert plugins.digest("my_test_model.py:build") != choice.digest
 
 
+def test_files_of_the_same_name_are_different_models(binary, tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    for width in (1, 2):
+        (folder := tmp_path / str(width)).mkdir()
+        (folder / "random.py").write_text(  # Python has imported a module of this name, too.
+            f"import keras\nbuild = lambda: keras.Sequential([keras.layers.Dense({width})])\n"
+        )
+        choice = models.choose(f"{folder}/random.py:build", binary)
+        assert choice.model_fn().count_params() == 4 * width
+
+
 @pytest.mark.parametrize("exported", [False, True])
 def test_a_keras_file_gives_the_starting_weights(binary, tmp_path, exported):
     model, path = models.choose("linear", binary).model_fn(), str(tmp_path / "m.keras")

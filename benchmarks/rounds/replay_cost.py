@@ -1,15 +1,13 @@
 """What replay over 5 blocks adds to a round of a workload, in time and in the state's size.
 
-    python benchmarks/replay_cost.py mlp --visit 5 --rounds 100
+    python benchmarks/rounds/replay_cost.py mlp --visit 5 --rounds 100
 
 The processes take turns on the same cohorts. Times are means, so that they include the rounds
 in which the block changes.
 """
 
 import argparse
-import sys
 import time
-from pathlib import Path
 
 import block_replay
 import fed_runtime
@@ -17,7 +15,7 @@ import simple_fedavg
 from fed_core import weights
 from fed_core.imports import tff
 
-sys.path.insert(0, str(Path(__file__).parent / "rounds"))
+# isort: split
 import keras_cases
 import workloads
 

@@ -1,0 +1,95 @@
+"""Turns `--model` into a model that fits the data, with its loss and default rate."""
+
+import dataclasses
+import functools
+import os
+from collections.abc import Callable
+
+import numpy as np
+
+from experiments import plugins
+from experiments.models import keras_files, objectives, user_models, zoo
+from fed_core.errors import UserError
+from fed_core.imports import tf
+from fed_data import FederatedData
+from fed_data.encoders import Tokenizer
+
+_BATCH_SIZE = 10
+
+
+@dataclasses.dataclass(frozen=True)
+class Choice:
+    """A model for some data.
+
+    Attributes:
+        name: What `--model` was, or its default.
+        model_fn: Builds the model. It draws starting weights from Keras's global seed.
+        loss: The loss that matches the model's last layer and the task.
+        probabilities: Turns the model's outputs into `[..., num_classes]` probabilities, whatever
+            its last layer is. For regression it returns the outputs as they are.
+        learning_rate: The default client learning rate, for SGD.
+        batch_size: The default batch size.
+        digest: A hash of the model's file or source; empty for a built-in model.
+    """
+
+    name: str
+    model_fn: Callable[[], tf.keras.Model]
+    loss: tf.keras.losses.Loss
+    probabilities: Callable[[tf.Tensor], tf.Tensor]
+    learning_rate: float
+    batch_size: int
+    digest: str
+
+
+def choose(name: str | None, data: FederatedData) -> Choice:
+    """Returns the model of that name, or the data's default. Refuses one that does not fit."""
+    default = "gru" if data.kind == "text" else "mlp"
+    name = default if name is None else name
+    if name in zoo.MODELS:
+        model_fn, digest = _built_in(name, data), ""
+    elif name.endswith(".keras"):
+        if not os.path.isfile(name):
+            raise UserError(f"--model: there is no file {name}.")
+        model_fn = user_models.checked(name, lambda: keras_files.load(name, data), data)
+        digest = plugins.file_digest(name)
+    elif ":" in name:
+        model_fn = user_models.checked(name, user_models.from_function(name, data), data)
+        digest = plugins.digest(name)
+    else:
+        raise UserError(
+            f"--model must be {', '.join(zoo.MODELS)}, a .keras file or module:function, "
+            f"not {name!r}."
+        )
+    loss, probabilities = (
+        objectives.of_model(model_fn(), data) if digest else objectives.of_logits(data)
+    )
+    rate = zoo.MODELS.get(name, zoo.MODELS[default])[1][data.kind]
+    if data.task == "regression":
+        rate = _stable_rate(data)
+    elif data.kind == "images" and data.test[0][0].size <= 64:
+        rate = 0.2
+    return Choice(name, model_fn, loss, probabilities, rate, _BATCH_SIZE, digest)
+
+
+def _stable_rate(data: FederatedData) -> float:
+    """SGD on squared error diverges above 1 / mean |x|², and one client that does is enough."""
+    worst = max(
+        np.square(x, dtype=float).sum() / max(len(x), _BATCH_SIZE) for x, _ in data.clients.values()
+    )
+    return float(f"{0.5 / max(worst, 50):.1g}")
+
+
+def _built_in(name: str, data: FederatedData) -> Callable[[], tf.keras.Model]:
+    build, rates = zoo.MODELS[name]
+    shape = data.test[0].shape[1:]
+    if data.kind not in rates or (name in ("cnn", "lenet") and min(shape[:2]) < 4):
+        needs = " or ".join(rates).replace("images", "images [height, width, channels]")
+        fits = [n for n, (_, kinds) in zoo.MODELS.items() if data.kind in kinds and n != name]
+        raise UserError(
+            f"--model={name} takes {needs}, but the data is {data.kind} of shape {shape}; "
+            f"use {' or '.join(fits[:2])}."
+        )
+    if isinstance(data.encoder, Tokenizer):
+        tokens = len(data.encoder.characters) + 2
+        return functools.partial(build, tokens, data.num_classes or 1, data.test[1].ndim > 1)
+    return functools.partial(build, shape, data.num_classes or 1)

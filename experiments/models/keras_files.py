@@ -1,0 +1,66 @@
+"""model.keras: a trained model inside its preprocessing, and how to take it out again."""
+
+import itertools
+import json
+from typing import Any
+
+from experiments.models import objectives
+from fed_core.errors import UserError
+from fed_core.imports import tf
+from fed_data import FederatedData
+from fed_data.columns import key
+from fed_data.encoders import TableEncoder, Tokenizer
+from fed_data.phrases import as_text
+
+_TRAINED = "fedlean_trained"  # The name of the trained model inside an exported one.
+# Starts the name of the layer after it. The rest is `_meaning`, as JSON in hexadecimal: a name is
+# the only free text that a stock layer saves, and it allows few characters.
+_MEANING = "meaning_v1_"
+
+
+def exportable(model: tf.keras.Model, data: FederatedData) -> tf.keras.Model:
+    """Wraps a trained model in stock layers: raw features in, probabilities or raw targets out."""
+    record = tf.keras.layers.Identity(name=_MEANING + json.dumps(_meaning(data)).encode().hex())
+    trained = tf.keras.Sequential([model, record], name=_TRAINED)
+    raw, features = data.encoder.layers()
+    outputs = trained(features)
+    if data.task == "regression":
+        unscale = tf.keras.layers.Normalization(
+            mean=data.target_mean, variance=1.0, invert=True, dtype=tf.float64
+        )
+        outputs = tf.keras.layers.Rescaling(data.target_scale)(outputs)
+        return tf.keras.Model(raw, unscale(tf.keras.layers.Flatten()(outputs)))
+    return tf.keras.Model(raw, objectives.of_model(model, data)[1](outputs))
+
+
+def load(path: str, data: FederatedData) -> tf.keras.Model:
+    """Loads a model; of one that `exportable` made, the part inside its preprocessing."""
+    model = tf.keras.models.load_model(path, compile=False)
+    inner = next((layer.layers for layer in model.layers if layer.name == _TRAINED), None)
+    if inner is None:
+        return model
+    if not inner[-1].name.startswith(_MEANING):
+        raise UserError(f"--model={path} does not record its inputs and classes; export it again.")
+    recorded = json.loads(bytes.fromhex(inner[-1].name.removeprefix(_MEANING)))
+    for what, names in _meaning(data).items():
+        same: Any = key if what == "input" and data.kind == "table" else str
+        for number, pair in enumerate(itertools.zip_longest(recorded[what], names), 1):
+            if None in pair or same(pair[0]) != same(pair[1]):
+                theirs, ours = ("absent" if name is None else repr(name) for name in pair)
+                raise UserError(
+                    f"--model={path} was trained on other data: its {what} {number} is {theirs}, "
+                    f"and the data's is {ours}. Give the data the same columns, in the same "
+                    "order, with the same categories and classes, or start from a new model."
+                )
+    return inner[0]
+
+
+def _meaning(data: FederatedData) -> dict[str, list[str]]:
+    """Returns what a model's inputs and outputs stand for, in order. Arrays' have no names."""
+    encoder, inputs = data.encoder, []
+    if isinstance(encoder, TableEncoder):
+        hot = [f"{name}={as_text(v)}" for name, each in encoder.categories.items() for v in each]
+        inputs = [*encoder.numeric, *hot]
+    elif isinstance(encoder, Tokenizer):
+        inputs = list(encoder.characters)
+    return {"input": inputs, "class": list(data.class_names)}

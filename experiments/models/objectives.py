@@ -1,0 +1,61 @@
+"""The loss that fits a model's last layer and the task, and what makes probabilities of outputs."""
+
+from collections.abc import Callable
+from typing import Any
+
+from fed_core.errors import UserError
+from fed_core.imports import tf
+from fed_data import FederatedData
+
+
+class _BinaryCrossentropy(tf.keras.losses.BinaryCrossentropy):
+    """Keras's own can broadcast labels `[n]` against outputs `[n, 1]`, to a wrong loss."""
+
+    def call(self, y_true: tf.Tensor, y_pred: tf.Tensor) -> tf.Tensor:
+        return super().call(tf.reshape(y_true, [-1, 1]), tf.convert_to_tensor(y_pred))
+
+
+def of_logits(data: FederatedData) -> tuple[Any, Callable]:
+    """Returns both for a model that has an output for each class, and ends in no activation."""
+    return _objective("", data.num_classes, data)
+
+
+def of_model(model: tf.keras.Model, data: FederatedData) -> tuple[Any, Callable]:
+    """Returns both for any model, by what it ends in."""
+    return _objective(_ending(model, data), model(data.test[0][:1]).shape[-1], data)
+
+
+def _ending(model: tf.keras.Model, data: FederatedData) -> str:
+    """Returns the last operation that changes the values, however the layers are nested."""
+    traced = tf.function(lambda x: model(x, training=False), autograph=False)
+    operation = traced.get_concrete_function(data.input_spec[0]).outputs[0].op
+    while operation.type in ("Identity", "IdentityN", "Reshape", "Squeeze", "ExpandDims", "Cast"):
+        operation = operation.inputs[0].op
+    return operation.type
+
+
+def _objective(ending: str, width: int, data: FederatedData) -> tuple[Any, Callable]:
+    losses = tf.keras.losses
+    if data.task == "regression":
+        standardized = (data.target_mean, data.target_scale) != (0, 1)
+        if ending == "Softmax" or (standardized and ending in ("Sigmoid", "Relu", "Softplus")):
+            raise UserError(
+                f"The model ends in {ending.lower()}, which cannot reach standardized targets; "
+                "remove that activation."
+            )
+        return losses.MeanSquaredError(), tf.identity
+    if ending == ("Softmax" if width == 1 else "Sigmoid"):
+        raise UserError(
+            f"The model ends in {ending.lower()} on {width} outputs; end it in sigmoid for one "
+            "output, in softmax for several, or in no activation."
+        )
+    logits = ending not in ("Softmax", "Sigmoid")
+    if width > 1:
+        probabilities = tf.nn.softmax if logits else tf.identity
+        return losses.SparseCategoricalCrossentropy(logits), probabilities
+
+    def both_classes(outputs: tf.Tensor) -> tf.Tensor:
+        positive = tf.sigmoid(outputs) if logits else outputs
+        return tf.concat([1 - positive, positive], -1)
+
+    return _BinaryCrossentropy(logits), both_classes

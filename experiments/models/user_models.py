@@ -1,0 +1,102 @@
+"""Builds a model that a user brought, and refuses one that does not fit the data."""
+
+import functools
+import inspect
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from experiments import plugins
+from experiments.models import zoo
+from fed_core.errors import UserError
+from fed_core.imports import tf
+from fed_data import FederatedData
+from fed_data.encoders import Scaler
+
+
+def from_function(name: str, data: FederatedData) -> Callable[[], Any]:
+    """Returns `module:function`, given those of the values below that it has parameters for."""
+    function = plugins.resolve(name)
+    offered = {
+        "input_shape": data.test[0].shape[1:],
+        "num_outputs": data.num_classes or 1,
+        "num_classes": data.num_classes,
+        "data": data,
+    }
+    wanted = inspect.signature(function).parameters
+    return functools.partial(function, **{k: v for k, v in offered.items() if k in wanted})
+
+
+def checked(name: str, make: Callable[[], Any], data: FederatedData) -> Callable[[], Any]:
+    """Returns a function that builds the user's model, once that is seen to fit the data."""
+    try:
+        model = make()
+    except UserError:
+        raise
+    except Exception as error:
+        raise UserError(f"--model={name} cannot be built: {_cause(error)}") from error
+    if not isinstance(model, tf.keras.Model):
+        raise UserError(f"--model={name} gave a {type(model).__name__}, not a tf.keras.Model.")
+    x, y = (part[:2] for part in data.test)
+    inputs = [tuple(tensor.shape[1:]) for tensor in getattr(model, "inputs", None) or ()]
+    shape = x.shape[1:]
+
+    def model_fn() -> tf.keras.Model:
+        built = make()
+        if len(inputs) == 1 and _only_reshaped(shape, inputs[0]):
+            return tf.keras.Sequential(
+                [tf.keras.layers.Reshape(inputs[0], input_shape=shape), built]
+            )
+        built(x)  # A model that names no input shape gets its weights here.
+        return built
+
+    misfit = f"--model={name} does not fit the data: it"
+    takes = " and ".join(map(str, inputs)) or "another shape"
+    mismatch = f"{misfit} takes {takes}, and an example has shape {shape}"
+    if len(inputs) > 1 or (inputs and not _takes(inputs[0], shape)):
+        raise UserError(f"{mismatch}.")
+    try:
+        model = model_fn()
+        outputs = model(x)
+    except Exception as error:
+        raise UserError(f"{mismatch} ({_cause(error)}).") from error
+    needed = (*(y.shape[1:] if data.num_classes else ()), data.num_classes or 1)
+    given = [tuple(tensor.shape[1:]) for tensor in tf.nest.flatten(outputs)]
+    if not tf.is_tensor(outputs) or given[0] not in (needed, (1,) if needed == (2,) else needed):
+        what = f"{data.num_classes} classes need" if data.num_classes else "regression needs"
+        raise UserError(f"{misfit} gives {' and '.join(map(str, given))}, and {what} {needed}.")
+    _check_scaling(name, model, data)
+    return model_fn
+
+
+def _only_reshaped(shape: zoo.Shape, wanted: tuple) -> bool:
+    """Whether two shapes differ only by flattening or by axes of 1, which keeps values in order."""
+    if None in wanted or shape == wanted or math.prod(shape) != math.prod(wanted):
+        return False
+    ours, theirs = ([size for size in each if size != 1] for each in (shape, wanted))
+    return ours == theirs or 1 in (len(ours), len(theirs))
+
+
+def _takes(wanted: tuple, shape: zoo.Shape) -> bool:
+    return tf.TensorShape(wanted).is_compatible_with(shape) or _only_reshaped(shape, wanted)
+
+
+def _check_scaling(name: str, model: tf.keras.Model, data: FederatedData) -> None:
+    """Refuses a model that is plainly made for raw values, where the data has been scaled."""
+    layers = tf.keras.layers
+    scaled = isinstance(data.encoder, Scaler) and data.encoder.scale != (1.0,)
+    for layer in model.submodules if scaled else ():
+        rescales = isinstance(layer, layers.Rescaling) and np.max(layer.scale) < 0.1
+        if rescales or isinstance(layer, layers.Embedding):
+            raise UserError(
+                f"--model={name} has a {type(layer).__name__} layer, which expects raw features; "
+                "give --nostandardize."
+            )
+
+
+def _cause(error: Exception) -> str:
+    """Keras wraps the line that matters in paragraphs on the call."""
+    lines = [line for line in str(error).splitlines() if line and "when calling layer" not in line]
+    return f"{type(error).__name__}: {' '.join(lines[:1])[:300]}"

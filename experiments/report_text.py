@@ -1,0 +1,79 @@
+"""A study's values and warnings as text, for the page and for a terminal."""
+
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from experiments import report_tables
+from experiments.results import Row, Study
+from fed_core import tables
+
+_BIASED = ("topk", "scaled_sign")
+
+
+def warnings(study: Study) -> list[str]:
+    """Returns what a reader must know before comparing."""
+    found = list(study.warnings)
+    if study.failures:
+        found.append(f"Runs that failed or did not finish: {len(study.failures)}.")
+    for variant in study.variants:
+        if stuck := sum(run.summary["at_chance"] for run in variant.runs):
+            found.append(
+                f"{variant.name} is stuck at chance in {stuck} of {len(variant.runs)} seeds."
+            )
+        if variant.runs[0].flags["compression"] in _BIASED:
+            found.append(
+                f"{variant.name} has a biased codec that is usually run with error feedback. "
+                f"Stateless clients cannot keep that, so it runs without."
+            )
+    return found
+
+
+def ending(study: Study, target: float | None, page: Path) -> str:
+    """Returns what a command prints once it has written `page`."""
+    notes = (f"Warning: {text}" for text in warnings(study))
+    return "\n".join(["", _table(study, target), "", *notes, f"Report: {page}"])
+
+
+def _table(study: Study, target: float | None) -> str:
+    goal, name = report_tables.target(study, target), f"test_{study.score}"
+    rows = [
+        {"variant": row.pop("variant"), name: last[name], **row}
+        for row, last in zip(report_tables.to_target(study, goal), report_tables.final(study))
+    ]
+    keys, texts = cells(rows, study.score)
+    lines = [list(map(heading, keys)), *texts]
+    first, *widths = (max(map(len, column)) for column in zip(*lines))
+    padded = lambda line: [line[0].ljust(first), *map(str.rjust, line[1:], widths)]
+    caption = "The score is after the last round; bytes and rounds are to the target."
+    return "\n".join([caption, *("  ".join(padded(line)) for line in lines)])
+
+
+def cells(rows: Sequence[Row], score: str) -> tuple[list[str], list[list[str]]]:
+    """Returns the columns that have any value, and the rows as text."""
+    keys = [key for key in rows[0] if any(row[key] is not None for row in rows)]
+    return keys, [[value_text(key, row[key], score) for key in keys] for row in rows]
+
+
+def heading(key: str) -> str:
+    """Returns a column's title."""
+    words = {"auc": "AUC", "rmse": "RMSE", "mae": "MAE", "r2": "R²", "std": "Std. dev. of"}
+    text = " ".join(words.get(word, word) for word in key.split("_"))
+    return text[0].upper() + text[1:]
+
+
+def value_text(key: str, value: Any, score: str) -> str:
+    """Returns a value in the unit that its column's name implies."""
+    if isinstance(value, str):
+        return value
+    if value is None or math.isnan(value):
+        return "–"
+    if key.endswith("bytes"):
+        return tables.format_bytes(value)
+    if score == "accuracy" and key.endswith(("accuracy", "target", "forgetting", "validation")):
+        return f"{value:.1%}"
+    if key.endswith(("auc", "r2")):
+        return f"{value:.3f}"
+    number = f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
+    return f"{number}×" if key.endswith("saving") else number
