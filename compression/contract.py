@@ -40,6 +40,7 @@ def check_codec(
     payload, decoded = _check_round_trip(codec, twin)
     _check_special_values(codec)
     _check_refusals(codec, payload)
+    _check_in_graph(codec, payload, decoded)
     check_in_contexts(codec, contexts)
     if codec.unbiased:
         _check_bias(codec, draws)
@@ -76,6 +77,23 @@ def _check_round_trip(codec: Codec, twin: Codec) -> tuple[bytes, Arrays]:
     for small in ([np.float32(2)], [np.zeros([0], np.float32)], [np.float64([1, -2, 3])]):
         _require(_specs(_round_trip(codec, small)) == _specs(small), "restore shapes and dtypes")
     return data, decoded
+
+
+def _check_in_graph(codec: Codec, payload: bytes, decoded: Arrays) -> None:
+    """Training traces a codec, so that one which works only eagerly is of no use."""
+
+    @tf.function(autograph=False)
+    def both(x: Arrays, seed: tf.Tensor, given: tf.Tensor) -> list[list[tf.Tensor]]:
+        return [codec.decode(data, _specs(x)) for data in (codec.encode(x, seed), given)]
+
+    x = _sample()
+    try:
+        own, given = both(x, _seed(0), np.frombuffer(payload, np.uint8))
+    except Exception as error:
+        raise AssertionError(
+            "A codec must work in a graph: use TensorFlow ops on tensors, and tf.cond for an if."
+        ) from error
+    _require(_flat(own) @ _flat(x) > 0 and _close(given, decoded), "work in a graph as eagerly")
 
 
 def _check_special_values(codec: Codec) -> None:

@@ -77,9 +77,15 @@ class IgnoresSeed(compression.Drive):
         return super().write(tensors, tf.random.uniform([2], 0, 2**40, tf.int64))
 
 
+class OnlyEager(compression.Drive):
+    def write(self, tensors, seed):
+        return [field.numpy() for field in super().write(tensors, seed)]
+
+
 @pytest.mark.parametrize(
     ("codec", "rule"),
     [
+        (OnlyEager(), "in a graph"),
         (ClaimsNoBias(), "unbiased"),
         (Shrinks(), "unbiased"),
         (HidesNan(), "nan"),
