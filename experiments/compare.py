@@ -28,7 +28,7 @@ def main(args: list[str]) -> None:
         with cli.about(f"Variant {entry.variant!r}"):
             settings.append(train_flags.settings(entry.flags))
     folder, target = _folder(entries, settings), entries[0].flags.target
-    run_folder.check(folder, run_folder.COMPARISON)
+    kept = _kept(folder, entries)
 
     from experiments import methods, report_page, report_text, results, run  # They take seconds.
 
@@ -42,18 +42,26 @@ def main(args: list[str]) -> None:
     for entry, own in zip(entries, settings):
         with cli.about(f"Variant {entry.variant!r}"):
             methods.check(own)
+    for index, entry in enumerate(entries):
+        if (folder / entry.folder / run_folder.RUN).exists():
+            _check_resumes(prepare, index, entry.variant, folder / _top(entry.folder))
     data = _first_sound(prepare, len(entries)).data
     if data.task == "classification":
         results.check_accuracy(target)
-    print(f"{data.description}\n{len(entries)} runs in {folder}", flush=True)
+    print(f"{data.description}\nRuns: {len(entries)}, in {folder}", flush=True)
+    if kept:
+        names = ", ".join(dict.fromkeys(repr(run["variant"]) for run in kept))
+        print(f"The report keeps {names} from before; delete a variant's folder to drop it.")
     with files.locked(folder), methods.context(settings[0]):
-        _train_all(entries, folder, lambda index: prepare(index).train(for_papers=False))
+        _train_all(entries, folder, kept, lambda index: prepare(index).train(for_papers=False))
         study = results.load([folder])
         page = report_page.write(study, folder, target)
     print(report_text.ending(study, target, page))
     if study.missing:
+        others = "; the other failures are grid points that were not chosen"
         raise UserError(
-            f"The report lacks {study.missing} of its runs, which failed; it lists them."
+            f"The report lacks {study.missing} of its runs, which failed"
+            f"{others if len(study.failures) > study.missing else ''}. It lists the errors."
         )
 
 
@@ -68,6 +76,29 @@ def _folder(entries: list[Entry], settings: list[train_flags.Settings]) -> Path:
     return run_folder.default("compare", key)
 
 
+def _top(run: str) -> str:
+    """Returns the folder of a run's variant."""
+    return run.partition("/")[0]
+
+
+def _kept(folder: Path, entries: list[Entry]) -> list[dict]:
+    """Returns the runs of the variants that earlier commands trained here, and this one omits."""
+    earlier = (run_folder.check(folder, run_folder.COMPARISON) or {}).get("runs", [])
+    done = (run for run in earlier if (folder / run["folder"] / run_folder.SUMMARY).exists())
+    others = {_top(run["folder"]) for run in done} - {_top(entry.folder) for entry in entries}
+    return [run for run in earlier if _top(run["folder"]) in others]
+
+
+def _check_resumes(prepare: Callable[[int], Any], index: int, variant: str, folder: Path) -> None:
+    """A run that has started is refused at once, or the report would lose it as a failure."""
+    try:
+        prepare(index)
+    except UserError as error:
+        raise UserError(
+            f"Variant {variant!r}: {error} To train it anew, delete {folder}."
+        ) from None
+
+
 def _first_sound(prepare: Callable[[int], Any], count: int) -> Any:
     """Returns a run that can start. If none can, the fault is the command's: nothing is written."""
     errors = []
@@ -79,11 +110,11 @@ def _first_sound(prepare: Callable[[int], Any], count: int) -> Any:
     raise errors[0]
 
 
-def _train_all(entries: list[Entry], folder: Path, train_one: Callable[[int], dict]) -> None:
+def _train_all(entries: list[Entry], folder: Path, kept: list[dict], train_one: Callable) -> None:
     """Goes on past a run that fails, and keeps its error in comparison.json."""
     keys = ("variant", "point", "seed", "folder")
     listed = [{key: getattr(entry, key) for key in keys} | {"error": None} for entry in entries]
-    save = lambda: run_folder.write(folder / run_folder.COMPARISON, {"runs": listed})
+    save = lambda: run_folder.write(folder / run_folder.COMPARISON, {"runs": kept + listed})
     save()
     for index, entry in enumerate(entries):
         began, label = time.monotonic(), f"[{index + 1}/{len(entries)}] {entry.folder}"

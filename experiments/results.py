@@ -203,7 +203,7 @@ def _choose(study: Study, name: str, done: dict[str, list[Result]]) -> str:
             "variant": name,
             "flags": point,
             "seeds": len(runs),
-            "validation": scores[point],
+            "validation": scores[point] if runs else None,
             "chosen": "yes" if point == best and runs else "",
         }
         for point, runs in done.items()

@@ -98,6 +98,23 @@ def test_a_second_call_trains_nothing_again(compared, tmp_path, monkeypatch):
     )
 
 
+def test_variants_that_a_later_call_omits_stay_until_they_are_deleted(compared, tmp_path):
+    folder = shutil.copytree(compared, tmp_path / "again")
+    only_last = [*ARGS[:6], ARGS[-1], "--validation_fraction=0.1", f"--output_dir={folder}"]
+    shutil.rmtree(folder / "plain")
+    compare.main(only_last)
+    assert [variant.name for variant in results.load([folder]).variants] == [AWKWARD, "sampled"]
+
+
+def test_a_changed_variant_is_refused_and_the_report_stays(compared, tmp_path):
+    folder = shutil.copytree(compared, tmp_path / "again")
+    files = lambda: {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+    before = files()
+    with pytest.raises(UserError, match="'sampled': .*--batch_size was 10 .* delete .*sampled"):
+        compare.main([*ARGS[:-1], f"{ARGS[-1]} --batch_size=3", f"--output_dir={folder}"])
+    assert files() == before
+
+
 @pytest.mark.skipif(not shutil.which("chromium"), reason="There is no chromium on PATH.")
 @pytest.mark.parametrize(("width", "columns"), [(360, 1), (1300, 2)])
 def test_the_page_renders_alone_in_a_browser(compared, tmp_path, width, columns):
