@@ -19,7 +19,7 @@ ENVS = HERE.parent / ".envs"
 SHARED = ["linear", "mlp", "cnn"]
 WIDER = ["gru", "femnist", "batch_norm", "table", "adam", "large_clients", "one_client"]
 CONFINE = ["unshare", "-rn", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
-LONG_ROUND = 1.0  # Seconds. Rounds this long average the noise out, and are not run again.
+LONG_ROUND = 5.0  # Seconds. A system whose rounds take longer is run once, to save time.
 ACCURACY_TOLERANCE = 0.02  # Early training amplifies rounding, most of all in the cnn.
 
 
