@@ -1,5 +1,6 @@
 """Faster ways to compute some nodes."""
 
+import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -21,6 +22,8 @@ def one_dnn(node: Node, inputs: Sequence[tf.Tensor]) -> tf.Operation | None:
     TensorFlow itself uses these kernels only on some processors, or if told so before it is
     imported, and a result must not depend on the order of imports.
     """
+    if node.op in {"MatMul", *_CONVOLUTIONS} and node.dtypes[0] in (tf.float16, tf.bfloat16):
+        return _widened(node, inputs)
     if node.dtypes != (tf.float32,):
         return None
     attrs, inputs, op = dict(node.attrs), list(inputs), f"_MklNative{node.op}"
@@ -37,6 +40,16 @@ def one_dnn(node: Node, inputs: Sequence[tf.Tensor]) -> tf.Operation | None:
     attrs = {name: value for name, value in attrs.items() if name in known}
     attrs["_kernel"] = _Attr(s=b"MklNameChangeOp")
     return tf.compat.v1.get_default_graph().create_op(op, inputs, attrs=attrs, name=node.op)
+
+
+def _widened(node: Node, inputs: Sequence[tf.Tensor]) -> tf.Operation:
+    """Computes a 16-bit product in float32 and rounds it, as 16-bit CPU kernels are slow."""
+    attrs = {**node.attrs, "T": _Attr(type=tf.float32.as_datatype_enum)}
+    wide = dataclasses.replace(node, dtypes=(tf.float32,), attrs=attrs)
+    inputs = [tf.cast(value, tf.float32) if value.dtype.is_floating else value for value in inputs]
+    graph = tf.compat.v1.get_default_graph()
+    op = one_dnn(wide, inputs) or graph.create_op(node.op, inputs, attrs=attrs)
+    return tf.cast(op.outputs[0], node.dtypes[0]).op
 
 
 def _suits_one_dnn(node: Node, left: tf.Tensor, right: tf.Tensor) -> bool:

@@ -112,6 +112,28 @@ def test_a_round_is_keras_training(name, on_native):
             np.testing.assert_allclose(found, wanted.numpy(), rtol=1e-5, atol=1e-5)
 
 
+@pytest.mark.parametrize(("policy", "error"), [("mixed_float16", 0.02), ("mixed_bfloat16", 0.1)])
+def test_mixed_precision_trains_as_keras_does_within_its_rounding(policy, error):
+    def model_fn():
+        seeded = lambda seed: {
+            "dtype": policy,
+            "kernel_initializer": tf.keras.initializers.GlorotUniform(seed),
+        }
+        stack = [layers.Conv2D(4, 3, **seeded(1)), layers.Conv2D(4, 2, strides=2, **seeded(2))]
+        stack += [layers.Flatten(), layers.Dense(1, **seeded(3)), layers.Activation("linear")]
+        return tf.keras.Sequential([layers.Input([9, 8, 2]), *stack])
+
+    model, (_, arrays) = model_fn(), MODELS["convolutions"]
+    process, data = build(lambda: model, arrays), fed_runtime.batched(arrays, 4)
+    before = model.get_weights()
+    result = process.next(process.initialize(), [data] * 5).state.global_model_weights
+    model.compile(tf.keras.optimizers.SGD(0.1), MSE, run_eagerly=True)
+    for batch in data:
+        model.train_on_batch(*batch)
+    for start, found, wanted in zip(before, result.trainable, model.get_weights(), strict=True):
+        assert np.linalg.norm(found - wanted) < error * np.linalg.norm(wanted - start)
+
+
 def test_statistics_are_averaged_and_counted_and_frozen_weights_are_untouched():
     stack = lambda: [layers.BatchNormalization(momentum=0.0), layers.Dense(1, trainable=False)]
     clients = [(normal(2)[:n] + n, normal(1)[:n]) for n in (2, 6)]
