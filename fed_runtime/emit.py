@@ -130,7 +130,9 @@ class Emitter:
         return plain(inputs)
 
     def _create(self, node: Node, inputs: list[tf.Tensor]) -> tuple[tf.Operation, list[tf.Tensor]]:
-        op = kernels.one_dnn(node, inputs) if self._profile.one_dnn else None
+        op = None
+        if self._profile.one_dnn:
+            op = kernels.widened(node, inputs, self._create) or kernels.one_dnn(node, inputs)
         op = op or self._graph.create_op(node.op, list(inputs), attrs=dict(node.attrs))
         return op, op.outputs[: len(node.dtypes)]
 

@@ -10,6 +10,7 @@ from fed_runtime.graph import Node, Ref
 from fed_runtime.vectorize import shape_of
 
 _CONVOLUTIONS = {"Conv2D", "Conv2DBackpropFilter", "Conv2DBackpropInput"}
+_PRODUCTS = {"MatMul", *_CONVOLUTIONS}
 # oneDNN transposes without a copy. It does a product that fits in the cache on the calling thread,
 # and hands any other to the thread pool, which pays only for a large one. In a matrix's elements:
 _SMALL_MATRIX, _LARGE_MATRIX = 1 << 16, 1 << 19
@@ -22,8 +23,6 @@ def one_dnn(node: Node, inputs: Sequence[tf.Tensor]) -> tf.Operation | None:
     TensorFlow itself uses these kernels only on some processors, or if told so before it is
     imported, and a result must not depend on the order of imports.
     """
-    if node.op in {"MatMul", *_CONVOLUTIONS} and node.dtypes[0] in (tf.float16, tf.bfloat16):
-        return _widened(node, inputs)
     if node.dtypes != (tf.float32,):
         return None
     attrs, inputs, op = dict(node.attrs), list(inputs), f"_MklNative{node.op}"
@@ -40,16 +39,6 @@ def one_dnn(node: Node, inputs: Sequence[tf.Tensor]) -> tf.Operation | None:
     attrs = {name: value for name, value in attrs.items() if name in known}
     attrs["_kernel"] = _Attr(s=b"MklNameChangeOp")
     return tf.compat.v1.get_default_graph().create_op(op, inputs, attrs=attrs, name=node.op)
-
-
-def _widened(node: Node, inputs: Sequence[tf.Tensor]) -> tf.Operation:
-    """Computes a 16-bit product in float32 and rounds it, as 16-bit CPU kernels are slow."""
-    attrs = {**node.attrs, "T": _Attr(type=tf.float32.as_datatype_enum)}
-    wide = dataclasses.replace(node, dtypes=(tf.float32,), attrs=attrs)
-    inputs = [tf.cast(value, tf.float32) if value.dtype.is_floating else value for value in inputs]
-    graph = tf.compat.v1.get_default_graph()
-    op = one_dnn(wide, inputs) or graph.create_op(node.op, inputs, attrs=attrs)
-    return tf.cast(op.outputs[0], node.dtypes[0]).op
 
 
 def _suits_one_dnn(node: Node, left: tf.Tensor, right: tf.Tensor) -> bool:
@@ -73,6 +62,21 @@ def _is_dense(node: Node, images: tf.Tensor, kernel: tf.Tensor) -> bool:
     shape = kernel.shape if node.op == "Conv2D" else tf.TensorShape(tf.get_static_value(kernel))
     channels = shape.with_rank(4)[2]
     return channels is not None and channels == images.shape.with_rank(4)[3]
+
+
+def widened(
+    node: Node,
+    inputs: Sequence[tf.Tensor],
+    create: Callable[[Node, list[tf.Tensor]], tuple[tf.Operation, list[tf.Tensor]]],
+) -> tf.Operation | None:
+    """Computes a 16-bit product in float32 and rounds it, as 16-bit CPU kernels are slow."""
+    if node.op not in _PRODUCTS or node.dtypes[0] not in (tf.float16, tf.bfloat16):
+        return None
+    attrs = {**node.attrs, "T": _Attr(type=tf.float32.as_datatype_enum)}
+    wide = dataclasses.replace(node, dtypes=(tf.float32,), attrs=attrs)
+    inputs = [tf.cast(value, tf.float32) if value.dtype.is_floating else value for value in inputs]
+    _, (product,) = create(wide, inputs)
+    return tf.cast(product, node.dtypes[0]).op
 
 
 def scaled_product(
