@@ -14,7 +14,7 @@ from tensorflow.python.data.ops.from_tensor_slices_op import (
 from tensorflow.python.data.ops.shuffle_op import _ShuffleDataset as ShuffleDataset
 from tensorflow.python.eager import context as eager_context
 from tensorflow.python.eager.cancellation import CancellationManager
-from tensorflow.python.eager.execute import execute_with_cancellation
+from tensorflow.python.eager.execute import execute, execute_with_cancellation
 from tensorflow.python.framework import op_callbacks, op_def_registry
 from tensorflow.python.framework.ops import EagerTensor
 from tensorflow.python.ops.control_flow_v2_func_graphs import WhileBodyFuncGraph

@@ -1,6 +1,7 @@
 """Converts between users' Python values and the flat leaves of their TFF types."""
 
-from collections.abc import Callable, Iterator, Mapping
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import attrs
@@ -11,6 +12,7 @@ from fed_core.errors import UserError
 from fed_core.imports import tf, tff
 
 VARIANT = tf.TensorSpec([], tf.variant)
+_ALIGNMENT = 64  # TensorFlow copies an array that is not aligned so.
 
 
 def leaf_types(type_: tff.Type) -> list[tff.Type]:
@@ -92,6 +94,14 @@ def to_array(value: Any, spec: tf.TensorSpec) -> np.ndarray:
     if not spec.shape.is_compatible_with(array.shape):
         raise UserError(f"Expected the shape {spec.shape}; found {array.shape}.")
     return array
+
+
+def aligned_array(shape: Sequence[int], dtype: Any) -> np.ndarray:
+    """Returns an uninitialized array whose memory a tensor can share."""
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    memory = np.empty(size + _ALIGNMENT, np.uint8)
+    start = -memory.ctypes.data % _ALIGNMENT
+    return memory[start : start + size].view(dtype).reshape(shape)
 
 
 def to_tensor(value: Any) -> tf.Tensor:

@@ -14,7 +14,7 @@ import compression
 import fed_runtime
 import simple_fedavg
 from fed_core.imports import tf, tff
-from fed_runtime import ray_context
+from fed_runtime.contexts.ray import context as ray_context
 
 rng = np.random.default_rng(0)
 arrays = [(rng.normal(size=(n, 5)).astype("f"), rng.integers(0, 3, n)) for n in range(3, 30, 3)]

@@ -1,7 +1,6 @@
 """The local runtime against TFF's own executor: the same values, in the same containers."""
 
 import collections
-import dataclasses
 import random
 
 import attrs
@@ -10,7 +9,7 @@ import pytest
 
 import fed_runtime
 from fed_core.imports import tf, tff
-from fed_runtime import profiles
+from fed_runtime.backends.tf_graph.compiler import Sizes
 
 SPEC = (tf.TensorSpec([None, 3]), tf.TensorSpec([None, 1]))
 SGD = tff.learning.optimizers.build_sgdm
@@ -332,8 +331,6 @@ def test_random_computations(seed, agree):
     )
     args = draw(), list(draw(7)), [list(draw(7, 3)[i, : i % 3]) for i in range(7)]
     expected = agree(lambda: program(*args))
-    other = [profiles.GPU, dataclasses.replace(profiles.CPU, group_bytes=0, chunk_bytes=1)][
-        seed % 2
-    ]
-    with fed_runtime.LocalContext(threads=3, profile=other):
+    other = [Sizes(1 << 28, 1 << 28), Sizes(group_bytes=0, chunk_bytes=1)][seed % 2]
+    with fed_runtime.LocalContext(threads=3, sizes=other):
         assert_same(program(*args), expected)

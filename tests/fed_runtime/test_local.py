@@ -1,6 +1,5 @@
 import asyncio
 import contextlib
-import dataclasses
 import gc
 import subprocess
 import sys
@@ -14,7 +13,8 @@ import fed_runtime
 import simple_fedavg
 from fed_core.errors import UserError
 from fed_core.imports import tf, tff
-from fed_runtime import client_loop, profiles
+from fed_runtime.backends.tf_graph import client_loop
+from fed_runtime.backends.tf_graph.compiler import Sizes
 
 at_clients = lambda type_: tff.FederatedType(type_, tff.CLIENTS)
 TOTAL = tff.federated_computation(tff.federated_sum, at_clients(np.int32))
@@ -51,15 +51,14 @@ def test_compiles_once_and_keeps_nothing_whatever_the_sizes(process):
         assert tensors() <= before
 
 
-@pytest.mark.parametrize("profile", [profiles.CPU, profiles.GPU], ids=["cpu", "gpu"])
-def test_clients_computed_together_get_what_each_would_alone(process, profile, monkeypatch):
+def test_clients_computed_together_get_what_each_would_alone(process, monkeypatch):
     data = clients([4, 7, 4, 0, 4, 7, 1, 4, 0, 4, 7, 4])
     data[4].leaves[0][0, 0] = np.nan
     state = process.initialize()
-    with fed_runtime.LocalContext(profile=dataclasses.replace(profiles.CPU, group_bytes=0)):
+    with fed_runtime.LocalContext(sizes=Sizes(group_bytes=0)):
         expected = process.next(state, data)
     monkeypatch.delattr(client_loop.ClientLoop, "_one_by_one")  # Nothing may need it.
-    with fed_runtime.LocalContext(profile=profile):
+    with fed_runtime.LocalContext():
         found = process.next(state, data)
     assert list(found.metrics["clients"]["examples"]) == [client.bounds[-1] for client in data]
     for a, b in zip(*map(tf.nest.flatten, (found, expected)), strict=True):
@@ -136,7 +135,7 @@ def test_logical_devices_one_thread_and_ctrl_c():
         import numpy as np
         import fed_runtime
         from fed_core.imports import tf, tff
-        from fed_runtime import profiles, shards
+        from fed_runtime.backends.tf_graph.shard import CpuShard
 
         tf.config.threading.set_inter_op_parallelism_threads(1)
         tf.config.threading.set_intra_op_parallelism_threads(1)
@@ -154,18 +153,16 @@ def test_logical_devices_one_thread_and_ctrl_c():
             lambda data: tff.federated_sum(tff.federated_map(count, data)),
             tff.FederatedType(tff.SequenceType(np.int64), tff.CLIENTS),
         )
-        run, places = shards.Shard.run, set()
+        run, places = CpuShard.run, set()
 
         def watched(*args):
-            totals, fetched = run(*args)
-            places.add(totals[0].device[-5:])
-            return totals, fetched
+            outcome = run(*args)
+            places.update(total.device[-5:] for total in outcome.totals.values())
+            return outcome
 
-        shards.Shard.run = watched
-        for profile in profiles.CPU, profiles.GPU:
-            places.clear()
-            context = fed_runtime.set_local_context(["CPU:1", "CPU:2"], threads=8, profile=profile)
-            print(total([tf.data.Dataset.range(n) for n in range(20)]), *sorted(places))
+        CpuShard.run = watched
+        context = fed_runtime.set_local_context(["CPU:1", "CPU:2"], threads=8)
+        print(total([tf.data.Dataset.range(n) for n in range(20)]), *sorted(places))
         print(context.describe())
         fed_runtime.set_local_context()
         total([tf.data.Dataset.range(1)])
@@ -179,7 +176,6 @@ def test_logical_devices_one_thread_and_ctrl_c():
     done = subprocess.run(command, capture_output=True, text=True, timeout=120)
     assert done.returncode == 0 and not done.stderr, done.stderr[-900:]
     assert done.stdout.splitlines() == [
-        "1140 CPU:1 CPU:2",
         "1140 CPU:1 CPU:2",
         "local runtime: 8 shards on CPU:1, CPU:2",
         "interrupted 6",

@@ -9,7 +9,7 @@ import pytest
 import fed_runtime
 from fed_core.errors import UserError
 from fed_core.imports import tff
-from fed_runtime import native
+from fed_runtime.contexts import native
 
 pytestmark = pytest.mark.usefixtures("native_context")
 

@@ -1,0 +1,1 @@
+"""The CPU back end: TensorFlow graphs that loop over clients."""

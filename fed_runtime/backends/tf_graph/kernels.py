@@ -1,0 +1,94 @@
+"""Faster ways to compute some nodes."""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+
+from fed_core import private
+from fed_core.imports import tf
+from fed_runtime.ir.nodes import CLIENT, SHARED, Node, Op, Ref
+
+_CONVOLUTIONS = {"Conv2D", "Conv2DBackpropFilter", "Conv2DBackpropInput"}
+_PRODUCTS = {"MatMul", *_CONVOLUTIONS}
+# oneDNN transposes without a copy. It does a product that fits in the cache on the calling thread,
+# and hands any other to the thread pool, which pays only for a large one. In a matrix's elements:
+_SMALL_MATRIX, _LARGE_MATRIX = 1 << 16, 1 << 19
+_Attr = tf.compat.v1.AttrValue
+
+
+def one_dnn(node: Node, inputs: Sequence[tf.Tensor]) -> tf.Operation | None:
+    """Emits oneDNN's kernel for a node, where that is faster than the usual one.
+
+    TensorFlow itself uses these kernels only on some processors, or if told so before it is
+    imported, and a result must not depend on the order of imports.
+    """
+    if node.dtypes != (tf.float32,):
+        return None
+    attrs, inputs, op = dict(node.attrs), list(inputs), f"_MklNative{node.op}"
+    if node.op == "MatMul" and _suits_one_dnn(node, *inputs):
+        op = "_MklMatMul"
+    elif node.op == "MaxPoolGrad" and inputs[1].op.type == "_MklNativeMaxPool":
+        attrs["workspace_enabled"] = _Attr(b=True)
+        inputs.append(inputs[1].op.outputs[1])  # Where each maximum was.
+    elif node.op == "MaxPool" and _is_usual(node) and attrs["ksize"].list.i[::3] == [1, 1]:
+        attrs["workspace_enabled"] = _Attr(b=True)
+    elif not (node.op in _CONVOLUTIONS and _is_usual(node) and _is_dense(node, *inputs[:2])):
+        return None
+    known = {attr.name for attr in private.op_def_registry.get(op).attr}
+    attrs = {name: value for name, value in attrs.items() if name in known}
+    attrs["_kernel"] = _Attr(s=b"MklNameChangeOp")
+    return tf.compat.v1.get_default_graph().create_op(op, inputs, attrs=attrs, name=node.op)
+
+
+def _suits_one_dnn(node: Node, left: tf.Tensor, right: tf.Tensor) -> bool:
+    sizes = lambda t, flag: t.shape.with_rank(2).as_list()[:: -1 if node.attrs[flag].b else 1]
+    (rows, _), (inner, columns) = sizes(left, "transpose_a"), sizes(right, "transpose_b")
+    size = max(rows or 0, inner or 0) * (columns or 0)
+    transposes = node.attrs["transpose_a"].b or node.attrs["transpose_b"].b
+    return size >= _LARGE_MATRIX or (transposes and 0 < size <= _SMALL_MATRIX)
+
+
+def _is_usual(node: Node) -> bool:
+    return node.attrs["data_format"].s == b"NHWC" and node.attrs["padding"].s != b"EXPLICIT"
+
+
+def _is_dense(node: Node, images: tf.Tensor, kernel: tf.Tensor) -> bool:
+    """Tells whether a convolution is known to have neither dilation nor groups."""
+    if set(node.attrs["dilations"].list.i) != {1}:
+        return False
+    if node.op == "Conv2DBackpropInput":  # Groups would stop the filter's gradient, on the CPU.
+        return True
+    shape = kernel.shape if node.op == "Conv2D" else tf.TensorShape(tf.get_static_value(kernel))
+    channels = shape.with_rank(4)[2]
+    return channels is not None and channels == images.shape.with_rank(4)[3]
+
+
+def widened(
+    node: Node,
+    inputs: Sequence[tf.Tensor],
+    create: Callable[[Node, list[tf.Tensor]], tuple[tf.Operation, list[tf.Tensor]]],
+) -> tf.Operation | None:
+    """Computes a 16-bit product in float32 and rounds it, as 16-bit CPU kernels are slow."""
+    if node.op not in _PRODUCTS or node.dtypes[0] not in (tf.float16, tf.bfloat16):
+        return None
+    attrs = {**node.attrs, "T": _Attr(type=tf.float32.as_datatype_enum)}
+    wide = dataclasses.replace(node, kind=Op(node.op, attrs), dtypes=(tf.float32,))
+    inputs = [tf.cast(value, tf.float32) if value.dtype.is_floating else value for value in inputs]
+    _, (product,) = create(wide, inputs)
+    return tf.cast(product, node.dtypes[0]).op
+
+
+def scaled_product(node: Node, users: Mapping[Ref, int]) -> tuple[Ref, Node] | None:
+    """Recognizes c·(AᵀB) in a body, for a shared c, and returns c and the product.
+
+    Computed as Aᵀ(c·B), an SGD step scales a batch and not a whole gradient. 16-bit floats have
+    too little range for that.
+    """
+    if node.op != "Mul" or node.dtypes[0] not in (tf.float32, tf.float64) or node.depth <= CLIENT:
+        return None
+    for ref, factor in zip(node.inputs, reversed(node.inputs)):
+        product = ref.node
+        is_gradient = product.op == "MatMul" and product.attrs["transpose_a"].b
+        is_own = users[ref] == 1 and product.depth == node.depth
+        if is_gradient and is_own and factor.node.depth == SHARED:
+            return factor, product
+    return None

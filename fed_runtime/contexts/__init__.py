@@ -1,0 +1,1 @@
+"""The TFF execution contexts: local, native and Ray."""

@@ -1,0 +1,130 @@
+"""What the local and the Ray context share: compiling a computation once, and running its steps."""
+
+import abc
+import contextlib
+import functools
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from fed_core import collector
+from fed_core.imports import tf, tff
+from fed_runtime import values
+from fed_runtime.backends.interface import (
+    Backend,
+    Columns,
+    CompiledPhase,
+    CompiledStage,
+    Outcome,
+    Program,
+    Tensors,
+)
+from fed_runtime.contexts.base import Context
+from fed_runtime.execution import splitting, threads
+from fed_runtime.execution.arguments import ArgumentReader
+from fed_runtime.execution.columns import Column
+from fed_runtime.execution.splitting import Chunk
+from fed_runtime.frontend import from_tff
+from fed_runtime.ir.nodes import Key
+
+# Runs a phase on every shard, from the shared values and the accumulators' start.
+RunPhase = Callable[[CompiledPhase, Tensors, Tensors], list[Outcome]]
+
+
+class CompilingContext(Context):
+    """Runs the server's stages here; a subclass says where the shards of the cohort run.
+
+    Attributes:
+        compilations: How many programs it has compiled.
+    """
+
+    def __init__(self, backend: Backend, cores: int, default_num_clients: int) -> None:
+        self._backend, self._cores = backend, cores
+        self._default_num_clients = default_num_clients
+        self._known: dict[int, tuple[ArgumentReader | None, dict[tuple, Program]]] = {}
+        self._threads = threads.Threads()
+        self._notes: dict[str, None] = {}  # The programs' notes, each once.
+        self.compilations = 0
+        threads.keep_freed_memory()
+
+    @property
+    @abc.abstractmethod
+    def num_shards(self) -> int:
+        """How many parts a cohort is split into."""
+
+    @abc.abstractmethod
+    def _start(
+        self, program: Program, shards: list[list[Chunk]], columns: Columns
+    ) -> contextlib.AbstractContextManager[RunPhase]:
+        """Sets up the shards of one invocation."""
+
+    def close(self) -> None:
+        """Ends the threads."""
+        self._threads.close()
+
+    def invoke(self, comp: tff.Computation, arg: Any) -> Any:
+        """Runs a computation."""
+        if id(comp) not in self._known:  # Its hash would serialize it.
+            parameter = comp.type_signature.parameter
+            self._known[id(comp)] = (None if parameter is None else ArgumentReader(parameter), {})
+            weakref.finalize(comp, self._known.pop, id(comp), None)
+        reader, programs = self._known[id(comp)]
+        with collector.paused():
+            leaves, count = reader(arg) if reader else ([], None)
+        forms = tuple(leaf.form if isinstance(leaf, Column) else None for leaf in leaves)
+        variant = self._backend.variant([leaf for leaf in leaves if isinstance(leaf, Column)])
+        if (program := programs.get((forms, variant))) is None:
+            with collector.paused():
+                graph = from_tff.to_graph(comp, [form is not None for form in forms])
+                program = programs[forms, variant] = self._backend.compile(graph, forms, variant)
+            self.compilations += 1
+            self._notes.update(dict.fromkeys(program.notes))
+        count = self._default_num_clients if count is None else count
+        results = self._run(program, leaves, count)
+        return values.to_python(comp.type_signature.result, iter(results))
+
+    def _at_server(self, function: Callable[..., Any], *args: Any) -> Any:
+        cancellation = threads.Cancellation()
+        job = self._backend.host_device, functools.partial(function, *args, cancellation)
+        try:
+            return self._threads.run([job], self._cores)[0]
+        finally:
+            cancellation.start_cancel()
+
+    def _run(self, program: Program, leaves: list[Any], count: int) -> list[Any]:
+        known = dict(zip(program.arguments, leaves))
+        columns = {key: leaf.clients for key, leaf in known.items() if isinstance(leaf, Column)}
+        with collector.paused():
+            shards = self._backend.split(program.grouping, columns, count, self.num_shards)
+        places = np.argsort([client for shard in shards for client in splitting.clients_of(shard)])
+        fetched: dict[Key, Any] = {}
+        with self._start(program, shards, columns) as run_phase:
+            for step in program.steps:
+                if isinstance(step, CompiledStage):
+                    outputs = self._at_server(step.function, [known[key] for key in step.inputs])
+                    known.update(zip(step.outputs, outputs))
+                    continue
+                shared = {key: known[key] for key in step.shared}
+                starts = {key: known[start] for key, start in step.starts.items()}
+                outcomes = run_phase(step, shared, starts)
+                totals = [outcome.totals for outcome in outcomes] or [starts]
+                if len(totals) > 1 and starts:
+                    totals = [self._at_server(step.merged, shared, totals)]
+                known.update(totals[0])
+                for key in step.fetched:
+                    pieces = [piece for outcome in outcomes for piece in outcome.fetched[key]]
+                    fetched[key] = splitting.in_cohort_order(pieces, places)
+                for start, rows, result in step.concats:
+                    known[result] = _concatenated(known[start].numpy(), fetched[rows])
+        return [
+            range(count) if result is None else (fetched if result[1] else known)[result[0]]
+            for result in program.results
+        ]
+
+
+def _concatenated(start: np.ndarray, clients: Any) -> tf.Tensor:
+    if isinstance(clients, np.ndarray):
+        clients = [clients.reshape(clients.shape[0] * clients.shape[1], *clients.shape[2:])]
+    return values.to_tensor(np.concatenate([start, *clients]))

@@ -1,0 +1,85 @@
+"""The local context: shards of the cohort on this machine's cores or GPUs."""
+
+import contextlib
+import functools
+import os
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from fed_core.checks import check_whole
+from fed_runtime.backends.interface import Backend, Columns, Outcome, Program
+from fed_runtime.backends.tf_graph.backend import CpuBackend
+from fed_runtime.backends.tf_graph.compiler import Sizes
+from fed_runtime.contexts import devices as known_devices
+from fed_runtime.contexts.compiling import CompilingContext, RunPhase
+from fed_runtime.execution.splitting import Chunk
+
+_MAX_THREADS = 128
+
+
+class LocalContext(CompilingContext):
+    """Runs computations on this machine. See `set_local_context`."""
+
+    def __init__(
+        self,
+        devices: Sequence[Any] | str | None = None,
+        *,
+        threads: int | None = None,
+        default_num_clients: int = 0,
+        sizes: Sizes = Sizes(),  # noqa: B008
+    ) -> None:
+        if threads is not None:
+            threads = check_whole("threads", threads, 1, _MAX_THREADS)
+        self.devices = known_devices.resolve(devices)
+        cores = threads or min(len(os.sched_getaffinity(0)), _MAX_THREADS)
+        each = max(1, cores // len(self.devices))
+        self.backends: Sequence[Backend] = [CpuBackend(name, sizes) for name in self.devices] * each
+        super().__init__(self.backends[0], cores, default_num_clients)
+
+    @property
+    def num_shards(self) -> int:
+        """How many parts a cohort is split into."""
+        return len(self.backends)
+
+    def describe(self) -> str:
+        """Says what the context runs on."""
+        shards = "1 shard" if self.num_shards == 1 else f"{self.num_shards} shards"
+        return f"local runtime: {shards} on {', '.join(self.devices)}"
+
+    def close(self) -> None:
+        """Ends the threads, and the devices' workers."""
+        super().close()
+        for backend in self.backends:
+            backend.close()
+
+    @contextlib.contextmanager
+    def _start(
+        self, program: Program, shards: list[list[Chunk]], columns: Columns
+    ) -> Iterator[RunPhase]:
+        running = [
+            (backend.host_device, backend.shard(program.grouping, chunks, columns))
+            for backend, chunks in zip(self.backends, shards)
+        ]
+
+        def run_phase(*args: Any) -> list[Outcome]:
+            jobs = [(device, functools.partial(shard.run, *args)) for device, shard in running]
+            return self._threads.run(jobs, self._cores)
+
+        try:
+            yield run_phase
+        finally:
+            for _, shard in running:
+                shard.close()
+
+
+def set_local_context(devices: Sequence[Any] | str | None = None, **options: Any) -> LocalContext:
+    """Runs TFF computations on this machine from now on, or within a `with` block.
+
+    Args:
+        devices: Names such as "GPU:1" or "CPU:0". By default every visible GPU, or else the CPU.
+
+    Options:
+        threads: The cores to use; all that this process may, by default.
+        default_num_clients: The cohort's size where no argument tells it.
+    """
+    return LocalContext(devices, **options).set_default()

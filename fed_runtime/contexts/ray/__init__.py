@@ -1,0 +1,1 @@
+"""The Ray context. Only `entry` can be imported without Ray."""

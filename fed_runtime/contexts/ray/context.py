@@ -1,0 +1,155 @@
+"""The Ray context: the server's stages run here, and the shards of the cohort on actors."""
+
+import contextlib
+import itertools
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+import ray
+
+from fed_core.checks import check_whole
+from fed_core.errors import UserError
+from fed_runtime.backends.interface import Columns, CompiledPhase, Outcome, Program, Tensors
+from fed_runtime.backends.tf_graph.backend import CpuBackend
+from fed_runtime.contexts.compiling import CompilingContext, RunPhase
+from fed_runtime.contexts.ray import cluster
+from fed_runtime.contexts.ray.actor import as_tensors, portable, restored
+from fed_runtime.execution.splitting import Chunk, clients_of
+from fed_runtime.ir.nodes import Key
+
+_ATTEMPTS = 4
+
+
+class RayContext(CompilingContext):
+    """Runs computations on a Ray cluster. See `set_ray_context`."""
+
+    _open: "RayContext | None" = None
+
+    def __init__(
+        self,
+        address: str | None = None,
+        *,
+        workers: int | None = None,
+        cache_bytes: int = 2 << 30,
+        default_num_clients: int = 0,
+    ) -> None:
+        if workers is not None:
+            workers = check_whole("workers", workers, 1)
+        if RayContext._open:  # As when a notebook's cell runs again. Its actors hold every core.
+            RayContext._open.close()
+        self._owns_ray = not ray.is_initialized()
+        if self._owns_ray:
+            cluster.connect(address)
+        resources = ray.cluster_resources()
+        self._kind = "GPU" if resources.get("GPU") else "CPU"
+        room = int(resources.get(self._kind, 1))
+        self._workers = min(workers or room, room)
+        on_gpu = self._kind == "GPU"
+        super().__init__(CpuBackend(), 1, default_num_clients)
+        self._pool = cluster.Pool(self._workers, on_gpu, CpuBackend)
+        self.data = cluster.DataStore(cache_bytes)
+        self._numbers: weakref.WeakKeyDictionary[Program, int] = weakref.WeakKeyDictionary()
+        self._counter = itertools.count()
+        RayContext._open = self
+
+    @property
+    def num_shards(self) -> int:
+        """One for each worker; it stays so when a worker is lost, and so does every result."""
+        return self._workers
+
+    def describe(self) -> str:
+        """Says what the context runs on."""
+        nodes = sum(node["Alive"] for node in ray.nodes())
+        return f"ray runtime: {self._workers} {self._kind} worker(s) on {nodes} node(s)"
+
+    def close(self) -> None:
+        """Ends the workers, and Ray too if this context started it."""
+        super().close()
+        if RayContext._open is self and ray.is_initialized():
+            RayContext._open = None
+            self._pool.close()
+            if self._owns_ray:
+                ray.shutdown()
+
+    @contextlib.contextmanager
+    def _start(
+        self, program: Program, shards: list[list[Chunk]], columns: Columns
+    ) -> Iterator[RunPhase]:
+        number = self._numbers.setdefault(program, next(self._counter))
+        remote = [
+            _RemoteShard(
+                self._pool, program, number, index, chunks, self._references(chunks, columns)
+            )
+            for index, chunks in enumerate(shards if program.phases else [])
+        ]
+        history: list[Any] = []
+
+        def run_phase(phase: CompiledPhase, *inputs: Tensors) -> list[Outcome]:
+            history.append(ray.put([portable(tensors) for tensors in inputs]))
+            for shard in remote:
+                shard.advance(history)
+            return [shard.result(history) for shard in remote]
+
+        try:
+            yield run_phase
+        finally:
+            for member in self._pool.members if remote else []:
+                member.actor.forget.remote()
+
+    def _references(self, chunks: list[Chunk], columns: Columns) -> dict[Key, dict]:
+        clients = clients_of(chunks)
+        refer = self.data.reference
+        return {key: {c: refer(column[c]) for c in clients} for key, column in columns.items()}
+
+
+class _RemoteShard:
+    """A shard on some worker. If that is lost, another runs the shard's phases from the first."""
+
+    def __init__(
+        self, pool: cluster.Pool, program: Program, number: int, index: int, *clients: Any
+    ) -> None:
+        self._pool, self._program, self._number = pool, program, number
+        self._index, self._clients = index, clients
+        self._member: cluster.Member | None = None
+        self._calls: list[ray.ObjectRef] = []
+        self._phases_sent = 0
+
+    def advance(self, history: list[Any]) -> None:
+        """Starts the phases whose inputs are in `history` and that the worker has not seen."""
+        if self._member is None:
+            self._member = member = self._pool.member(self._index)
+            self._calls, self._phases_sent = [], 0
+            if self._number not in member.programs:
+                phases = {(self._number, i): p for i, p in enumerate(self._program.phases)}
+                self._calls.append(member.actor.learn.remote(phases, self._program.library()))
+                member.programs.add(self._number)
+            self._calls.append(
+                member.actor.take.remote(self._index, self._program.grouping, *self._clients)
+            )
+        for step, inputs in list(enumerate(history))[self._phases_sent :]:
+            self._calls.append(
+                self._member.actor.run.remote(self._index, (self._number, step), inputs)
+            )
+        self._phases_sent = len(history)
+
+    def result(self, history: list[Any]) -> Outcome:
+        """Waits for the latest phase."""
+        for _ in range(_ATTEMPTS):
+            try:
+                outcome = ray.get(self._calls)[-1]
+            except (ray.exceptions.RayActorError, ray.exceptions.ObjectLostError):
+                if self._member:
+                    self._pool.replace(self._member)
+                self._member = None
+                self.advance(history)
+                continue
+            self._calls = []
+            if isinstance(outcome, UserError):
+                raise outcome
+            fetched = {key: restored(pieces) for key, pieces in outcome[1].items()}
+            return Outcome(as_tensors(outcome[0]), fetched)
+        raise UserError(
+            f"{_ATTEMPTS} Ray workers in a row were lost on the same clients. They may have run "
+            f"out of memory; Ray's logs say."
+        )

@@ -1,0 +1,26 @@
+"""The way in to the Ray context, whose package is optional and slow to import."""
+
+import importlib.util
+from typing import Any
+
+from fed_core.errors import UserError
+from fed_runtime.contexts.base import Context
+
+
+def set_ray_context(address: str | None = None, **options: Any) -> Context:
+    """Runs TFF computations on Ray from now on, or within a `with` block.
+
+    Args:
+        address: A cluster's `HOST:PORT`. Without it, a private instance starts on loopback, and
+            ends with the block or with Python. If `ray.init` was called, that connection is used.
+
+    Options:
+        workers: At most this many actors; by default one for each GPU, or else each core.
+        cache_bytes: How much client data stays in Ray's object store between rounds.
+        default_num_clients: The cohort's size where no argument tells it.
+    """
+    if importlib.util.find_spec("ray") is None:
+        raise UserError("The Ray runtime needs Ray. Install fedlean's extra: pip install '.[ray]'")
+    from fed_runtime.contexts.ray.context import RayContext
+
+    return RayContext(address, **options).set_default()

@@ -1,0 +1,1 @@
+"""Arguments, and how a cohort is divided among threads and devices."""

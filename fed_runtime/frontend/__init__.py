@@ -1,0 +1,1 @@
+"""From TFF computations and their GraphDefs to our graph."""

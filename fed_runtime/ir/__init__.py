@@ -1,0 +1,1 @@
+"""The graph of a computation, and its schedule. Nothing here traces or runs an op."""

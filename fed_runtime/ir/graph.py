@@ -1,0 +1,163 @@
+"""Builds the graph of a computation. Equal pure nodes are made once."""
+
+import contextlib
+import itertools
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from fed_core.imports import tf
+from fed_runtime.ir import nodes
+from fed_runtime.ir.elements import Element
+from fed_runtime.ir.nodes import CLIENT, SHARED, Body, Node, Ref, declare
+
+_Attr = tf.compat.v1.AttrValue
+
+
+class Result(NamedTuple):
+    """One leaf of a computation's result."""
+
+    ref: Ref
+    at_clients: bool
+
+
+class Computation(NamedTuple):
+    """A whole computation as a graph.
+
+    Attributes:
+        arguments: An input for each leaf of the argument.
+        results: The leaves of the result. Before those of a value at each client stands None.
+        library: The FunctionDefs that its ops name.
+    """
+
+    arguments: list[Ref]
+    results: list[Result | None]
+    library: list[Any]
+
+
+class Graph:
+    """Makes nodes."""
+
+    def __init__(self) -> None:
+        self.library: dict[str, Any] = {}  # The FunctionDefs that nodes name.
+        self._numbers = itertools.count()
+        self._known: dict[Hashable, Node] = {}
+        self.depth = SHARED
+        self._effects: list[Ref] = []
+
+    def add(
+        self,
+        kind: nodes.Kind,
+        inputs: Sequence[Ref],
+        dtypes: Sequence[tf.DType],
+        *,
+        stateful: bool = False,
+        random: bool = False,
+        after: Sequence[Ref] = (),
+    ) -> list[Ref]:
+        """Returns a node's outputs."""
+        bodies = nodes.bodies_of(kind)
+        inner = [node for body in bodies for node in body.nodes]
+        stateful = stateful or any(node.stateful for node in inner)
+        # Handles stay where they were made, as they cannot travel between machines.
+        has_handles = tf.variant in dtypes or tf.resource in dtypes
+        pinned = stateful or random or has_handles or isinstance(kind, nodes.Input)
+        pinned = pinned or any(node.pinned for node in inner)
+        key = None
+        if isinstance(kind, nodes.Op) and not pinned:
+            attrs = [attr.SerializeToString(deterministic=True) for attr in kind.attrs.values()]
+            key = (kind.name, *inputs, *attrs)
+        if key in self._known:
+            return self._known[key].outputs
+        needs = (*inputs, *(ref for body in bodies for ref in body.outside), *after)
+        depth = max([self.depth if pinned else SHARED, *(ref.node.depth for ref in needs)])
+        aggregations = max((ref.node.aggregations for ref in needs), default=0)
+        if isinstance(kind, nodes.AGGREGATES):
+            depth, aggregations, stateful = SHARED, aggregations + 1, False
+        number, ends = next(self._numbers), (tuple(inputs), tuple(dtypes))
+        node = Node(number, kind, *ends, stateful, pinned, needs, depth, aggregations)
+        if key:
+            self._known[key] = node
+        if stateful:
+            self._effects.append(Ref(node, -1))
+        return node.outputs
+
+    def op(self, name: str, *inputs: Ref) -> Ref:
+        """Returns the result of a pure TensorFlow op that keeps its inputs' type."""
+        dtype = inputs[0].dtype
+        return self.add(nodes.Op(name, {"T": _type(dtype)}), inputs, [dtype])[0]
+
+    def cast(self, value: Ref, dtype: tf.DType) -> Ref:
+        """Returns a value in another type."""
+        attrs = {"SrcT": _type(value.dtype), "DstT": _type(dtype), "Truncate": _Attr(b=False)}
+        return self.add(nodes.Op("Cast", attrs), [value], [dtype])[0]
+
+    def traced(self, function: Callable[..., Any], dtype: tf.DType, *inputs: Ref) -> Ref:
+        """Returns the one tensor that a pure function makes of `inputs`."""
+        return self.add(nodes.Traced(function), inputs, [dtype])[0]
+
+    def input(self, spec: tf.TensorSpec) -> Ref:
+        """Returns a new argument at the current depth."""
+        return declare(self.add(nodes.Input(), (), [spec.dtype])[0], spec.shape)
+
+    @contextlib.contextmanager
+    def at(self, depth: int) -> Iterator[None]:
+        """Within the block, inputs and effects are made at this depth."""
+        outer, self.depth = self.depth, depth
+        try:
+            yield
+        finally:
+            self.depth = outer
+
+    def with_effects(self, build: Callable[[], list[Ref]]) -> list[Ref]:
+        """Returns what `build` does, tied to the stateful nodes that it made on the way."""
+        first = next(self._numbers)
+        outer, self._effects = self._effects, []
+        results = build()
+        effects, self._effects = self._effects, outer
+        if not effects:
+            return results
+        # What is only handed through stays recognizable as such.
+        tied = [ref for ref in results if ref.node.number > first] or results
+        done = self.add(nodes.After(), tied, [ref.dtype for ref in tied], after=effects)
+        renamed = {old: declare(new, old.shape) for old, new in zip(tied, done)}
+        return [renamed.get(ref, ref) for ref in results]
+
+    def body(self, specs: Sequence[tf.TensorSpec], build: Callable[[list[Ref]], list[Ref]]) -> Body:
+        """Returns the body that `build` makes from parameters of these specs."""
+        depth = max(self.depth, CLIENT) + 1
+        with self.at(depth):
+            params = [self.input(spec) for spec in specs]
+            results = self.with_effects(lambda: build(params))
+        return Body.of(params, results, depth)
+
+    def reduce(
+        self,
+        sequence: Ref,
+        start: list[Ref],
+        specs: Sequence[tf.TensorSpec],
+        element: Element,
+        step: Callable[[list[Ref], list[Ref]], list[Ref]],
+    ) -> list[Ref]:
+        """Returns the state after `step` has seen each element."""
+
+        def loop(moving: list[int]) -> Body:
+            def build(params: list[Ref]) -> list[Ref]:
+                state = {**dict(enumerate(start)), **dict(zip(moving, params))}
+                results = step(list(state.values()), params[len(moving) :])
+                return [results[i] for i in moving]
+
+            return self.body([*(specs[i] for i in moving), *element.specs], build)
+
+        moving = list(range(len(start)))
+        body = loop(moving)
+        changed = [i for i in moving if body.results[i] != body.params[i]]
+        if changed != moving:  # State that is only handed through leaves the loop.
+            moving, body = changed, loop(changed)
+        inputs = [sequence, *(start[i] for i in moving)]
+        dtypes = [specs[i].dtype for i in moving]
+        ends = dict(zip(moving, self.add(nodes.Reduce(body, element), inputs, dtypes)))
+        return [declare(ends.get(i, ref), specs[i].shape) for i, ref in enumerate(start)]
+
+
+def _type(dtype: tf.DType) -> Any:
+    return _Attr(type=dtype.as_datatype_enum)
