@@ -1,46 +1,13 @@
 """Traces TensorFlow code into a function with no state: random draws and lookups are replaced."""
 
 import contextlib
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from fed_core import private
+from fed_core import private, random_ops
 from fed_core.errors import UserError
 from fed_core.imports import tf
-
-_STATELESS: dict[str, Callable[..., tf.Tensor]] = {
-    "RandomUniform": lambda seed, dtype, shape: tf.random.stateless_uniform(
-        shape, seed, dtype=dtype, alg="philox"
-    ),
-    "RandomUniformInt": lambda seed, dtype, shape, low, high: tf.random.stateless_uniform(
-        shape, seed, low, high, dtype, alg="philox"
-    ),
-    "RandomStandardNormal": lambda seed, dtype, shape: tf.random.stateless_normal(
-        shape, seed, dtype=dtype, alg="philox"
-    ),
-    "TruncatedNormal": lambda seed, dtype, shape: tf.random.stateless_truncated_normal(
-        shape, seed, dtype=dtype, alg="philox"
-    ),
-    "Multinomial": lambda seed, dtype, logits, count: tf.random.stateless_categorical(
-        logits, count, seed, dtype
-    ),
-    "RandomShuffle": lambda seed, dtype, value: tf.random.experimental.stateless_shuffle(
-        value, seed
-    ),
-    # The state of a tf.random.Generator, as Keras's augmentation layers keep.
-    "RngReadAndSkip": lambda seed, dtype, *_: tf.random.stateless_uniform(
-        [3], seed, None, None, dtype, alg="philox"
-    ),
-}
-
-
-def _iterations() -> Iterator[tf.Tensor]:
-    """Yields the counter of each loop around the op being made."""
-    graph = tf.compat.v1.get_default_graph()
-    while graph is not None:
-        if isinstance(graph, private.WhileBodyFuncGraph):
-            yield graph.inputs[0]
-        graph = getattr(graph, "outer_graph", None)
 
 
 def _look_up_in_copy(table: tf.Tensor, keys: tf.Tensor, default: tf.Tensor) -> tf.Tensor:
@@ -57,28 +24,19 @@ def _look_up_in_copy(table: tf.Tensor, keys: tf.Tensor, default: tf.Tensor) -> t
 
 @contextlib.contextmanager
 def stateless(seed: tf.Tensor) -> Iterator[None]:
-    """Within the block, each random op draws from `seed`, its own index and the loops around it."""
-    draws = 0
+    """Within the block, random ops draw from `seed`, and lookups go to a copy of their table."""
 
     def replace(kind: str, inputs: Any, attrs: Any, outputs: Any, *_: Any, **__: Any) -> Any:
-        nonlocal draws
-        if not outputs or tf.executing_eagerly():
-            return None
-        if kind in _STATELESS:
-            draws += 1
-            own = tf.random.experimental.stateless_fold_in(seed, tf.constant(draws, tf.int64))
-            for counter in _iterations():
-                own = tf.random.experimental.stateless_fold_in(own, tf.cast(counter, tf.int64))
-            return [_STATELESS[kind](own, outputs[0].dtype, *inputs)]
-        if kind == "LookupTableFindV2":
+        if kind == "LookupTableFindV2" and not tf.executing_eagerly():
             for table, stand_in in outputs[0].graph.captures:
                 if stand_in is outputs[0].op.inputs[0] and hasattr(table, "numpy"):
                     return [_look_up_in_copy(table, *inputs[1:])]
-        return None
+        return outputs
 
     private.op_callbacks.add_op_callback(replace)
     try:
-        yield
+        with random_ops.seeded(seed):
+            yield
     finally:
         private.op_callbacks.remove_op_callback(replace)
 
@@ -99,6 +57,7 @@ def trace(fn: Callable[..., Any], specs: Sequence[Any]) -> Callable[..., Any]:
         traced = tf.function(recorded, autograph=False).get_concrete_function(*specs)
     finally:
         tf.config.run_functions_eagerly(was_eager)
+    _refuse_draws_in_calls(traced.graph)
     if not traced.captured_inputs:
         return traced
 
@@ -113,6 +72,24 @@ def trace(fn: Callable[..., Any], specs: Sequence[Any]) -> Callable[..., Any]:
         return tf.nest.pack_sequence_as(results[-1], [copies[tensor.ref()] for tensor in wanted])
 
     return tf.function(detached, autograph=False).get_concrete_function(*specs)
+
+
+def _refuse_draws_in_calls(graph: tf.Graph) -> None:
+    """A function that was traced beforehand, as a SavedModel's are, is out of the seed's reach."""
+    whole = graph.as_graph_def()
+    bodies = {function.signature.name: function.node_def for function in whole.library.function}
+    nodes = itertools.chain(whole.node, *bodies.values())
+    pending = [node for node in nodes if node.op.endswith("PartitionedCall")]
+    while pending:
+        node = pending.pop()
+        if random_ops.is_random(node.op):
+            raise UserError(
+                f"The model calls a function that is already traced, in which {node.op} cannot "
+                f"draw from the seed. Call the Python function or the Keras layer itself."
+            )
+        for attr in node.attr.values():
+            for function in (attr.func, *attr.list.func):
+                pending += bodies.pop(function.name, [])
 
 
 def _copy_ops(source: tf.Graph, wanted: Sequence[tf.Tensor], copies: dict) -> None:
