@@ -5,7 +5,6 @@ import numbers
 from typing import Any, NamedTuple
 
 import numpy as np
-import tree
 
 from block_replay import wrapper
 from fed_core.checks import check_whole
@@ -147,4 +146,4 @@ def change_block(
     if not (isinstance(size, numbers.Real) and 1e-30 <= float(size) <= 1e30):
         raise UserError(f"size must be a positive number, from 1e-30 to 1e30, not {size!r}.")
     changed = replay._replace(block=np.int32(block), block_size=np.float32(float(size)))
-    return tree.traverse(lambda part: changed if part is replay else None, state)
+    return wrapper.replace(state, replay, changed)

@@ -1,9 +1,7 @@
 """An optimizer around another one, and how to find its state within a process's."""
 
 import collections
-from typing import Any, TypeVar
-
-import tree
+from typing import Any, TypeVar, cast
 
 from fed_core import optimizers
 from fed_core.errors import UserError
@@ -46,11 +44,34 @@ def put_row(stacked: Any, index: tf.Tensor, row: Any) -> Any:
 
 def find(state: Any, kind: type[State], optimizer: str) -> State:
     """Returns the part of a process's state that is a `kind`, which `optimizer` keeps."""
-    found: list[State] = []
-    tree.traverse(lambda part: found.append(part) if isinstance(part, kind) else None, state)
+    found = _all_of(kind, state)
     if len(found) != 1:
         raise UserError(
             f"The process must be built with one {optimizer} as its server optimizer; this state "
             f"holds {len(found)}."
         )
     return found[0]
+
+
+def replace(state: Any, old: Any, new: Any) -> Any:
+    """Returns a process's state with `new` in place of its part `old`. No tensor is copied."""
+    outline, parts = _down_to(type(old), state)
+    return tf.nest.pack_sequence_as(outline, [new if part is old else part for part in parts])
+
+
+def _all_of(kind: type[State], nest: Any) -> list[State]:
+    outermost = [part for part in _down_to(kind, nest)[1] if isinstance(part, kind)]
+    return [
+        found for part in outermost for found in (part, *_all_of(kind, list(cast(tuple, part))))
+    ]
+
+
+def _down_to(kind: type, nest: Any) -> tuple[Any, list[Any]]:
+    """Returns a nest's outline and its leaves, among which each `kind` counts as one.
+
+    `tree.traverse` would be shorter, but it leaves a reference cycle that holds whatever its
+    function refers to, and so a whole state, until the garbage collector runs.
+    """
+    nests = tf.__internal__.nest
+    outline = nests.get_traverse_shallow_structure(lambda part: not isinstance(part, kind), nest)
+    return outline, nests.flatten_up_to(outline, nest)
