@@ -46,6 +46,10 @@ class Codec:
         """The norm up to which an update is zero at this codec's precision."""
         return 0.0
 
+    def holds(self, tensors: Tensors, norm: tf.Tensor) -> tf.Tensor:
+        """Returns whether finite tensors of this norm are small enough to be coded."""
+        return tf.constant(True)
+
     def write(self, tensors: Tensors, seed: tf.Tensor) -> Tensors:
         """Returns the fields to send, of any numeric dtypes.
 

@@ -9,7 +9,7 @@ import numpy as np
 from compression import rounds
 from compression.codec import Codec
 from compression.nests import Nest, checked_codec
-from fed_core import measurements, seeds
+from fed_core import measurements, random_ops, seeds
 from fed_core.imports import tf, tff
 
 
@@ -34,7 +34,8 @@ class CompressedDistributor:
         @tff.tensorflow.computation(np.int64, nest.type)
         def encode(number: tf.Tensor, value: Any) -> tf.Tensor:
             seed = seeds.derive(self.seed, "downlink", number)
-            return self.codec.encode(nest.flatten(value), seed)
+            with random_ops.seeded(seed):
+                return self.codec.encode(nest.flatten(value), seed)
 
         @tff.tensorflow.computation(encode.type_signature.result)
         def decode(payload: tf.Tensor) -> Any:

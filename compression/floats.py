@@ -42,8 +42,9 @@ class Float(Codec):
         narrow = [tf.cast(t, self.dtype) for t in tensors]
         body = payloads.join([payloads.empty(), *narrow])
         if any(t.dtype != self.dtype for t in tensors):
+            norm = weights.norm(tensors)
             body = payloads.require(
-                self._holds(tensors, narrow),
+                self.holds(tensors, norm) & ~((norm > 0) & (norm <= self.least_norm)),
                 f"{self.dtype} cannot hold these values: some overflow, or all vanish. Use a type "
                 f"of wider range (bfloat16 has that of float32), or scale them.",
                 body,
@@ -56,13 +57,10 @@ class Float(Codec):
         take = lambda shape: reader.take(tf.as_dtype(self.dtype), shape.num_elements())
         return reader.finish([tf.cast(tf.reshape(take(s.shape), s.shape), s.dtype) for s in specs])
 
-    def _holds(self, tensors: Tensors, narrow: Tensors) -> tf.Tensor:
+    def holds(self, tensors: Tensors, norm: tf.Tensor) -> tf.Tensor:
         def each_value_fits() -> tf.Tensor:
-            lost = [tf.math.is_finite(t) & tf.math.is_inf(n) for t, n in zip(tensors, narrow)]
+            lost = [tf.math.is_finite(t) & tf.math.is_inf(tf.cast(t, self.dtype)) for t in tensors]
             return ~tf.reduce_any([tf.reduce_any(mask) for mask in lost])
 
-        norm = weights.norm(tensors)
-        fits = tf.cond(
-            norm <= float(tf.as_dtype(self.dtype).max), lambda: tf.constant(True), each_value_fits
-        )
-        return fits & ~((norm > 0) & (norm <= self.least_norm))
+        small = norm <= float(tf.as_dtype(self.dtype).max)
+        return tf.cond(small, lambda: tf.constant(True), each_value_fits)

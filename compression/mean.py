@@ -9,18 +9,18 @@ from compression import payload as payloads
 from compression import rounds
 from compression.codec import Codec, Tensors
 from compression.nests import Nest, checked_codec
-from fed_core import measurements, seeds, weights
+from fed_core import measurements, random_ops, seeds, validity, weights
 from fed_core.imports import tf, tff
 
-CLIENTS_DROPPED = "clients_dropped"  # int32: those of no weight, or with NaN or infinity.
 SCALAR_BYTES = 4
 
 
-class CompressedMeanFactory(tff.aggregators.WeightedAggregationFactory):
+class CompressedMeanFactory(validity.ScreeningFactory):
     """Each client sends `codec`'s payload and its weight; the server decodes and averages.
 
-    An all-zero update sends its weight alone. A client with NaN or infinity, or with no positive
-    weight, is left out and counted under `clients_dropped`; if all are, the mean is zero.
+    An all-zero update sends its weight alone. A client with NaN or infinity, with values that the
+    codec cannot hold, or with no positive weight, is left out and counted under `clients_dropped`;
+    if all are, the mean is zero.
 
     Args:
         codec: Any `Codec`.
@@ -33,21 +33,24 @@ class CompressedMeanFactory(tff.aggregators.WeightedAggregationFactory):
         self._seed = seeds.check(seed)
         self._measure_error = measure_error
 
-    def create(
-        self, value_type: tff.Type, weight_type: tff.Type
-    ) -> tff.templates.AggregationProcess:
+    @property
+    def uses_keys(self) -> bool:
+        return self._seed is not None
+
+    def can_send(self, value: Any, norm: tf.Tensor) -> tf.Tensor:
+        return self.codec.holds(tf.nest.flatten(value), norm)
+
+    def create_screened(self, value_type: tff.Type) -> tff.templates.AggregationProcess:
         nest, initialize = Nest(value_type), rounds.initializer()
 
-        @tff.tensorflow.computation(nest.type, weight_type)
-        def screen(value: Any, weight: tf.Tensor) -> collections.OrderedDict:
-            tensors, weight = nest.flatten(value), tf.cast(weight, tf.float32)
-            norm = weights.norm(tensors)
-            valid = tf.math.is_finite(norm) & tf.math.is_finite(weight) & (weight > 0)
+        @tff.tensorflow.computation(nest.type, validity.VERDICT_TYPE)
+        def prepare(value: Any, verdict: validity.Verdict) -> collections.OrderedDict:
             return collections.OrderedDict(
-                tensors=tensors,
-                weight=tf.where(valid, weight, 0.0),
-                sends=valid & (norm > self.codec.least_norm),
-                dropped=tf.cast(~valid, tf.int32),
+                tensors=nest.flatten(value),
+                weight=verdict.weight,
+                key=verdict.key,
+                valid=verdict.valid,
+                sends=verdict.norm > self.codec.least_norm,
             )
 
         @tff.tensorflow.computation(nest.flat_type, np.float32)
@@ -57,19 +60,20 @@ class CompressedMeanFactory(tff.aggregators.WeightedAggregationFactory):
         @tff.federated_computation(
             initialize.type_signature.result,
             tff.FederatedType(value_type, tff.CLIENTS),
-            tff.FederatedType(weight_type, tff.CLIENTS),
+            tff.FederatedType(validity.VERDICT_TYPE, tff.CLIENTS),
         )
-        def aggregate(state: tff.Value, value: tff.Value, weight: tff.Value) -> Any:
-            clients = tff.federated_map(screen, (value, weight))
-            total, traffic = self._weighted_sum(nest, tff.federated_broadcast(state), clients)
-            extras = {CLIENTS_DROPPED: tff.federated_sum(clients.dropped)}
+        def aggregate(state: tff.Value, value: tff.Value, verdict: tff.Value) -> Any:
+            clients = tff.federated_map(prepare, (value, verdict))
+            total, measured = self._weighted_sum(nest, tff.federated_broadcast(state), clients)
             if self._measure_error:
-                extras[measurements.AGGREGATE_ERROR] = _error(nest, total, clients)
-            extend = tff.tensorflow.computation(lambda a, b: collections.OrderedDict(a, **b))
+                measured = tff.federated_map(
+                    tff.tensorflow.computation(_with_error),
+                    (measured, _error(nest, total, clients)),
+                )
             return tff.templates.MeasuredProcessOutput(
                 state=rounds.advance(state),
                 result=tff.federated_map(divide, (total, tff.federated_sum(clients.weight))),
-                measurements=tff.federated_map(extend, (traffic, collections.OrderedDict(extras))),
+                measurements=measured,
             )
 
         return tff.templates.AggregationProcess(initialize, aggregate)
@@ -78,19 +82,30 @@ class CompressedMeanFactory(tff.aggregators.WeightedAggregationFactory):
         self, nest: Nest, round_number: tff.Value, clients: tff.Value
     ) -> tuple[tff.Value, tff.Value]:
         """Returns the estimate of Σ weight·update and the traffic, both at the server."""
-        payload = self._encode(nest, round_number, clients.tensors, clients.sends)
-        return self._decode_sum(nest, payload, clients.weight), payload_traffic(payload)
+        payload = self._encode(nest, round_number, clients.key, clients.tensors, clients.sends)
+        traffic = payload_traffic(payload, clients.valid)
+        return self._decode_sum(nest, payload, clients.weight), traffic
 
     def _encode(
-        self, nest: Nest, round_number: tff.Value, tensors: tff.Value, sends: tff.Value
+        self,
+        nest: Nest,
+        round_number: tff.Value,
+        key: tff.Value,
+        tensors: tff.Value,
+        sends: tff.Value,
     ) -> tff.Value:
-        @tff.tensorflow.computation(np.int64, nest.flat_type, np.bool_)
-        def encode(number: tf.Tensor, update: Tensors, sends: tf.Tensor) -> tf.Tensor:
-            seed = lambda: seeds.derive(self._seed, "compression", number, update)
-            coded = lambda: self.codec.encode(update, seed())
+        @tff.tensorflow.computation(np.int64, np.int64, nest.flat_type, np.bool_)
+        def encode(
+            number: tf.Tensor, key: tf.Tensor, update: Tensors, sends: tf.Tensor
+        ) -> tf.Tensor:
+            def coded() -> tf.Tensor:
+                seed = seeds.derive(self._seed, "compression", number, key)
+                with random_ops.seeded(seed):
+                    return self.codec.encode(update, seed)
+
             return tf.cond(sends, coded, payloads.empty)
 
-        return tff.federated_map(encode, (round_number, tensors, sends))
+        return tff.federated_map(encode, (round_number, key, tensors, sends))
 
     def _decode_sum(self, nest: Nest, payload: tff.Value, factor: tff.Value) -> tff.Value:
         message = tff.federated_zip((payload, factor))
@@ -109,7 +124,9 @@ class CompressedMeanFactory(tff.aggregators.WeightedAggregationFactory):
         return tff.federated_aggregate(message, zero(), accumulate, merge, report)
 
 
-def payload_traffic(payload: tff.Value, scalars_up: int = 1, scalars_down: int = 0) -> tff.Value:
+def payload_traffic(
+    payload: tff.Value, valid: tff.Value, scalars_up: int = 1, scalars_down: int = 0
+) -> tff.Value:
     """Returns the measurements of a round in which each client also trades some scalars."""
 
     @tff.tensorflow.computation
@@ -117,7 +134,11 @@ def payload_traffic(payload: tff.Value, scalars_up: int = 1, scalars_down: int =
         return tf.size(data, tf.int64) + SCALAR_BYTES * scalars_up, tf.size(data) > 0
 
     counted = tff.federated_map(count, payload)
-    return measurements.traffic(counted[0], counted[1], SCALAR_BYTES * scalars_down)
+    return measurements.traffic(counted[0], counted[1], valid, SCALAR_BYTES * scalars_down)
+
+
+def _with_error(measured: Any, error: tf.Tensor) -> collections.OrderedDict:
+    return collections.OrderedDict(measured, **{measurements.AGGREGATE_ERROR: error})
 
 
 def _error(nest: Nest, estimate: tff.Value, clients: tff.Value) -> tff.Value:
@@ -125,7 +146,7 @@ def _error(nest: Nest, estimate: tff.Value, clients: tff.Value) -> tff.Value:
 
     @tff.tensorflow.computation(nest.flat_type, np.float32)
     def weighted(tensors: Tensors, weight: tf.Tensor) -> Tensors:
-        return [tf.math.multiply_no_nan(t, tf.cast(weight, t.dtype)) for t in tensors]
+        return weights.scale(tensors, weight)
 
     @tff.tensorflow.computation(nest.flat_type, nest.flat_type)
     def compare(found: Tensors, exact: Tensors) -> tf.Tensor:

@@ -1,9 +1,9 @@
 """Between a TFF type's nest of tensors and the flat list that a codec takes."""
 
-import collections
 from typing import Any
 
 from compression.codec import Codec, Tensors, checked_specs
+from fed_core import weights
 from fed_core.errors import UserError
 from fed_core.imports import tf, tff
 
@@ -14,7 +14,7 @@ class Nest:
     def __init__(self, value_type: tff.Type):
         if not tff.types.is_structure_of_tensors(value_type):
             raise UserError(f"Only a nest of float tensors can be coded, not {value_type}.")
-        self._nest = tff.types.type_to_tf_tensor_specs(_with_containers(value_type))
+        self._nest = tff.types.type_to_tf_tensor_specs(weights.with_containers(value_type))
         self._leaves = checked_specs(tf.nest.flatten(self._nest))
         wide = lambda dtype: dtype if dtype.size >= 4 else tf.float32
         self.specs = [tf.TensorSpec(leaf.shape, wide(leaf.dtype)) for leaf in self._leaves]
@@ -34,12 +34,3 @@ def checked_codec(codec: Any) -> Codec:
     if not isinstance(codec, Codec):
         raise UserError(f"codec must be a compression.Codec, such as Drive(), not {codec!r}.")
     return codec
-
-
-def _with_containers(value_type: tff.Type) -> tff.Type:
-    """Returns the type with a Python container at every level, which `tf.nest` needs."""
-    if not isinstance(value_type, tff.StructType):
-        return value_type
-    items = [(name, _with_containers(part)) for name, part in tff.structure.to_elements(value_type)]
-    default = collections.OrderedDict if items and items[0][0] else tuple
-    return tff.StructWithPythonType(items, value_type.python_container or default)

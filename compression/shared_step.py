@@ -4,6 +4,7 @@ Rounding to a step and entropy coding follow Mitchell et al. 2022, arXiv 2201.02
 """
 
 import dataclasses
+from typing import Any
 
 import numpy as np
 
@@ -51,12 +52,12 @@ class SharedStepFactory(CompressedMeanFactory):
 
             return tf.cond(sends, share, lambda: 0.0)
 
-        @tff.tensorflow.computation(*client_type, np.float32, np.int64)
+        @tff.tensorflow.computation(*client_type, np.float32, (np.int64, np.int64))
         def in_steps(
-            update: Tensors, weight: tf.Tensor, sends: tf.Tensor, step: tf.Tensor, number: tf.Tensor
+            update: Tensors, weight: tf.Tensor, sends: tf.Tensor, step: tf.Tensor, keys: Any
         ) -> tuple[Tensors, tf.Tensor]:
             def rounded() -> tuple[Tensors, tf.Tensor]:
-                key = draws.key_of(seeds.derive(self._seed, "shared_step", number, update))
+                key = draws.key_of(seeds.derive(self._seed, "shared_step", *keys))
                 scaled = [tf.cast(t / tf.cast(step / weight, t.dtype), tf.float32) for t in update]
                 whole = grid.round_stochastically(vectors.flatten(scaled), key)
                 parts = vectors.split(whole, [t.shape for t in update])
@@ -66,11 +67,12 @@ class SharedStepFactory(CompressedMeanFactory):
             return tf.cond(sends & (step > 0), rounded, lambda: (update, False))
 
         step = tff.federated_sum(tff.federated_map(share_of_step, client))
-        scaled = tff.federated_map(in_steps, (*client, tff.federated_broadcast(step), round_number))
-        payload = self._encode(nest, round_number, scaled[0], scaled[1])
+        keys = tff.federated_zip((round_number, clients.key))
+        scaled = tff.federated_map(in_steps, (*client, tff.federated_broadcast(step), keys))
+        payload = self._encode(nest, round_number, clients.key, scaled[0], scaled[1])
         total = self._decode_sum(nest, payload, tff.federated_value(np.float32(1), tff.CLIENTS))
         rescale = tff.tensorflow.computation(weights.scale, nest.flat_type, np.float32)
-        traffic = payload_traffic(payload, scalars_up=2, scalars_down=1)
+        traffic = payload_traffic(payload, clients.valid, scalars_up=2, scalars_down=1)
         return tff.federated_map(rescale, (total, step)), traffic
 
 

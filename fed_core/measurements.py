@@ -15,6 +15,8 @@ from fed_core.imports import tf, tff
 UPLINK_BYTES = "uplink_bytes"  # int64: all that the cohort sent in this round.
 DOWNLINK_BYTES = "downlink_bytes"  # int64: all that the cohort received.
 CLIENTS_UPLOADED = "clients_uploaded"  # int32: how many clients sent an update.
+CLIENTS_DROPPED = "clients_dropped"  # int32: how many were left out as not valid.
+CLIENT_VALID = "client_valid"  # bool[clients], in cohort order.
 CLIENT_UPLINK_BYTES = "client_uplink_bytes"  # int64[clients], in cohort order.
 CLIENT_PROBABILITY = "client_probability"  # float32[clients]; from samplers only.
 AGGREGATE_ERROR = "aggregate_error"  # float32: ‖estimate - mean‖² / ‖mean‖²; on request only.
@@ -51,24 +53,31 @@ def collect(value: tff.Value) -> tff.Value:
     return tff.federated_aggregate(row, empty(), append, append, identity)
 
 
-def traffic(uplink: tff.Value, uploaded: tff.Value, downlink_each: int = 0) -> tff.Value:
+def traffic(
+    uplink: tff.Value, uploaded: tff.Value, valid: tff.Value, downlink_each: int = 0
+) -> tff.Value:
     """Returns an aggregator's measurements at the server.
 
     Args:
         uplink: `{int64}@CLIENTS`, every byte that each client sent.
         uploaded: `{bool}@CLIENTS`, whether its update was among them.
+        valid: `{bool}@CLIENTS`, whether it counted.
         downlink_each: The bytes that the aggregator broadcast to each client.
     """
 
     @tff.tensorflow.computation
-    def totals(sent: tf.Tensor, did_upload: tf.Tensor) -> collections.OrderedDict:
+    def totals(
+        sent: tf.Tensor, did_upload: tf.Tensor, is_valid: tf.Tensor
+    ) -> collections.OrderedDict:
         return collections.OrderedDict(
             [
                 (UPLINK_BYTES, tf.reduce_sum(sent)),
                 (DOWNLINK_BYTES, tf.size(sent, tf.int64) * np.int64(downlink_each)),
                 (CLIENTS_UPLOADED, tf.reduce_sum(tf.cast(did_upload, tf.int32))),
+                (CLIENTS_DROPPED, tf.reduce_sum(tf.cast(~is_valid, tf.int32))),
                 (CLIENT_UPLINK_BYTES, sent),
+                (CLIENT_VALID, is_valid),
             ]
         )
 
-    return tff.federated_map(totals, collect(tff.federated_zip((uplink, uploaded))))
+    return tff.federated_map(totals, collect(tff.federated_zip((uplink, uploaded, valid))))

@@ -11,6 +11,7 @@ from fed_core.imports import tf
 # Large tensors are folded to rows of this many 64-bit words. It is odd, so that the sign bits of
 # a row do not cancel in its sum and x and -x get different seeds.
 _WIDTH = 509
+_ODD = 0x9E3779B97F4A7C15 - 2**64  # 2⁶⁴ over the golden ratio, as an int64.
 
 
 def check(seed: int | None) -> int | None:
@@ -23,7 +24,7 @@ def check(seed: int | None) -> int | None:
 def derive(seed: int | None, name: str, *keys: Any) -> tf.Tensor:
     """Returns the seed of one draw by the layer `name`; `keys` are nests of tensors.
 
-    TFF gives a client no id, so a client passes the round and its own input as keys. With
+    TFF gives a client no id, so a client passes the round and a checksum of its own input. With
     `seed=None` every execution returns fresh entropy, which no global seed can reach.
     """
     if seed is None:
@@ -38,6 +39,51 @@ def fold_in(seed: tf.Tensor, *keys: Any) -> tf.Tensor:
     data = tf.concat([_summary(tf.convert_to_tensor(part)) for part in parts], 0)
     word = tf.bitcast(tf.fingerprint(data[tf.newaxis]), tf.int64)
     return tf.concat([word, seed[:1]], 0)
+
+
+def checksum(previous: tf.Tensor, batch: Any) -> tf.Tensor:
+    """Returns an int64 that depends on the one before and on every bit of a batch, in order.
+
+    Unlike `fold_in` it is integer arithmetic alone, which every back end compiles and which gives
+    the same bits on all of them.
+    """
+    total = previous
+    for leaf in tf.nest.flatten(batch, expand_composites=True):
+        words = _words(tf.convert_to_tensor(leaf))
+        width = words.shape[1:].num_elements()
+        if width is None:
+            width = tf.reduce_prod(tf.shape(words, tf.int64)[1:])
+            factors = _scramble(tf.range(width) + 1) * 2 + 1
+        else:
+            factors = _factors(width)
+        count = tf.shape(words, tf.int64)[0]
+        rows = tf.reduce_sum(tf.reshape(words, [count, width]) * factors, 1)
+        total = tf.reduce_sum(_scramble(rows + (tf.range(count) * _ODD + (total + 1))))
+    return total
+
+
+def _words(tensor: tf.Tensor) -> tf.Tensor:
+    """Returns an int64 for each element, made from all its bits, in rank 1 or more."""
+    if tensor.dtype == tf.string:
+        tensor = tf.strings.to_hash_bucket_fast(tensor, 2**62)
+    elif tensor.dtype.is_floating or tensor.dtype.is_complex:
+        tensor = tf.bitcast(tensor, {2: tf.int16, 4: tf.int32}.get(tensor.dtype.size, tf.int64))
+    if tensor.dtype.size == 8:
+        tensor = _scramble(tf.cast(tensor, tf.int64))  # Or top bits would cancel in pairs.
+    return tf.cast(tensor if tensor.shape.rank else tensor[tf.newaxis], tf.int64)
+
+
+def _factors(count: int) -> np.ndarray:
+    """Returns fixed, random-looking odd numbers."""
+    return np.frombuffer(hashlib.shake_128(b"checksum").digest(8 * count), "<i8") | 1
+
+
+def _scramble(words: tf.Tensor) -> tf.Tensor:
+    """Lets the high bits reach the low ones, and back."""
+    for _ in range(2):
+        words += words // 2**32
+        words *= words * 2 + _ODD  # One to one, and not linear: sums keep their terms apart.
+    return words
 
 
 def _summary(tensor: tf.Tensor) -> tf.Tensor:

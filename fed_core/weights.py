@@ -1,5 +1,6 @@
 """Arithmetic on whole sets of weights: nests of tensors or arrays, eagerly or in a graph."""
 
+import collections
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from fed_core.errors import UserError
-from fed_core.imports import tf
+from fed_core.imports import tf, tff
 
 
 def zeros_like(weights: Any) -> Any:
@@ -93,6 +94,15 @@ def num_bytes(weights: Any) -> int:
         tf.TensorShape(w.shape).num_elements() * tf.as_dtype(w.dtype).size
         for w in tf.nest.flatten(weights)
     )
+
+
+def with_containers(value_type: tff.Type) -> tff.Type:
+    """Returns the type with a Python container at every level, which `tf.nest` needs."""
+    if not isinstance(value_type, tff.StructType):
+        return value_type
+    items = [(name, with_containers(part)) for name, part in tff.structure.to_elements(value_type)]
+    default = collections.OrderedDict if items and items[0][0] else tuple
+    return tff.StructWithPythonType(items, value_type.python_container or default)
 
 
 def show(weights: Any) -> None:

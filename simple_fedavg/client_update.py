@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fed_core import seeds, weights
+from fed_core import seeds, validity, weights
 from fed_core.imports import tf, tff
 from simple_fedavg.pure_model import ModelWeights, PureModel, Tally
 
@@ -23,10 +23,10 @@ class ClientSettings:
 
 
 class ClientOutput(NamedTuple):
-    """What a client has after training. If it is not valid, the first four are zeros."""
+    """What a client has after training. If it is not valid, all but the report is zeros."""
 
     update: Any  # Its first trainable weights minus its last.
-    weight: Any
+    verdict: validity.Verdict
     statistics: Any  # In float64, times the weight.
     tally: Tally
     report: Any  # Its examples, its loss and whether it is valid.
@@ -38,10 +38,15 @@ class _Progress(NamedTuple):
     tally: Tally
     seed: Any
     anchor: Any  # The weights that FedProx pulls towards.
+    key: Any  # A checksum of the batches so far, if the aggregator needs one.
+    loss_scale: Any
 
 
 def build_client_update(
-    model: PureModel, settings: ClientSettings, hparams_type: tff.Type
+    model: PureModel,
+    settings: ClientSettings,
+    aggregator: validity.ScreeningFactory,
+    hparams_type: tff.Type,
 ) -> tuple[tff.Computation, list[int]]:
     """Returns (weights, round, hparams, data) -> ClientOutput, and the statistics' indices."""
     train, assigned = model.trace(training=True)
@@ -53,15 +58,20 @@ def build_client_update(
         state = optimizer.set_hparams(optimizer.initialize(model.weight_specs.trainable), hparams)
         seed = seeds.derive(settings.seed, "client_update", round_num)
         anchor = start.trainable if settings.proximal_strength else ()
-        return _Progress(start, state, model.empty_tally(), seed, anchor)
+        key = tf.constant(0, tf.int64) if aggregator.uses_keys else ()
+        return _Progress(start, state, model.empty_tally(), seed, anchor, key, model.loss_scale())
 
     progress_type = begin.type_signature.result
 
     @tff.tensorflow.computation(progress_type, model.batch_type)
     def step(progress: _Progress, batch: Any) -> _Progress:
         trainable, others = progress.current.trainable, list(progress.current.non_trainable)
-        seed = seeds.fold_in(progress.seed, progress.tally.examples, batch)
-        tally, gradients, statistics = train(progress.current, progress.tally, batch, seed)
+        # Draws are keyed by the data, whose bits no rounding can change, and not by the weights.
+        checksum = seeds.checksum(progress.tally.examples, batch)
+        seed = progress.seed + checksum
+        (tally, gradients, statistics), loss_scale = train(
+            progress.current, progress.tally, batch, seed, progress.loss_scale
+        )
         if settings.proximal_strength:
             pull = weights.subtract(trainable, progress.anchor)
             gradients = weights.add(gradients, weights.scale(pull, settings.proximal_strength))
@@ -70,25 +80,30 @@ def build_client_update(
         state, trainable = optimizer.next(progress.optimizer, trainable, gradients)
         for index, value in zip(assigned, statistics):
             others[index] = value
-        current = ModelWeights(model.constrained(trainable), tuple(others))
-        return progress._replace(current=current, optimizer=state, tally=tally)
+        return progress._replace(
+            current=ModelWeights(model.constrained(trainable, seed + 1), tuple(others)),
+            optimizer=state,
+            tally=tally,
+            key=progress.key + checksum if aggregator.uses_keys else (),
+            loss_scale=loss_scale,
+        )
 
     @tff.tensorflow.computation(model.weights_type, progress_type)
     def finish(start: ModelWeights, end: _Progress) -> ClientOutput:
         update = weights.subtract(start.trainable, end.current.trainable)
         statistics = tuple(tf.cast(end.current.non_trainable[i], tf.float64) for i in assigned)
         examples, norm = end.tally.examples, weights.norm(update)
-        everything = norm + end.tally.loss + sum(map(tf.reduce_sum, statistics))
-        valid = (examples > 0) & tf.math.is_finite(everything)
         if settings.clip_norm is not None:
-            update = weights.scale(
-                update, settings.clip_norm / tf.maximum(norm, settings.clip_norm)
-            )
-        weight = tf.cast(examples if settings.by_examples else 1, tf.float32)
-        sent = (update, weight, weights.scale(statistics, weight), end.tally)
-        sent = tf.cond(valid, lambda: sent, lambda: weights.zeros_like(sent))
+            factor = settings.clip_norm / tf.maximum(norm, settings.clip_norm)
+            update, norm = weights.scale(update, factor), norm * factor
+        trained = tf.math.is_finite(end.tally.loss + sum(map(tf.reduce_sum, statistics)))
+        weight = tf.where(trained, examples if settings.by_examples else tf.minimum(examples, 1), 0)
+        key = end.key if aggregator.uses_keys else tf.constant(0, tf.int64)
+        verdict = aggregator.judge(update, weight, key, norm)
+        sent = update, weights.scale(statistics, verdict.weight), end.tally
+        update, statistics, tally = validity.zero_unless(verdict.valid, sent)
         loss = tf.cast(end.tally.loss / tf.cast(examples, tf.float64), tf.float32)
-        return ClientOutput(*sent, report=(examples, loss, valid))
+        return ClientOutput(update, verdict, statistics, tally, (examples, loss, verdict.valid))
 
     data_type = tff.SequenceType(model.batch_type)
 

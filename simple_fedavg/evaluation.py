@@ -11,7 +11,7 @@ from simple_fedavg.pure_model import PureModel
 
 def build_fed_eval(
     model_fn: Callable[[], tf.keras.Model],
-    loss: tf.keras.losses.Loss,
+    loss: Any,
     input_spec: Any,
     *,
     metrics_fn: Callable[[], Any] | None = None,
@@ -31,7 +31,7 @@ def build_fed_eval(
     def step(progress: Any, batch: Any) -> Any:
         current, tally = progress
         seed = tf.stack([tally.examples, 0])  # For models that draw even in evaluation.
-        return current, test(current, tally, batch, seed).tally
+        return current, test(current, tally, batch, seed, ())[0].tally
 
     score = tff.tensorflow.computation(lambda t: scores(t), begin.type_signature.result[1])
     data_type = tff.SequenceType(model.batch_type)

@@ -7,13 +7,11 @@ import collections
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
-import numpy as np
-
-from fed_core import collector, measurements, optimizers, seeds, weights
+from fed_core import collector, measurements, optimizers, seeds, validity, weights
 from fed_core.checks import check_positive
 from fed_core.errors import UserError
 from fed_core.imports import tf, tff
-from simple_fedavg import privacy, round_metrics
+from simple_fedavg import foreign, round_metrics
 from simple_fedavg.client_update import ClientSettings, build_client_update
 from simple_fedavg.mean import MeanFactory
 from simple_fedavg.pure_model import ModelWeights, PureModel
@@ -27,7 +25,7 @@ _WEIGHTINGS = {"examples": True, "num_examples": True, "uniform": False}
 @collector.paused()
 def build_fed_avg(
     model_fn: Callable[[], tf.keras.Model],
-    loss: tf.keras.losses.Loss,
+    loss: Any,
     input_spec: Any,
     *,
     client_optimizer: Optimizer | None = None,
@@ -45,7 +43,7 @@ def build_fed_avg(
 
     Args:
         model_fn: Returns the model. It is called once, and its weights are the start.
-        loss: A Keras loss; for several outputs also a list, or a dict by their names.
+        loss: Anything that `compile` takes as its loss, or None for what it was given.
         input_spec: The `(features, labels)` specs of one batch.
         client_optimizer: A TFF optimizer, started afresh each round; SGD at 0.01 by default.
         server_optimizer: A TFF optimizer, given the mean update; SGD at 1.0 by default.
@@ -70,6 +68,7 @@ def build_fed_avg(
         seeds.check(seed),
     )
     server_optimizer = optimizers.or_sgd("server_optimizer", server_optimizer, 1.0)
+    aggregator = foreign.screening(aggregator or MeanFactory())
     model = PureModel(model_fn, loss, input_spec, metrics_fn, seed)
     if not model.weight_specs.trainable:
         raise UserError("The model has nothing to train. Set trainable=True on at least one layer.")
@@ -80,19 +79,7 @@ def build_fed_avg(
         )
     trainable_type = model.weights_type.trainable
     distribution = distributor(trainable_type) if distributor else None
-    aggregation = _create(aggregator or MeanFactory(), trainable_type)
-    return _compose(model, settings, server_optimizer, distribution, aggregation)
-
-
-def _create(factory: Any, value_type: tff.Type) -> tff.templates.AggregationProcess:
-    if isinstance(factory, tff.aggregators.WeightedAggregationFactory):
-        return factory.create(value_type, tff.TensorType(np.float32))
-    if isinstance(factory, tff.aggregators.UnweightedAggregationFactory):
-        return factory.create(value_type)
-    raise UserError(
-        f"aggregator must be a tff.aggregators factory, not a {type(factory).__name__}. "
-        f"A codec goes inside compression.CompressedMeanFactory(codec)."
-    )
+    return _compose(model, settings, server_optimizer, distribution, aggregator)
 
 
 def _compose(
@@ -100,9 +87,10 @@ def _compose(
     settings: ClientSettings,
     server_optimizer: Optimizer,
     distribution: tff.learning.templates.DistributionProcess | None,
-    aggregation: tff.templates.AggregationProcess,
+    aggregator: validity.ScreeningFactory,
 ) -> tff.learning.templates.LearningProcess:
     specs = model.weight_specs
+    aggregation = aggregator.create_screened(model.weights_type.trainable)
 
     @tff.tensorflow.computation
     def first_state() -> State:
@@ -116,8 +104,8 @@ def _compose(
         return State(start, (), client_work, (), server_optimizer.initialize(specs.trainable))
 
     hparams_type = first_state.type_signature.result.client_work.hparams
-    client_update, assigned = build_client_update(model, settings, hparams_type)
-    if assigned and privacy.is_private(aggregation):
+    client_update, assigned = build_client_update(model, settings, aggregator, hparams_type)
+    if assigned and foreign.is_private(aggregation):
         raise UserError(
             "The model keeps statistics of its data, as BatchNormalization does, and they would "
             "reach the server past the differentially private aggregator. Use LayerNormalization "
@@ -168,9 +156,8 @@ def _compose(
             start, sent = tff.federated_broadcast(start), (state.distributor, state.distributor)
         round_num, hparams = map(tff.federated_broadcast, (work.round, work.hparams))
         out = tff.federated_map(client_update, (start, round_num, hparams, client_data))
-        weight = [out.weight] if aggregation.is_weighted else []
-        received = aggregation.next(state.aggregator, out.update, *weight)
-        sums = tff.federated_sum(tff.federated_zip((out.weight, out.statistics, out.tally)))
+        received = aggregation.next(state.aggregator, out.update, out.verdict)
+        sums = tff.federated_sum(tff.federated_zip((out.verdict.weight, out.statistics, out.tally)))
         state, metrics = tff.federated_map(
             conclude, (state, sent, received, sums, measurements.collect(out.report))
         )

@@ -2,24 +2,20 @@
 
 from typing import Any
 
-from fed_core import measurements, weights
+from fed_core import measurements, validity, weights
 from fed_core.imports import tf, tff
 
 
-class MeanFactory(tff.aggregators.WeightedAggregationFactory):
-    """Σ wᵢΔᵢ / Σ wᵢ, or zero without any weight. A client with a zero update sends only wᵢ."""
+class MeanFactory(validity.ScreeningFactory):
+    """Σ wᵢΔᵢ / Σ wᵢ over the valid clients, or zero without any. A zero update sends only wᵢ."""
 
-    def create(
-        self, value_type: tff.Type, weight_type: tff.Type
-    ) -> tff.templates.AggregationProcess:
-        """Returns the process for these types."""
-
-        @tff.tensorflow.computation(value_type, weight_type)
-        def send(value: Any, weight: tf.Tensor) -> Any:
-            uploads = tf.not_equal(weights.norm(value), 0)
+    def create_screened(self, value_type: tff.Type) -> tff.templates.AggregationProcess:
+        @tff.tensorflow.computation(value_type, validity.VERDICT_TYPE)
+        def send(value: Any, verdict: validity.Verdict) -> Any:
+            uploads, weight = verdict.norm > 0, verdict.weight
             payload = tf.cast(uploads, tf.int64) * weights.num_bytes(value)
             weighted = (weights.scale(value, weight), tf.cast(weight, tf.float64))
-            return weighted, payload + weights.num_bytes(weight), uploads
+            return weighted, payload + weights.num_bytes(weight), uploads, verdict.valid
 
         @tff.federated_computation
         def initialize() -> tff.Value:
@@ -28,14 +24,14 @@ class MeanFactory(tff.aggregators.WeightedAggregationFactory):
         @tff.federated_computation(
             initialize.type_signature.result,
             tff.FederatedType(value_type, tff.CLIENTS),
-            tff.FederatedType(weight_type, tff.CLIENTS),
+            tff.FederatedType(validity.VERDICT_TYPE, tff.CLIENTS),
         )
-        def aggregate(state: tff.Value, value: tff.Value, weight: tff.Value) -> Any:
-            weighted, uplink, uploaded = tff.federated_map(send, (value, weight))
+        def aggregate(state: tff.Value, value: tff.Value, verdict: tff.Value) -> Any:
+            weighted, uplink, uploaded, valid = tff.federated_map(send, (value, verdict))
             divide = tff.tensorflow.computation(weights.mean)
             mean = tff.federated_map(divide, tff.federated_sum(weighted))
             return tff.templates.MeasuredProcessOutput(
-                state, mean, measurements.traffic(uplink, uploaded)
+                state, mean, measurements.traffic(uplink, uploaded, valid)
             )
 
         return tff.templates.AggregationProcess(initialize, aggregate)

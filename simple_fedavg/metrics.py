@@ -1,6 +1,7 @@
 """Keras metrics that are sums in float64, so that they pool over clients by example."""
 
 from collections.abc import Callable
+from typing import Any
 
 from fed_core.imports import tf
 
@@ -10,15 +11,19 @@ _EDGE = 4.0  # Of asinh(log-odds): probabilities are told apart down to 1e-12.
 
 
 class _Sums(tf.keras.metrics.Metric):
-    """Adds `of_batch(labels, outputs)` up, and gives `score` of the total."""
+    """Adds `of_batch(labels, outputs, weights)` up, and gives `score` of the total."""
 
     def __init__(self, name: str, shape: list[int], of_batch: Callable, score: Callable) -> None:
         super().__init__(name=name, autocast=False)
         self._of_batch, self._score = of_batch, score
         self._total = self.add_weight("total", shape, initializer="zeros", dtype=tf.float64)
 
-    def update_state(self, y_true: tf.Tensor, y_pred: tf.Tensor) -> None:
-        self._total.assign_add(self._of_batch(y_true, y_pred))
+    def update_state(self, y_true: tf.Tensor, y_pred: tf.Tensor, sample_weight: Any = None) -> None:
+        weights = tf.ones_like(y_true, tf.float64)
+        if sample_weight is not None:  # A mask, which may lack the labels' last axes.
+            extra = [tf.newaxis] * (y_true.shape.rank - sample_weight.shape.rank)
+            weights *= tf.cast(sample_weight, tf.float64)[(..., *extra)]
+        self._total.assign_add(self._of_batch(y_true, y_pred, tf.reshape(weights, [-1])))
 
     def result(self) -> tf.Tensor:
         return self._score(tf.convert_to_tensor(self._total))
@@ -41,11 +46,11 @@ def classification_metrics(
         rows = tf.reshape(tf.cast(probabilities(outputs), tf.float32), [-1, num_classes])
         return tf.reshape(tf.cast(labels, tf.int32), [-1]), rows
 
-    def hits(labels: tf.Tensor, outputs: tf.Tensor) -> tf.Tensor:
+    def hits(labels: tf.Tensor, outputs: tf.Tensor, weights: tf.Tensor) -> tf.Tensor:
         labels, rows = flat(labels, outputs)
-        return _sum_and_count(tf.cast(tf.argmax(rows, 1, tf.int32) == labels, tf.float64))
+        return _sum_and_count(tf.cast(tf.argmax(rows, 1, tf.int32) == labels, tf.float64), weights)
 
-    def histogram(labels: tf.Tensor, outputs: tf.Tensor) -> tf.Tensor:
+    def histogram(labels: tf.Tensor, outputs: tf.Tensor, weights: tf.Tensor) -> tf.Tensor:
         labels, rows = flat(labels, outputs)
         # With two classes the other's probability is 1 - p, without the rounding near 1.
         rest = rows[:, ::-1] if num_classes == 2 else 1 - rows
@@ -55,8 +60,8 @@ def classification_metrics(
         classes = tf.range(num_classes)
         sides = tf.cast(labels[:, tf.newaxis] == classes, tf.int32)
         cells = (sides * num_classes + classes) * _BINS + bins
-        ones = tf.ones_like(cells, tf.float64)
-        counts = tf.math.unsorted_segment_sum(ones, cells, 2 * num_classes * _BINS)
+        each = tf.ones_like(cells, tf.float64) * weights[:, tf.newaxis]
+        counts = tf.math.unsorted_segment_sum(each, cells, 2 * num_classes * _BINS)
         return tf.reshape(counts, [2, num_classes, _BINS])
 
     metrics = [_Sums("accuracy", [2], hits, _mean)]
@@ -72,11 +77,12 @@ def regression_metrics(target_scale: float = 1.0) -> list[tf.keras.metrics.Metri
         target_scale: What standardized targets were divided by, to give errors in raw units.
     """
     flat = lambda tensor: tf.reshape(tf.cast(tensor, tf.float64), [-1])
-    squared = lambda y, outputs: _sum_and_count(tf.square(flat(outputs) - flat(y)))
-    absolute = lambda y, outputs: _sum_and_count(tf.abs(flat(outputs) - flat(y)))
+    squared = lambda y, outputs, w: _sum_and_count(tf.square(flat(outputs) - flat(y)), w)
+    absolute = lambda y, outputs, w: _sum_and_count(tf.abs(flat(outputs) - flat(y)), w)
 
-    def moments(y: tf.Tensor, outputs: tf.Tensor) -> tf.Tensor:
-        return tf.stack([squared(y, outputs), *map(_sum_and_count, (flat(y), flat(y) ** 2))])
+    def moments(y: tf.Tensor, outputs: tf.Tensor, weights: tf.Tensor) -> tf.Tensor:
+        powers = [_sum_and_count(power, weights) for power in (flat(y), flat(y) ** 2)]
+        return tf.stack([squared(y, outputs, weights), *powers])
 
     def explained(sums: tf.Tensor) -> tf.Tensor:
         error, mean, square = map(_mean, tf.unstack(sums))
@@ -90,8 +96,8 @@ def regression_metrics(target_scale: float = 1.0) -> list[tf.keras.metrics.Metri
     ]
 
 
-def _sum_and_count(values: tf.Tensor) -> tf.Tensor:
-    return tf.stack([tf.reduce_sum(values), tf.cast(tf.size(values), tf.float64)])
+def _sum_and_count(values: tf.Tensor, weights: tf.Tensor) -> tf.Tensor:
+    return tf.stack([tf.reduce_sum(values * weights), tf.reduce_sum(weights)])
 
 
 def _mean(sums: tf.Tensor) -> tf.Tensor:

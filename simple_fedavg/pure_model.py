@@ -1,15 +1,16 @@
 """A Keras model, its loss and its metrics, as functions of tensors that hold no variables."""
 
 import collections
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import tree
 
-from fed_core import weights
+from fed_core import random_ops, weights
 from fed_core.errors import UserError
 from fed_core.imports import tf, tff
-from simple_fedavg import keras_setup, pure_ops, pure_variables
+from simple_fedavg import keras_loss, keras_setup, loss_scaling, pure_ops, pure_variables
 
 ModelWeights: TypeAlias = tff.learning.models.ModelWeights
 
@@ -46,9 +47,7 @@ class PureModel:
         self._batch_spec = tree.traverse(in_order, input_spec, top_down=False)
         features, labels = _split(self._batch_spec)
         self._model = keras_setup.build(model_fn, features, seed)
-        if not all(map(callable, tf.nest.flatten(loss))) or isinstance(loss, type):
-            raise UserError(f"loss must be an instance of tf.keras.losses.Loss, not {loss!r}.")
-        self._loss = loss
+        self._loss = keras_loss.KerasLoss(self._model, loss)
         self._metrics = metrics_fn() if metrics_fn else []
         if not all(m.built and getattr(m, "_built", True) for m in tf.nest.flatten(self._metrics)):
             # Some metrics make their variables when they first see a batch.
@@ -68,9 +67,15 @@ class PureModel:
         self.weights_type = tff.types.tensorflow_to_type(self.weight_specs)
         self.batch_type = tff.types.tensorflow_to_type(self._batch_spec)
 
-    def trace(self, *, training: bool) -> tuple[Callable[..., Pass], list[int]]:
-        """Returns (weights, tally, batch, seed) -> Pass, and the indices of the statistics."""
-        specs = (self.weight_specs, self.tally_specs, self._batch_spec, tf.TensorSpec(2, tf.int64))
+    def trace(self, *, training: bool) -> tuple[Callable[..., tuple[Pass, Any]], list[int]]:
+        """Returns a pass over one batch, and the indices of the statistics.
+
+        The pass is (weights, tally, batch, seed, loss scale) -> (Pass, the next loss scale).
+        """
+        keras_loss.check_step(self._model, training=training)
+        scale_spec = tf.nest.map_structure(_spec, self.loss_scale()) if training else ()
+        seed_spec = tf.TensorSpec(2, tf.int64)
+        specs = self.weight_specs, self.tally_specs, self._batch_spec, seed_spec, scale_spec
         assigned: list[int] = []
 
         def traced(in_resources: bool) -> Callable[..., Pass]:
@@ -82,9 +87,21 @@ class PureModel:
             return pure_ops.trace(run, specs)
 
         try:
-            return traced(in_resources=False), assigned
+            attempt = traced(in_resources=False)
         except pure_variables.NestedAssignmentError:
-            return traced(in_resources=True), assigned
+            attempt = traced(in_resources=True)
+        statistics = tuple(self.weight_specs.non_trainable[i] for i in assigned)
+        result_specs = Pass(self.tally_specs, self.weight_specs.trainable, statistics)
+
+        def run_pass(*args: Any) -> tuple[Pass, Any]:
+            at_scale = functools.partial(attempt, *args[:-1])
+            return loss_scaling.until_finite(at_scale, args[-1], result_specs)
+
+        return run_pass, assigned
+
+    def loss_scale(self) -> Any:
+        """Returns the loss scale of a client's first step; `()` for a model that needs none."""
+        return loss_scaling.first_scale(self._model)
 
     def trace_scores(self) -> Callable[[Tally], collections.OrderedDict]:
         """Returns the function from a tally to the loss, the examples and each metric."""
@@ -101,10 +118,11 @@ class PureModel:
 
         return pure_ops.trace(scores, [self.tally_specs])
 
-    def constrained(self, trainable: Sequence[tf.Tensor]) -> tuple[tf.Tensor, ...]:
+    def constrained(self, trainable: Sequence[tf.Tensor], seed: tf.Tensor) -> tuple[tf.Tensor, ...]:
         """Returns the weights within their constraints, as Keras's optimizers leave them."""
         pairs = zip(self._variables.trainable, trainable)
-        return tuple(v.constraint(value) if v.constraint else value for v, value in pairs)
+        with random_ops.seeded(seed):
+            return tuple(v.constraint(value) if v.constraint else value for v, value in pairs)
 
     def empty_tally(self) -> Tally:
         """Returns the tally of no batches."""
@@ -116,6 +134,7 @@ class PureModel:
         tally: Tally,
         batch: Any,
         seed: tf.Tensor,
+        loss_scale: Any,
         *,
         training: bool,
         in_resources: bool,
@@ -129,61 +148,48 @@ class PureModel:
                 others,
                 in_resources=in_resources,
             ) as read_others,
+            pure_ops.stateless(seed),
         ):
-            with pure_ops.stateless(seed), tf.GradientTape() as tape:
+            with tf.GradientTape() as tape:
                 if training:
                     tape.watch(current.trainable)
                 outputs = self._model(features, training=training)
-                pairs = list(zip(self._by_output(labels, outputs), tf.nest.flatten(outputs)))
-                losses = self._by_output(self._loss, outputs)
-                terms = [fn(*pair) for fn, pair in zip(losses, pairs)] + self._model.losses
-                loss = tf.add_n([tf.cast(tf.reduce_mean(term), tf.float32) for term in terms])
+                loss = self._loss(features, labels, outputs)
+            if training:
+                gradients = loss_scaling.gradients(tape, loss, current.trainable, loss_scale)
             self._update_metrics(labels, outputs)
             after = read_others()
 
+        mean_loss = tf.reduce_mean(tf.cast(loss, tf.float64))
         count = tf.shape(tf.nest.flatten(labels)[0], tf.int64)[0]
         split = len(current.non_trainable)
         tally = Tally(
             tally.examples + count,
-            tally.loss + tf.cast(loss, tf.float64) * tf.cast(count, tf.float64),
+            tally.loss + mean_loss * tf.cast(count, tf.float64),
             tuple(after[split:]),
         )
         if not training:
             return Pass(tally, (), {})
-        gradients = tape.gradient(loss, current.trainable, unconnected_gradients="zero")
         statistics = {i: after[i] for i in range(split) if after[i] is not others[i]}
-        return Pass(tally, tuple(map(tf.convert_to_tensor, gradients)), statistics)
+        return Pass(tally, gradients, statistics)
 
     def _update_metrics(self, labels: Any, outputs: Any) -> None:
         names = self._output_names(outputs)
         metrics = self._metrics if isinstance(self._metrics, Mapping) else {names[0]: self._metrics}
         if set(metrics) - set(names):
             raise UserError(f"metrics_fn names {list(metrics)}; the outputs are {list(names)}.")
-        for name, label, output in zip(
-            names, self._by_output(labels, outputs), tf.nest.flatten(outputs)
-        ):
+        for name, (label, output) in zip(names, self._loss.by_output(labels, outputs)):
             mask = getattr(output, "_keras_mask", None)
             weight = {} if mask is None else {"sample_weight": tf.cast(mask, tf.float32)}
             for metric in tf.nest.flatten(metrics.get(name, [])):
+                if label is None:
+                    raise UserError(f"The metric {metric.name!r} needs labels for {name!r}.")
                 metric.update_state(label, output, **weight)
 
     def _output_names(self, outputs: Any) -> Sequence[Any]:
         if isinstance(outputs, Mapping):
             return sorted(outputs)
         return self._model.output_names or range(len(tf.nest.flatten(outputs)))
-
-    def _by_output(self, value: Any, outputs: Any) -> list[Any]:
-        """Returns labels or losses, given once, in a list or by name, as one for each output."""
-        names = self._output_names(outputs)
-        if isinstance(value, Mapping) and set(value) == set(names):
-            return [value[name] for name in names]
-        flat = tf.nest.flatten(value)
-        if len(flat) == 1 or (len(flat) == len(names) and not isinstance(value, Mapping)):
-            return flat * (len(names) // len(flat))
-        raise UserError(
-            f"The model's outputs are {list(names)}. Give labels and losses once, as one for each "
-            f"in that order, or by those names; found {len(flat)}."
-        )
 
 
 def _spec(variable: tf.Variable) -> tf.TensorSpec:

@@ -33,6 +33,8 @@ def report(
     """
     examples, loss, valid = clients
     own = aggregator if isinstance(aggregator, Mapping) else {}
+    sent_statistics = tf.cast(valid, tf.int64)
+    valid &= own.get(names.CLIENT_VALID, True)
     num_valid = tf.reduce_sum(tf.cast(valid, tf.int32))
     metrics = collections.OrderedDict(
         clients_uploaded=own.get(names.CLIENTS_UPLOADED, num_valid),
@@ -41,7 +43,7 @@ def report(
     each = collections.OrderedDict(examples=examples, loss=loss, valid=valid)
     each["probability"] = own.get(names.CLIENT_PROBABILITY, tf.cast(valid, tf.float32))
     if names.counts_bytes(aggregator):
-        each["uplink_bytes"] = own[names.CLIENT_UPLINK_BYTES] + tf.cast(valid, tf.int64) * plain.up
+        each["uplink_bytes"] = own[names.CLIENT_UPLINK_BYTES] + sent_statistics * plain.up
         metrics[names.UPLINK_BYTES] = tf.reduce_sum(each["uplink_bytes"])
         down = own[names.DOWNLINK_BYTES] + tf.size(valid, tf.int64) * plain.down
         if distributor is None:

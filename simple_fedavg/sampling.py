@@ -10,10 +10,10 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from fed_core import measurements as names
-from fed_core import seeds, weights
+from fed_core import seeds, validity, weights
 from fed_core.errors import UserError
 from fed_core.imports import tf, tff
-from simple_fedavg import privacy, probabilities
+from simple_fedavg import foreign, probabilities
 from simple_fedavg.mean import MeanFactory
 
 _Factory: TypeAlias = tff.aggregators.WeightedAggregationFactory
@@ -23,7 +23,9 @@ _VOID_PRIVACY = (
 )
 
 
-class _SamplingFactory(_Factory):
+class _SamplingFactory(validity.ScreeningFactory):
+    _STREAM: str  # Keys the coins.
+
     def __init__(self, rule: probabilities.Rule, inner: _Factory | None, seed: int | None) -> None:
         if isinstance(inner, tff.aggregators.DifferentiallyPrivateFactory):
             raise UserError(_VOID_PRIVACY)
@@ -33,30 +35,37 @@ class _SamplingFactory(_Factory):
                 f"compression.CompressedMeanFactory(codec), not a {type(inner).__name__}. "
                 f"If it adds noise for privacy: {_VOID_PRIVACY}"
             )
-        self._rule, self._inner, self._seed = rule, inner or MeanFactory(), seeds.check(seed)
+        self._rule, self._seed = rule, seeds.check(seed)
+        self._inner = foreign.screening(inner or MeanFactory())
 
-    def create(
-        self, value_type: tff.Type, weight_type: tff.Type
-    ) -> tff.templates.AggregationProcess:
-        """Returns the process for these types."""
-        inner = self._inner.create(value_type, weight_type)
-        if privacy.is_private(inner):
+    @property
+    def uses_keys(self) -> bool:
+        return self._seed is not None or self._inner.uses_keys
+
+    def can_send(self, value: Any, norm: tf.Tensor) -> tf.Tensor:
+        return self._inner.can_send(value, norm)
+
+    def create_screened(self, value_type: tff.Type) -> tff.templates.AggregationProcess:
+        inner = self._inner.create_screened(value_type)
+        if foreign.is_private(inner):
             raise UserError(_VOID_PRIVACY)
 
-        @tff.tensorflow.computation(value_type, weight_type)
-        def measure(value: Any, weight: tf.Tensor) -> Any:
-            norm = weights.norm(value) * tf.cast(weight, tf.float64)
-            valid = tf.math.is_finite(norm) & (weight > 0)
-            norm = tf.cast(tf.where(valid, tf.minimum(norm, tf.float32.max), 0), tf.float32)
-            return tf.where(valid, weight, tf.zeros_like(weight)), norm
+        @tff.tensorflow.computation(validity.VERDICT_TYPE)
+        def weighted_norm(verdict: validity.Verdict) -> tf.Tensor:
+            norm = verdict.norm * tf.cast(verdict.weight, tf.float64)
+            return tf.cast(tf.minimum(norm, tf.float32.max), tf.float32)
 
-        @tff.tensorflow.computation(value_type, np.float32, np.int64)
-        def flip(value: Any, p: tf.Tensor, round_num: tf.Tensor) -> Any:
-            seed = seeds.derive(self._seed, type(self).__name__, round_num, value)
+        @tff.tensorflow.computation(value_type, validity.VERDICT_TYPE, np.float32, np.int64)
+        def flip(value: Any, verdict: validity.Verdict, p: tf.Tensor, round_num: tf.Tensor) -> Any:
+            seed = seeds.derive(self._seed, self._STREAM, round_num, verdict.key)
             coin = tf.random.stateless_uniform([], seed, dtype=tf.float64, alg="philox")
             selected = coin < tf.cast(p, tf.float64)
             send, skip = lambda: weights.scale(value, 1 / p), lambda: weights.zeros_like(value)
-            return tf.cond(selected, send, skip), (p, selected)
+            value = tf.cond(selected, send, skip)
+            # Dividing by p can take a value past what the inner aggregator can send.
+            norm = tf.where(selected, verdict.norm / tf.cast(p, tf.float64), 0)
+            verdict = self._inner.judge(value, verdict.weight, verdict.key, norm)
+            return validity.zero_unless(verdict.valid, value), verdict, (p, selected)
 
         @tff.federated_computation
         def initialize() -> tff.Value:
@@ -67,14 +76,13 @@ class _SamplingFactory(_Factory):
         @tff.federated_computation(
             initialize.type_signature.result,
             tff.FederatedType(value_type, tff.CLIENTS),
-            tff.FederatedType(weight_type, tff.CLIENTS),
+            tff.FederatedType(validity.VERDICT_TYPE, tff.CLIENTS),
         )
-        def aggregate(state: tff.Value, value: tff.Value, weight: tff.Value) -> Any:
-            weight, norm = tff.federated_map(measure, (value, weight))
-            p, sent = self._rule(weight, norm)
+        def aggregate(state: tff.Value, value: tff.Value, verdict: tff.Value) -> Any:
+            p, sent = self._rule(verdict.weight, tff.federated_map(weighted_norm, verdict))
             round_num = tff.federated_broadcast(state.round)
-            value, draw = tff.federated_map(flip, (value, p, round_num))
-            output = inner.next(state.inner, value, weight)
+            value, verdict, draw = tff.federated_map(flip, (value, verdict, p, round_num))
+            output = inner.next(state.inner, value, verdict)
             state, measured = tff.federated_map(
                 tff.tensorflow.computation(_conclude),
                 (state.round, output.state, output.measurements, names.collect(draw), sent),
@@ -104,8 +112,10 @@ class ImportanceSamplingFactory(_SamplingFactory):
         expected_clients: m, how many clients upload on average.
         inner: Averages what is sent; the plain mean by default. Clip outside the sampler, not here.
         max_iterations: How often the probabilities may be rescaled towards the optimum.
-        seed: With one, clients that have the same update flip the same coin.
+        seed: With one, clients that have the same input flip the same coin.
     """
+
+    _STREAM = "importance_sampling"
 
     def __init__(
         self,
@@ -121,6 +131,8 @@ class ImportanceSamplingFactory(_SamplingFactory):
 
 class UniformSamplingFactory(_SamplingFactory):
     """The baseline: selects each of the n valid clients with probability min(1, m/n)."""
+
+    _STREAM = "uniform_sampling"
 
     def __init__(
         self, expected_clients: float, inner: _Factory | None = None, *, seed: int | None = None

@@ -8,7 +8,7 @@ from collections.abc import Callable
 import numpy as np
 
 from experiments import plugins
-from experiments.models import keras_files, objectives, user_models, zoo
+from experiments.models import compiled_loss, keras_files, objectives, user_models, zoo
 from fed_core.errors import UserError
 from fed_core.imports import tf
 from fed_data import FederatedData
@@ -24,7 +24,7 @@ class Choice:
     Attributes:
         name: What `--model` was, or its default.
         model_fn: Builds the model. It draws starting weights from Keras's global seed.
-        loss: The loss that matches the model's last layer and the task.
+        loss: The one that the model was compiled with, or else that of its last layer and the task.
         probabilities: Turns the model's outputs into `[..., num_classes]` probabilities, whatever
             its last layer is. For regression it returns the outputs as they are.
         learning_rate: The default client learning rate, for SGD.
@@ -60,9 +60,12 @@ def choose(name: str | None, data: FederatedData) -> Choice:
             f"--model must be {', '.join(zoo.MODELS)}, a .keras file or module:function, "
             f"not {name!r}."
         )
-    loss, probabilities = (
-        objectives.of_model(model_fn(), data) if digest else objectives.of_logits(data)
-    )
+    if digest:
+        model = model_fn()
+        loss, probabilities = objectives.of_model(model, data)
+        loss = compiled_loss.of_model(name, model, data) or loss
+    else:
+        loss, probabilities = objectives.of_logits(data)
     rate = zoo.MODELS.get(name, zoo.MODELS[default])[1][data.kind]
     if data.task == "regression":
         rate = _stable_rate(data)

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import zipfile
 from typing import Any
 
 from experiments.models import objectives
@@ -11,6 +12,7 @@ from fed_data import FederatedData
 from fed_data.columns import key
 from fed_data.encoders import TableEncoder, Tokenizer
 from fed_data.phrases import as_text
+from simple_fedavg import keras_loss
 
 _TRAINED = "fedlean_trained"  # The name of the trained model inside an exported one.
 # Starts the name of the layer after it. The rest is `_meaning`, as JSON in hexadecimal: a name is
@@ -20,6 +22,10 @@ _MEANING = "meaning_v1_"
 
 def exportable(model: tf.keras.Model, data: FederatedData) -> tf.keras.Model:
     """Wraps a trained model in stock layers: raw features in, probabilities or raw targets out."""
+    # A loss, metric or optimizer of the user's own would keep stock Keras from loading the file.
+    for part in (model, *model.submodules):
+        if isinstance(part, tf.keras.Model):
+            part.get_compile_config = lambda: None
     record = tf.keras.layers.Identity(name=_MEANING + json.dumps(_meaning(data)).encode().hex())
     trained = tf.keras.Sequential([model, record], name=_TRAINED)
     raw, features = data.encoder.layers()
@@ -35,7 +41,7 @@ def exportable(model: tf.keras.Model, data: FederatedData) -> tf.keras.Model:
 
 def load(path: str, data: FederatedData) -> tf.keras.Model:
     """Loads a model; of one that `exportable` made, the part inside its preprocessing."""
-    model = tf.keras.models.load_model(path, compile=False)
+    model = _with_loss(path)
     inner = next((layer.layers for layer in model.layers if layer.name == _TRAINED), None)
     if inner is None:
         return model
@@ -53,6 +59,27 @@ def load(path: str, data: FederatedData) -> tf.keras.Model:
                     "order, with the same categories and classes, or start from a new model."
                 )
     return inner[0]
+
+
+def _with_loss(path: str) -> tf.keras.Model:
+    """Loads a model with its loss, but not its optimizer and metrics, which need not be known."""
+    if not zipfile.is_zipfile(path):  # Before version 2.13, Keras wrote HDF5 under this name.
+        return tf.keras.models.load_model(path)
+    model = tf.keras.models.load_model(path, compile=False)
+    with zipfile.ZipFile(path) as archive:
+        saved = json.loads(archive.read("config.json")).get("compile_config") or {}
+    keras_loss.check_optimizer(json.dumps(saved.get("optimizer")))
+    if saved.get("loss"):
+        try:
+            parts = {name: saved.get(name) for name in ("loss", "loss_weights")}
+            model.compile(**tf.keras.saving.deserialize_keras_object(parts))
+            tf.nest.map_structure(tf.keras.losses.get, model.loss)
+        except (TypeError, ValueError) as error:
+            raise UserError(
+                f"--model={path} is compiled with a loss that Keras cannot load. Load and compile "
+                f"it in a function, and give --model=file.py:function."
+            ) from error
+    return model
 
 
 def _meaning(data: FederatedData) -> dict[str, list[str]]:

@@ -14,6 +14,7 @@ from fed_core.errors import UserError
 from fed_core.imports import tf
 from fed_data import FederatedData
 from fed_data.encoders import Scaler
+from simple_fedavg import keras_loss
 
 
 def from_function(name: str, data: FederatedData) -> Callable[[], Any]:
@@ -36,19 +37,25 @@ def checked(name: str, make: Callable[[], Any], data: FederatedData) -> Callable
     except UserError:
         raise
     except Exception as error:
-        raise UserError(f"--model={name} cannot be built: {_cause(error)}") from error
+        raise UserError(f"--model={name} cannot be built: {cause(error)}") from error
     if not isinstance(model, tf.keras.Model):
         raise UserError(f"--model={name} gave a {type(model).__name__}, not a tf.keras.Model.")
     x, y = (part[:2] for part in data.test)
     inputs = [tuple(tensor.shape[1:]) for tensor in getattr(model, "inputs", None) or ()]
     shape = x.shape[1:]
+    reshaped = len(inputs) == 1 and _only_reshaped(shape, inputs[0])
+    for training in (True, False):  # Here, because a model around it would hide its methods.
+        keras_loss.check_step(model, training=training)
 
     def model_fn() -> tf.keras.Model:
         built = make()
-        if len(inputs) == 1 and _only_reshaped(shape, inputs[0]):
-            return tf.keras.Sequential(
-                [tf.keras.layers.Reshape(inputs[0], input_shape=shape), built]
-            )
+        if reshaped:
+            reshape = tf.keras.layers.Reshape(inputs[0], input_shape=shape)
+            whole = tf.keras.Sequential([reshape, built])
+            loss, weights = keras_loss.compiled(built)
+            if loss:
+                whole.compile(loss=tf.nest.flatten(loss), loss_weights=tf.nest.flatten(weights))
+            return whole
         built(x)  # A model that names no input shape gets its weights here.
         return built
 
@@ -57,11 +64,13 @@ def checked(name: str, make: Callable[[], Any], data: FederatedData) -> Callable
     mismatch = f"{misfit} takes {takes}, and an example has shape {shape}"
     if len(inputs) > 1 or (inputs and not _takes(inputs[0], shape)):
         raise UserError(f"{mismatch}.")
+    if reshaped and keras_loss.overrides(model, "compute_loss"):
+        raise UserError(f"{mismatch}. With a compute_loss of its own, it must take that shape.")
     try:
         model = model_fn()
         outputs = model(x)
     except Exception as error:
-        raise UserError(f"{mismatch} ({_cause(error)}).") from error
+        raise UserError(f"{mismatch} ({cause(error)}).") from error
     needed = (*(y.shape[1:] if data.num_classes else ()), data.num_classes or 1)
     given = [tuple(tensor.shape[1:]) for tensor in tf.nest.flatten(outputs)]
     if not tf.is_tensor(outputs) or given[0] not in (needed, (1,) if needed == (2,) else needed):
@@ -96,7 +105,7 @@ def _check_scaling(name: str, model: tf.keras.Model, data: FederatedData) -> Non
             )
 
 
-def _cause(error: Exception) -> str:
+def cause(error: Exception) -> str:
     """Keras wraps the line that matters in paragraphs on the call."""
     lines = [line for line in str(error).splitlines() if line and "when calling layer" not in line]
     return f"{type(error).__name__}: {' '.join(lines[:1])[:300]}"

@@ -1,4 +1,5 @@
 import collections
+import contextlib
 import math
 
 import numpy as np
@@ -70,13 +71,13 @@ def test_bad_clients_are_left_out_and_counted(uniform):
     assert (nobody.result.tolist(), nobody.state) == ([0, 0, 0], 1)
 
 
-def test_without_a_seed_identical_updates_draw_independently(on_native):
+@pytest.mark.parametrize("native", [False, True])
+def test_without_a_seed_identical_updates_draw_independently(native, request):
     tf.keras.utils.set_random_seed(0)
     process = create(compression.build_aggregator("drive", measure_error=True))
     error = lambda: run(process, [X] * 32).measurements["aggregate_error"]
     expected = pytest.approx((math.pi / 2 - 1) / 32, rel=6 * math.sqrt(2 / X.size))
-    assert error() == expected
-    with on_native():
+    with request.getfixturevalue("on_native")() if native else contextlib.nullcontext():
         assert error() == expected
 
 
@@ -98,7 +99,7 @@ def test_any_nest_of_floats_and_an_update_too_small_to_send():
     assert output.measurements["clients_uploaded"] == 1
 
 
-def test_shared_step_rounds_to_one_step_and_large_updates_send_more(shared_step, on_native):
+def test_shared_step_rounds_to_one_step_and_large_updates_send_more(shared_step):
     clients = [X, X[::-1], 1e-9 * X, math.nan * X], [9.0, 1.0, 2.0, 5.0]
     output = run(shared_step, *clients)
     multiples = output.result * 12 / (10 * np.abs(X).sum() / (0.5 * X.size))
@@ -107,6 +108,11 @@ def test_shared_step_rounds_to_one_step_and_large_updates_send_more(shared_step,
     assert large > 3 * small > 100 and idle == [8, 8]
     assert output.measurements["downlink_bytes"] == 16
     assert not run(shared_step, [0 * X]).result.any()
+
+
+def test_shared_step_is_the_same_on_the_native_executor(shared_step, on_native):
+    clients = [X, X[::-1], 1e-9 * X, math.nan * X], [9.0, 1.0, 2.0, 5.0]
+    output = run(shared_step, *clients)
     with on_native():
         np.testing.assert_allclose(run(shared_step, *clients).result, output.result, 1e-5)
 

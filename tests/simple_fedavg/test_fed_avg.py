@@ -56,19 +56,28 @@ def process():
     return build()
 
 
-def test_every_form_of_data_and_runtime_agrees_with_numpy_and_stock(process, on_native):
+SLICED = [tf.data.Dataset.from_tensor_slices(client).batch(2) for client in ARRAYS]
+MIXED = [CLIENTS[0], list(CLIENTS[1]), SLICED[2], SLICED[3].prefetch(1)]
+
+
+@pytest.fixture(scope="module")
+def stock():
     wrapped = lambda: tff.learning.models.from_keras_model(
         linear(), tf.keras.losses.MeanSquaredError(), SPEC
     )
-    stock = tff.learning.algorithms.build_weighted_fed_avg(wrapped, SGD(0.1))
-    sliced = [tf.data.Dataset.from_tensor_slices(client).batch(2) for client in ARRAYS]
-    mixed = [CLIENTS[0], list(CLIENTS[1]), sliced[2], sliced[3].prefetch(1)]
-    forms = CLIENTS, [list(client) for client in CLIENTS], sliced, mixed
-    results = [train(process, data) for data in forms] + [train(stock)]
-    with on_native():
-        results += [train(process, mixed), train(stock)]
-    for result in results:
+    return tff.learning.algorithms.build_weighted_fed_avg(wrapped, SGD(0.1))
+
+
+def test_every_form_of_data_agrees_with_numpy_and_stock(process, stock):
+    forms = CLIENTS, [list(client) for client in CLIENTS], SLICED, MIXED
+    for result in [*(train(process, data) for data in forms), train(stock)]:
         np.testing.assert_allclose(result, reference(), atol=1e-5)
+
+
+def test_the_native_executor_agrees_with_numpy(process, stock, on_native):
+    with on_native():
+        for result in (train(process, MIXED), train(stock)):
+            np.testing.assert_allclose(result, reference(), atol=1e-5)
 
 
 def test_options_agree_with_numpy():

@@ -1,6 +1,5 @@
-"""One client's round must be what Keras's own `train_on_batch` does, for any kind of model."""
+"""What a Keras model keeps, draws and scores in a round. test_against_keras.py has its steps."""
 
-import collections
 import random
 
 import numpy as np
@@ -21,117 +20,6 @@ def build(model_fn, arrays, loss=MSE, **options):
     spec = tf.nest.map_structure(lambda a: tf.TensorSpec((None, *a.shape[1:]), a.dtype), arrays)
     optimizer = tff.learning.optimizers.build_sgdm(0.1)
     return simple_fedavg.build_fed_avg(model_fn, loss, spec, client_optimizer=optimizer, **options)
-
-
-def everything():
-    words, numbers = layers.Input([4], dtype=tf.int32), layers.Input([3])
-    text = layers.Embedding(9, 3, mask_zero=True)(words)
-    text = layers.LSTM(3)(layers.GRU(3, return_sequences=True)(text))
-    table = layers.BatchNormalization()(layers.Dense(4, trainable=False)(numbers))
-    both = layers.Dense(4, kernel_regularizer="l2", activity_regularizer="l1")(
-        layers.concatenate([text, table])
-    )
-    outputs = [layers.Dense(1, name="z")(both), layers.Dense(2, name="a")(both)]
-    return tf.keras.Model({"words": words, "numbers": numbers}, outputs)
-
-
-def convolutions():
-    stack = [layers.Conv2D(4, 3, padding="same", activation="relu"), layers.MaxPool2D(3, 2, "same")]
-    stack += [
-        layers.Conv2D(4, 2, strides=2, groups=2, kernel_constraint="non_neg"),
-        layers.Conv2DTranspose(2, 2),
-        layers.AvgPool2D(),
-    ]
-    return tf.keras.Sequential([layers.Input([9, 8, 2]), *stack, layers.Flatten(), layers.Dense(1)])
-
-
-class Branching(layers.Layer):
-    def build(self, shape):
-        self.highest = self.add_weight(shape=[], initializer="zeros", trainable=False)
-
-    def call(self, x):
-        if tf.reduce_max(x) > self.highest:
-            self.highest.assign(tf.reduce_max(x))
-        self.add_metric(tf.reduce_mean(x), name="seen")
-        return x / self.highest
-
-
-def preprocessing():
-    scale = layers.Normalization(mean=np.arange(200.0), variance=np.full(200, 1e4))
-    stack = [layers.Input([1], dtype=tf.string), layers.StringLookup(vocabulary=["a", "b"])]
-    return tf.keras.Sequential(
-        [*stack, layers.Embedding(3, 200), layers.Flatten(), scale, layers.Dense(1)]
-    )
-
-
-MODELS = {
-    "everything": (
-        everything,
-        (
-            collections.OrderedDict(words=TOKENS, numbers=normal(3)),
-            {"z": normal(1), "a": normal(2)},
-        ),
-    ),
-    "convolutions": (convolutions, (normal(9, 8, 2), normal(1))),
-    "branching": (
-        lambda: tf.keras.Sequential([layers.Input([3]), Branching(), layers.Dense(1)]),
-        (normal(3), normal(1)),
-    ),
-    "preprocessing": (preprocessing, (np.array([[c] for c in "abcabba"], object), normal(1))),
-    "embedding": (
-        lambda: tf.keras.Sequential(
-            [
-                layers.Embedding(9, 3, input_length=4),
-                layers.GlobalAvgPool1D(),
-                layers.Dense(1, "tanh"),
-            ]
-        ),
-        (TOKENS, normal(1)),
-    ),
-}
-
-
-@pytest.mark.parametrize("name", MODELS)
-def test_a_round_is_keras_training(name, on_native):
-    model_fn, arrays = MODELS[name]
-    model = model_fn()
-    process, data = build(lambda: model, arrays), fed_runtime.batched(arrays, 4)
-    # Five clients with the same data act as one, and are computed together where that is possible.
-    results = [process.next(process.initialize(), [data] * 5).state.global_model_weights]
-    with on_native():
-        dataset = tf.data.Dataset.from_tensor_slices(arrays).batch(4)
-        results.append(
-            process.next(process.initialize(), [data, dataset]).state.global_model_weights
-        )
-    model.compile(tf.keras.optimizers.SGD(0.1), MSE, run_eagerly=True)
-    for batch in data:
-        model.train_on_batch(*batch)
-    expected = [*model.trainable_weights, *model.non_trainable_weights]
-    for result in results:
-        for found, wanted in zip(tf.nest.flatten(result), expected, strict=True):
-            np.testing.assert_allclose(found, wanted.numpy(), rtol=1e-5, atol=1e-5)
-
-
-@pytest.mark.parametrize(("policy", "error"), [("mixed_float16", 0.02), ("mixed_bfloat16", 0.1)])
-def test_mixed_precision_trains_as_keras_does_within_its_rounding(policy, error):
-    def model_fn():
-        seeded = lambda seed: {
-            "dtype": policy,
-            "kernel_initializer": tf.keras.initializers.GlorotUniform(seed),
-        }
-        stack = [layers.Conv2D(4, 3, **seeded(1)), layers.Conv2D(4, 2, strides=2, **seeded(2))]
-        stack += [layers.Flatten(), layers.Dense(1, **seeded(3)), layers.Activation("linear")]
-        return tf.keras.Sequential([layers.Input([9, 8, 2]), *stack])
-
-    model, (_, arrays) = model_fn(), MODELS["convolutions"]
-    process, data = build(lambda: model, arrays), fed_runtime.batched(arrays, 4)
-    before = model.get_weights()
-    result = process.next(process.initialize(), [data] * 5).state.global_model_weights
-    model.compile(tf.keras.optimizers.SGD(0.1), MSE, run_eagerly=True)
-    for batch in data:
-        model.train_on_batch(*batch)
-    for start, found, wanted in zip(before, result.trainable, model.get_weights(), strict=True):
-        assert np.linalg.norm(found - wanted) < error * np.linalg.norm(wanted - start)
 
 
 def test_statistics_are_averaged_and_counted_and_frozen_weights_are_untouched():

@@ -60,16 +60,23 @@ def test_the_mean_is_unbiased(factory):
         assert abs(np.mean(draws) - expected) < 4 * np.std(draws) / np.sqrt(len(draws))
 
 
-def test_scalars_are_counted_until_the_iterations_stop(on_native):
+def measure_four_clients():
     process = create(simple_fedavg.ImportanceSamplingFactory(2, seed=0))
     values = [np.array([u, 0], "f") for u in (1, 1, 2, 12)]
-    run = lambda: process.next(process.initialize(), values, [1.0] * 4).measurements
-    measured = run()
+    return process.next(process.initialize(), values, [1.0] * 4).measurements
+
+
+def test_scalars_are_counted_until_the_iterations_stop():
+    measured = measure_four_clients()
     # A norm, a weight, and two sums in each of two iterations: one rescales, one finds C = 1.
     assert measured["uplink_bytes"] == 4 * (4 + 4 + 2 * 8) + 8 * measured["clients_uploaded"]
     assert measured["downlink_bytes"] == 4 * (4 + 2 * 4)
+
+
+def test_the_native_executor_flips_the_same_coins(on_native):
+    measured = measure_four_clients()
     with on_native():
-        np.testing.assert_equal(dict(run()), dict(measured))
+        np.testing.assert_equal(dict(measure_four_clients()), dict(measured))
 
 
 def test_uniform_sampling_counts_only_valid_clients():

@@ -1,0 +1,62 @@
+"""The loss that a user's model was compiled with, fitted to the data's labels."""
+
+from typing import Any
+
+from experiments.models import user_models
+from fed_core.errors import UserError
+from fed_core.imports import tf
+from fed_data import FederatedData
+from simple_fedavg import keras_loss
+
+losses = tf.keras.losses
+_NEED_RAW_TARGETS = (
+    losses.binary_crossentropy,
+    losses.kl_divergence,
+    losses.mean_absolute_percentage_error,
+    losses.mean_squared_logarithmic_error,
+    losses.poisson,
+)
+
+
+class _OnConvertedLabels(tf.keras.losses.Loss):
+    """Gives a loss the class numbers as floats for one output, and as one-hot rows for several."""
+
+    def __init__(self, loss: tf.keras.losses.Loss, width: int) -> None:
+        super().__init__(loss.reduction, loss.name)
+        self._loss, self._width = loss, width
+
+    def __call__(self, y_true: Any, y_pred: tf.Tensor, sample_weight: Any = None) -> tf.Tensor:
+        if self._width > 1:
+            y_true = tf.one_hot(y_true, self._width)
+        labels = tf.reshape(tf.cast(y_true, y_pred.dtype), tf.shape(y_pred))
+        return self._loss(labels, y_pred, sample_weight)
+
+
+def of_model(name: str, model: tf.keras.Model, data: FederatedData) -> tf.keras.losses.Loss | None:
+    """Returns the loss given to `compile`, if any. Refuses one that does not fit the data."""
+    if not keras_loss.compiled(model)[0]:
+        return None
+    x, y = (part[:2] for part in data.test)
+    outputs = model(x)
+    [loss] = keras_loss.KerasLoss(model, None).of_outputs(outputs)
+    function, width = getattr(loss, "fn", loss), outputs.shape[-1]
+    called = getattr(function, "__name__", type(function).__name__)
+    misfit = f"--model={name} is compiled with the loss {called}, which"
+    if data.task == "regression":
+        if function in _NEED_RAW_TARGETS and (data.target_mean, data.target_scale) != (0, 1):
+            raise UserError(
+                f"{misfit} has no meaning on standardized targets; give --nostandardize."
+            )
+    elif function is losses.sparse_categorical_crossentropy:
+        if width == 1:
+            raise UserError(f"{misfit} needs an output for each class; use binary_crossentropy.")
+    elif width == 1 or function.__module__.startswith("keras."):
+        loss = _OnConvertedLabels(loss, width)
+    try:
+        keras_loss.KerasLoss(model, loss)(x, tf.constant(y), outputs)
+    except Exception as error:
+        raise UserError(
+            f"{misfit} fails on {y.dtype} labels of shape {y.shape} and outputs of shape "
+            f"{outputs.shape} ({user_models.cause(error)}). Compile with another, or with none."
+        ) from error
+    return loss

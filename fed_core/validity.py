@@ -1,0 +1,96 @@
+"""Which clients count in an aggregate. The rule is written here, and nowhere else."""
+
+import abc
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fed_core import seeds, weights
+from fed_core.imports import tf, tff
+
+_HEADROOM = 2.0**20  # So that no sum over a cohort, or over an update's values, overflows.
+
+
+class Verdict(NamedTuple):
+    """What is known of a client's value once it has been screened.
+
+    Attributes:
+        weight: Positive if the client is valid. Else it is 0, as are the norm and the value.
+        norm: The value's L2 norm.
+        key: Tells the client from others, for seeded draws.
+    """
+
+    weight: Any
+    norm: Any
+    key: Any
+
+    @property
+    def valid(self) -> tf.Tensor:
+        """Whether the client counts."""
+        return self.weight > 0
+
+
+VERDICT_TYPE = tff.to_type(
+    Verdict(tff.TensorType(np.float32), tff.TensorType(np.float64), tff.TensorType(np.int64))
+)
+
+
+class ScreeningFactory(tff.aggregators.WeightedAggregationFactory):
+    """An aggregator that leaves invalid clients out. A subclass sees screened values only."""
+
+    @property
+    def uses_keys(self) -> bool:
+        """Whether it reads `Verdict.key`."""
+        return False
+
+    def can_send(self, value: Any, norm: tf.Tensor) -> tf.Tensor:
+        """Returns whether a finite value of this norm survives the way to the server."""
+        return tf.constant(True)
+
+    @abc.abstractmethod
+    def create_screened(self, value_type: tff.Type) -> tff.templates.AggregationProcess:
+        """Returns the process that takes each client's value and `Verdict`."""
+
+    def judge(self, value: Any, weight: Any, key: Any, norm: tf.Tensor | None = None) -> Verdict:
+        """Returns the verdict on a client, whose value the caller must zero if it is not valid.
+
+        A client is valid if its weight is positive, its weight and value are finite and small
+        enough to be multiplied and summed, and the aggregator can send the value.
+        """
+        norm = weights.norm(value) if norm is None else norm
+        weight = tf.cast(weight, tf.float32)
+        all_double = all(leaf.dtype == tf.float64 for leaf in tf.nest.flatten(value))
+        largest = float((tf.float64 if all_double else tf.float32).max) / _HEADROOM
+        valid = (weight > 0) & (weight < float(tf.float32.max) / _HEADROOM)
+        valid &= norm * tf.cast(tf.maximum(weight, 1), tf.float64) < largest
+        valid &= self.can_send(value, norm)
+        return Verdict(tf.where(valid, weight, 0), tf.where(valid, norm, 0), key)
+
+    def create(
+        self, value_type: tff.Type, weight_type: tff.Type
+    ) -> tff.templates.AggregationProcess:
+        """Returns the process that takes each client's value and weight."""
+        value_type = weights.with_containers(value_type)
+        inner = self.create_screened(value_type)
+
+        @tff.tensorflow.computation(value_type, weight_type)
+        def screen(value: Any, weight: tf.Tensor) -> Any:
+            # Nothing else of the client is known here, so its value must serve as its key.
+            keyed_by = value if self.uses_keys else ()
+            verdict = self.judge(value, weight, seeds.fold_in(tf.zeros(2, tf.int64), keyed_by)[0])
+            return zero_unless(verdict.valid, value), verdict
+
+        @tff.federated_computation(
+            inner.initialize.type_signature.result,
+            tff.FederatedType(value_type, tff.CLIENTS),
+            tff.FederatedType(weight_type, tff.CLIENTS),
+        )
+        def aggregate(state: tff.Value, value: tff.Value, weight: tff.Value) -> Any:
+            return inner.next(state, *tff.federated_map(screen, (value, weight)))
+
+        return tff.templates.AggregationProcess(inner.initialize, aggregate)
+
+
+def zero_unless(condition: tf.Tensor, value: Any) -> Any:
+    """Returns a nest of tensors as it is, or else zeros in its place."""
+    return tf.cond(condition, lambda: value, lambda: weights.zeros_like(value))

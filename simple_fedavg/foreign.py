@@ -1,0 +1,89 @@
+"""Makes an aggregator that is not ours leave invalid clients out, or refuses it.
+
+TFF cannot take a client out of a cohort, so an invalid one stays in it, with zeros as its value and
+as its weight. That is the same as its absence to a weighted aggregator, to a sum, and to a private
+mean, which divides by a fixed number. An unweighted mean is corrected afterwards.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from fed_core import validity, weights
+from fed_core.errors import UserError
+from fed_core.imports import tf, tff
+
+_SUMS = (
+    tff.aggregators.EncodedSumFactory,
+    tff.aggregators.SecureSumFactory,
+    tff.aggregators.SumFactory,
+)
+_IGNORES_WEIGHTS = type(tff.aggregators.as_weighted_aggregator(tff.aggregators.SumFactory()))
+
+
+def screening(factory: Any) -> validity.ScreeningFactory:
+    """Returns any `tff.aggregators` factory as one that takes screened values."""
+    kinds = tff.aggregators.WeightedAggregationFactory, tff.aggregators.UnweightedAggregationFactory
+    if not isinstance(factory, kinds):
+        raise UserError(
+            f"aggregator must be a tff.aggregators factory, not a {type(factory).__name__}. "
+            f"A codec goes inside compression.CompressedMeanFactory(codec)."
+        )
+    # A user's subclass of one of ours may have a `create` of its own, which must then be called.
+    ours = type(factory).create is validity.ScreeningFactory.create
+    return factory if ours else _Foreign(factory)
+
+
+def is_private(process: tff.templates.AggregationProcess) -> bool:
+    """Tells whether a `DifferentiallyPrivateFactory` made the process, or any process in it."""
+    return _measures(process, "dp_query_metrics")
+
+
+def _measures(process: tff.templates.AggregationProcess, name: str) -> bool:
+    has_name = lambda t: isinstance(t, tff.StructType) and name in dir(t)
+    return tff.types.contains(process.next.type_signature.result.measurements, has_name)
+
+
+class _Foreign(validity.ScreeningFactory):
+    def __init__(self, factory: Any) -> None:
+        self._factory = factory._factory if isinstance(factory, _IGNORES_WEIGHTS) else factory
+
+    def create_screened(self, value_type: tff.Type) -> tff.templates.AggregationProcess:
+        weighted = isinstance(self._factory, tff.aggregators.WeightedAggregationFactory)
+        inner = self._factory.create(value_type, *[tff.TensorType(np.float32)] * weighted)
+        # The count is what an UnweightedMeanFactory reports, however deep it lies.
+        counts_clients = _measures(inner, "mean_count") and not is_private(inner)
+        if not (
+            weighted or counts_clients or is_private(inner) or isinstance(self._factory, _SUMS)
+        ):
+            raise UserError(
+                f"{type(self._factory).__name__} takes no weights, so an empty or diverged client "
+                f"would vote zero in it. Give a WeightedAggregationFactory that leaves out weight "
+                f"0, or, for a sum, tff.aggregators.UnweightedMeanFactory(value_sum_factory=it)."
+            )
+
+        @tff.federated_computation(
+            inner.initialize.type_signature.result,
+            tff.FederatedType(value_type, tff.CLIENTS),
+            tff.FederatedType(validity.VERDICT_TYPE, tff.CLIENTS),
+        )
+        def aggregate(state: tff.Value, value: tff.Value, verdict: tff.Value) -> Any:
+            output = inner.next(state, value, *[verdict.weight] * weighted)
+            result = _over_valid(output.result, verdict) if counts_clients else output.result
+            return tff.templates.MeasuredProcessOutput(output.state, result, output.measurements)
+
+        return tff.templates.AggregationProcess(inner.initialize, aggregate)
+
+
+def _over_valid(mean: tff.Value, verdict: tff.Value) -> tff.Value:
+    """Turns a mean over all clients into the mean over the valid ones."""
+
+    @tff.tensorflow.computation(validity.VERDICT_TYPE)
+    def count(verdict: validity.Verdict) -> tuple[tf.Tensor, tf.Tensor]:
+        return tf.constant(1), tf.cast(verdict.valid, tf.int32)
+
+    @tff.tensorflow.computation
+    def correct(mean: Any, counts: Any) -> Any:
+        return weights.scale(mean, counts[0] / tf.maximum(counts[1], 1))
+
+    return tff.federated_map(correct, (mean, tff.federated_sum(tff.federated_map(count, verdict))))
