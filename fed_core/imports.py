@@ -13,7 +13,7 @@ import tempfile
 from collections.abc import Iterator
 from typing import Any
 
-from fed_core import collector, support
+from fed_core import collector, support, tensor_leak
 
 
 @contextlib.contextmanager
@@ -49,6 +49,8 @@ os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")  # Not all of a GPU's
 with _stderr_shown_only_on_failure(), collector.paused():
     import tensorflow as tf
     import tensorflow_federated as tff
+
+tensor_leak.stop(tf.__internal__.EagerTensor)
 
 # Importing TFF makes a context whose worker, once started, would outlive Python.
 with contextlib.suppress(AttributeError, KeyError):  # The user may have set another already.
