@@ -40,7 +40,7 @@ class CompressedMeanFactory(validity.ScreeningFactory):
     def can_send(self, value: Any, norm: tf.Tensor) -> tf.Tensor:
         return self.codec.holds(tf.nest.flatten(value), norm)
 
-    def create_screened(self, value_type: tff.Type) -> tff.templates.AggregationProcess:
+    def create_screened(self, value_type: tff.Type) -> validity.Aggregation:
         nest, initialize = Nest(value_type), rounds.initializer()
 
         @tff.tensorflow.computation(nest.type, validity.VERDICT_TYPE)
@@ -57,11 +57,6 @@ class CompressedMeanFactory(validity.ScreeningFactory):
         def divide(total: Tensors, weight: tf.Tensor) -> Any:
             return nest.restore(weights.mean(total, weight))
 
-        @tff.federated_computation(
-            initialize.type_signature.result,
-            tff.FederatedType(value_type, tff.CLIENTS),
-            tff.FederatedType(validity.VERDICT_TYPE, tff.CLIENTS),
-        )
         def aggregate(state: tff.Value, value: tff.Value, verdict: tff.Value) -> Any:
             clients = tff.federated_map(prepare, (value, verdict))
             total, measured = self._weighted_sum(nest, tff.federated_broadcast(state), clients)
@@ -76,7 +71,7 @@ class CompressedMeanFactory(validity.ScreeningFactory):
                 measurements=measured,
             )
 
-        return tff.templates.AggregationProcess(initialize, aggregate)
+        return validity.Aggregation(initialize, aggregate)
 
     def _weighted_sum(
         self, nest: Nest, round_number: tff.Value, clients: tff.Value

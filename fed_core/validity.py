@@ -1,6 +1,7 @@
 """Which clients count in an aggregate. The rule is written here, and nowhere else."""
 
 import abc
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -35,6 +36,22 @@ VERDICT_TYPE = tff.to_type(
 )
 
 
+class Aggregation(NamedTuple):
+    """An aggregation process whose `next` is traced inline, in the computation that calls it.
+
+    Each computation inside another deepens the proto, and protobuf parses only 100 levels.
+
+    Attributes:
+        initialize: Gives the first state, at the server.
+        next: (state, the clients' values, their verdicts) -> `MeasuredProcessOutput`.
+        private: Whether the result is differentially private.
+    """
+
+    initialize: tff.Computation
+    next: Callable[[tff.Value, tff.Value, tff.Value], Any]
+    private: bool = False
+
+
 class ScreeningFactory(tff.aggregators.WeightedAggregationFactory):
     """An aggregator that leaves invalid clients out. A subclass sees screened values only."""
 
@@ -48,7 +65,7 @@ class ScreeningFactory(tff.aggregators.WeightedAggregationFactory):
         return tf.constant(True)
 
     @abc.abstractmethod
-    def create_screened(self, value_type: tff.Type) -> tff.templates.AggregationProcess:
+    def create_screened(self, value_type: tff.Type) -> Aggregation:
         """Returns the process that takes each client's value and `Verdict`."""
 
     def judge(self, value: Any, weight: Any, key: Any, norm: tf.Tensor | None = None) -> Verdict:

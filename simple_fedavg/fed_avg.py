@@ -105,7 +105,7 @@ def _compose(
 
     hparams_type = first_state.type_signature.result.client_work.hparams
     client_update, assigned = build_client_update(model, settings, aggregator, hparams_type)
-    if assigned and foreign.is_private(aggregation):
+    if assigned and aggregation.private:
         raise UserError(
             "The model keeps statistics of its data, as BatchNormalization does, and they would "
             "reach the server past the differentially private aggregator. Use LayerNormalization "

@@ -2,7 +2,7 @@
 
 TFF cannot take a client out of a cohort, so an invalid one stays in it, with zeros as its value and
 as its weight. That is the same as its absence to a weighted aggregator, to a sum, and to a private
-mean, which divides by a fixed number. An unweighted mean is corrected afterwards.
+mean, whose count of valid clients must stay hidden. An unweighted mean is corrected afterwards.
 """
 
 from typing import Any
@@ -34,11 +34,6 @@ def screening(factory: Any) -> validity.ScreeningFactory:
     return factory if ours else _Foreign(factory)
 
 
-def is_private(process: tff.templates.AggregationProcess) -> bool:
-    """Tells whether a `DifferentiallyPrivateFactory` made the process, or any process in it."""
-    return _measures(process, "dp_query_metrics")
-
-
 def _measures(process: tff.templates.AggregationProcess, name: str) -> bool:
     has_name = lambda t: isinstance(t, tff.StructType) and name in dir(t)
     return tff.types.contains(process.next.type_signature.result.measurements, has_name)
@@ -48,31 +43,25 @@ class _Foreign(validity.ScreeningFactory):
     def __init__(self, factory: Any) -> None:
         self._factory = factory._factory if isinstance(factory, _IGNORES_WEIGHTS) else factory
 
-    def create_screened(self, value_type: tff.Type) -> tff.templates.AggregationProcess:
+    def create_screened(self, value_type: tff.Type) -> validity.Aggregation:
         weighted = isinstance(self._factory, tff.aggregators.WeightedAggregationFactory)
         inner = self._factory.create(value_type, *[tff.TensorType(np.float32)] * weighted)
-        # The count is what an UnweightedMeanFactory reports, however deep it lies.
-        counts_clients = _measures(inner, "mean_count") and not is_private(inner)
-        if not (
-            weighted or counts_clients or is_private(inner) or isinstance(self._factory, _SUMS)
-        ):
+        # These are what TFF's private aggregator and unweighted mean report, however deep they lie.
+        private = _measures(inner, "dp_query_metrics")
+        counts_clients = _measures(inner, "mean_count") and not private
+        if not (weighted or counts_clients or private or isinstance(self._factory, _SUMS)):
             raise UserError(
                 f"{type(self._factory).__name__} takes no weights, so an empty or diverged client "
                 f"would vote zero in it. Give a WeightedAggregationFactory that leaves out weight "
                 f"0, or, for a sum, tff.aggregators.UnweightedMeanFactory(value_sum_factory=it)."
             )
 
-        @tff.federated_computation(
-            inner.initialize.type_signature.result,
-            tff.FederatedType(value_type, tff.CLIENTS),
-            tff.FederatedType(validity.VERDICT_TYPE, tff.CLIENTS),
-        )
         def aggregate(state: tff.Value, value: tff.Value, verdict: tff.Value) -> Any:
             output = inner.next(state, value, *[verdict.weight] * weighted)
             result = _over_valid(output.result, verdict) if counts_clients else output.result
             return tff.templates.MeasuredProcessOutput(output.state, result, output.measurements)
 
-        return tff.templates.AggregationProcess(inner.initialize, aggregate)
+        return validity.Aggregation(inner.initialize, aggregate, private)
 
 
 def _over_valid(mean: tff.Value, verdict: tff.Value) -> tff.Value:

@@ -9,7 +9,7 @@ from fed_core.imports import tf, tff
 class MeanFactory(validity.ScreeningFactory):
     """Σ wᵢΔᵢ / Σ wᵢ over the valid clients, or zero without any. A zero update sends only wᵢ."""
 
-    def create_screened(self, value_type: tff.Type) -> tff.templates.AggregationProcess:
+    def create_screened(self, value_type: tff.Type) -> validity.Aggregation:
         @tff.tensorflow.computation(value_type, validity.VERDICT_TYPE)
         def send(value: Any, verdict: validity.Verdict) -> Any:
             uploads, weight = verdict.norm > 0, verdict.weight
@@ -21,11 +21,6 @@ class MeanFactory(validity.ScreeningFactory):
         def initialize() -> tff.Value:
             return tff.federated_value((), tff.SERVER)
 
-        @tff.federated_computation(
-            initialize.type_signature.result,
-            tff.FederatedType(value_type, tff.CLIENTS),
-            tff.FederatedType(validity.VERDICT_TYPE, tff.CLIENTS),
-        )
         def aggregate(state: tff.Value, value: tff.Value, verdict: tff.Value) -> Any:
             weighted, uplink, uploaded, valid = tff.federated_map(send, (value, verdict))
             divide = tff.tensorflow.computation(weights.mean)
@@ -34,4 +29,4 @@ class MeanFactory(validity.ScreeningFactory):
                 state, mean, measurements.traffic(uplink, uploaded, valid)
             )
 
-        return tff.templates.AggregationProcess(initialize, aggregate)
+        return validity.Aggregation(initialize, aggregate)

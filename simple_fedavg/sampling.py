@@ -45,9 +45,9 @@ class _SamplingFactory(validity.ScreeningFactory):
     def can_send(self, value: Any, norm: tf.Tensor) -> tf.Tensor:
         return self._inner.can_send(value, norm)
 
-    def create_screened(self, value_type: tff.Type) -> tff.templates.AggregationProcess:
+    def create_screened(self, value_type: tff.Type) -> validity.Aggregation:
         inner = self._inner.create_screened(value_type)
-        if foreign.is_private(inner):
+        if inner.private:
             raise UserError(_VOID_PRIVACY)
 
         @tff.tensorflow.computation(validity.VERDICT_TYPE)
@@ -73,11 +73,6 @@ class _SamplingFactory(validity.ScreeningFactory):
             state = collections.OrderedDict(round=round_num, inner=inner.initialize())
             return tff.federated_zip(state)
 
-        @tff.federated_computation(
-            initialize.type_signature.result,
-            tff.FederatedType(value_type, tff.CLIENTS),
-            tff.FederatedType(validity.VERDICT_TYPE, tff.CLIENTS),
-        )
         def aggregate(state: tff.Value, value: tff.Value, verdict: tff.Value) -> Any:
             p, sent = self._rule(verdict.weight, tff.federated_map(weighted_norm, verdict))
             round_num = tff.federated_broadcast(state.round)
@@ -89,7 +84,7 @@ class _SamplingFactory(validity.ScreeningFactory):
             )
             return tff.templates.MeasuredProcessOutput(state, output.result, measured)
 
-        return tff.templates.AggregationProcess(initialize, aggregate)
+        return validity.Aggregation(initialize, aggregate)
 
 
 def _conclude(round_num: tf.Tensor, inner_state: Any, inner: Any, draws: Any, sent: Any) -> Any:
