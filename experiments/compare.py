@@ -13,7 +13,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn
 
-from experiments import cli, compare_plan, run_folder, train, train_flags
+from experiments import cli, compare_plan, recorded_flags, run_folder, train, train_flags
 from experiments.compare_plan import Entry
 from fed_core import files
 from fed_core.errors import UserError
@@ -28,7 +28,9 @@ def main(args: list[str]) -> None:
         with cli.about(f"Variant {entry.variant!r}"):
             settings.append(train_flags.settings(entry.flags))
     folder, target = _folder(entries, settings), entries[0].flags.target
-    kept = _kept(folder, entries)
+    earlier = (run_folder.check(folder, run_folder.COMPARISON) or {}).get("runs", [])
+    kept = _kept(folder, earlier, entries)
+    settings = _with_earlier_defaults(folder, earlier, entries, settings)
 
     from experiments import methods, report_page, report_text, results, run  # They take seconds.
 
@@ -70,7 +72,7 @@ def _folder(entries: list[Entry], settings: list[train_flags.Settings]) -> Path:
         return Path(settings[0].output_dir)
     same_for_all_seeds = {"random_seed": 0, "progress": True, "checkpoint_seconds": None}
     key = {
-        entry.folder.rpartition("/")[0]: own.values() | same_for_all_seeds
+        entry.folder.rpartition("/")[0]: recorded_flags.command(own) | same_for_all_seeds
         for entry, own in zip(entries, settings)
     }
     return run_folder.default("compare", key)
@@ -81,12 +83,30 @@ def _top(run: str) -> str:
     return run.partition("/")[0]
 
 
-def _kept(folder: Path, entries: list[Entry]) -> list[dict]:
+def _kept(folder: Path, earlier: list[dict], entries: list[Entry]) -> list[dict]:
     """Returns the runs of the variants that earlier commands trained here, and this one omits."""
-    earlier = (run_folder.check(folder, run_folder.COMPARISON) or {}).get("runs", [])
     done = (run for run in earlier if (folder / run["folder"] / run_folder.SUMMARY).exists())
     others = {_top(run["folder"]) for run in done} - {_top(entry.folder) for entry in entries}
     return [run for run in earlier if _top(run["folder"]) in others]
+
+
+def _with_earlier_defaults(
+    folder: Path, earlier: list[dict], entries: list[Entry], settings: list[train_flags.Settings]
+) -> list[train_flags.Settings]:
+    """Gives each new run the defaults of its variant's earlier runs, or else of the first."""
+    begun: dict[str, dict] = {}
+    for run in earlier:
+        if run["variant"] not in begun and (
+            saved := run_folder.read_manifest(folder / run["folder"])
+        ):
+            begun[run["variant"]] = saved
+    first = next(iter(begun.values()), None)
+    return [
+        recorded_flags.joining(own, begun.get(entry.variant, first))
+        if first and not (folder / entry.folder / run_folder.RUN).exists()
+        else own
+        for entry, own in zip(entries, settings)
+    ]
 
 
 def _check_resumes(prepare: Callable[[int], Any], index: int, variant: str, folder: Path) -> None:

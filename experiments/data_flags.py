@@ -14,7 +14,8 @@ _TEXT, _LIST = flags.DEFINE_string, flags.DEFINE_list
 _WHOLE, _REAL = flags.DEFINE_integer, flags.DEFINE_float
 
 # Each is a keyword of `fed_data.load` or `fed_data.load_dataset`. Unset, it follows the data.
-_FLAGS: dict[str, tuple[Any, str]] = {
+# A third item is the flag's `before`, as in `train_flags._flag`.
+_FLAGS: dict[str, tuple[Any, ...]] = {
     "dataset": (
         _TEXT,
         "digits (the default), fashion_mnist, emnist (its digits), emnist_all, cifar100 or "
@@ -70,10 +71,15 @@ class DataConfig:
     options: "fed_data.Options"
 
 
+def values_before() -> dict[str, Any]:
+    """Returns each flag's value for a run folder that is older than the flag."""
+    return {name: before[0] if before else None for name, (_, _, *before) in _FLAGS.items()}
+
+
 def define(flag_values: flags.FlagValues) -> None:
     """Adds the data flags."""
     where = {"flag_values": flag_values, "module_name": __name__}
-    for name, (define_flag, text) in _FLAGS.items():
+    for name, (define_flag, text, *_) in _FLAGS.items():
         define_flag(name, None, text, **where)
     text = "Scales features and regression targets, by statistics of the training rows."
     flags.DEFINE_bool("standardize", True, text, **where)

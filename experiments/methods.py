@@ -1,6 +1,5 @@
 """Turns settings into a process: optimizers, sampling, compression and replay."""
 
-import dataclasses
 import inspect
 import logging
 from typing import Any
@@ -36,8 +35,8 @@ def context(settings: Settings) -> tff.framework.SyncContext:
 
 def resolve(given: Settings, data: FederatedData, model: models.Choice) -> Settings:
     """Fills in the defaults that follow the data, and refuses a cohort that it cannot supply."""
-    population = len(data.clients)
-    cohort = given.train_clients_per_round or min(_COHORT, population)
+    settings = given.with_values(derived(given, data, model))
+    cohort, population = settings.train_clients_per_round or 1, len(data.clients)
     if cohort > population:
         raise UserError(
             f"--train_clients_per_round is {cohort}, but there are only {population} clients with "
@@ -45,6 +44,11 @@ def resolve(given: Settings, data: FederatedData, model: models.Choice) -> Setti
         )
     if (given.expected_clients_per_round or 0) > cohort:
         _log.warning("--expected_clients_per_round is above the cohort of %d: all upload.", cohort)
+    return settings
+
+
+def derived(given: Settings, data: FederatedData, model: models.Choice) -> dict[str, Any]:
+    """Returns the values of the unset flags whose defaults follow the data."""
     client_rate = {
         "momentum": float(f"{model.learning_rate * (1 - given.client_momentum) ** 0.5:.3g}"),
         "adam": _ADAPTIVE_CLIENT_RATE,
@@ -53,7 +57,7 @@ def resolve(given: Settings, data: FederatedData, model: models.Choice) -> Setti
     visit = (given.rounds_per_block or _ROUNDS_PER_BLOCK) if data.blocks else None
     defaults: dict[str, Any] = {
         "model": model.name,
-        "train_clients_per_round": cohort,
+        "train_clients_per_round": min(_COHORT, len(data.clients)),
         "client_epochs_per_round": None if given.client_steps_per_round else 1,
         "batch_size": model.batch_size,
         "client_learning_rate": client_rate,
@@ -61,8 +65,7 @@ def resolve(given: Settings, data: FederatedData, model: models.Choice) -> Setti
         "rounds_per_block": visit,
         "rounds_per_eval": min(_ROUNDS_PER_EVAL, visit or _ROUNDS_PER_EVAL),
     }
-    unset = {name: value for name, value in defaults.items() if getattr(given, name) is None}
-    return dataclasses.replace(given, **unset)
+    return {name: value for name, value in defaults.items() if getattr(given, name) is None}
 
 
 def build(

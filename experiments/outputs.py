@@ -1,6 +1,7 @@
 """What a run writes once: its description at the start; its model and summary at the end."""
 
 import platform
+from collections.abc import Iterable
 from importlib import metadata
 from typing import Any
 
@@ -18,11 +19,15 @@ _SHOWN = 100  # The report draws the labels of at most this many clients, and th
 _CHANCE_MARGIN = 0.02  # A run is at chance if it removes less of a constant prediction's error.
 
 
-def manifest(settings: Settings, data: FederatedData, model: models.Choice) -> dict[str, Any]:
-    """Returns the content of run.json."""
+def manifest(
+    settings: Settings, derived: Iterable[str], data: FederatedData, model: models.Choice
+) -> dict[str, Any]:
+    """Returns the content of run.json; `derived` names the flags that followed the data."""
     codec = plugins.digest(settings.compression) if ":" in settings.compression else ""
     return {
         "flags": settings.values(),
+        "defaulted": sorted(settings.values().keys() - settings.given),
+        "derived": sorted(derived),
         "digests": {"data": data.digest, "model's file": model.digest, "codec's source": codec},
         "description": data.description,
         "score": scoring.main_score(data),

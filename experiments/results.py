@@ -131,7 +131,10 @@ def _find(folder: Path) -> Iterator[Path]:
 
 
 def _read(folder: Path) -> Result | None:
-    manifest, summary = (run_folder.read(folder / n) for n in (run_folder.RUN, run_folder.SUMMARY))
+    manifest, summary = (
+        run_folder.read_manifest(folder),
+        run_folder.read(folder / run_folder.SUMMARY),
+    )
     if not manifest or not summary:
         return None
     return Result(folder, manifest, summary, read_history(folder, manifest, summary["rounds"]))

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, TypeVar
 
 import block_replay
@@ -13,6 +14,7 @@ from experiments import (
     methods,
     models,
     outputs,
+    recorded_flags,
     report_page,
     results,
     run_folder,
@@ -41,17 +43,50 @@ class Reuse:
 
 
 class Run:
-    """Reads the data and checks the settings and the folder. Only `train` writes anything."""
+    """Reads the data and checks the settings and the folder. Only `train` writes anything.
+
+    Attributes:
+        older_defaults: The unset flags that keep the folder's values, where a new run has others.
+    """
 
     def __init__(self, given: train_flags.Settings, reuse: Reuse | None = None) -> None:
         self._reuse = reuse or Reuse()
         methods.check(given)  # An unknown codec is refused before any data is read.
-        source = given.source, given.random_seed
+        if given.output_dir:
+            self._prepare(given, run_folder.read_manifest(Path(given.output_dir)))
+        elif not any(self._resumes(given, p) for p in run_folder.default_folders(given.values())):
+            self._prepare(given, None)
+
+    def _resumes(self, given: train_flags.Settings, path: Path) -> bool:
+        """Takes up the run in `path`, if this command would resume it."""
+        try:
+            if not (saved := run_folder.read_manifest(path)):
+                return False
+            asked = {"flags": recorded_flags.resuming(given, saved).values()}
+            then, now = run_folder.identity(saved), run_folder.identity(asked)
+            if any(value not in (None, then.get(name)) for name, value in now.items()):
+                return False  # This much is plain without reading the data.
+            self._prepare(given.with_values({"output_dir": str(path)}), saved)
+        except UserError:
+            return False
+        return True
+
+    def _prepare(self, given: train_flags.Settings, saved: dict[str, Any] | None) -> None:
+        asked = recorded_flags.resuming(given, saved) if saved else given
+        source = asked.source, asked.random_seed
         self.data = data = self._reuse.get("data", source, lambda: data_flags.load(*source))
-        choose = lambda: models.choose(given.model, data)
-        self._model = self._reuse.get("model", (source, given.model), choose)
-        self.settings = methods.resolve(given, data, self._model)
-        self.folder = run_folder.RunFolder(outputs.manifest(self.settings, data, self._model))
+        choose = lambda: models.choose(asked.model, data)
+        self._model = model = self._reuse.get("model", (source, asked.model), choose)
+        self.settings = methods.resolve(asked, data, model)
+        derived = methods.derived(given, data, model)
+        manifest = outputs.manifest(self.settings, derived, data, model)
+        self.folder = run_folder.RunFolder(manifest)
+        today = given.values() | derived
+        self.older_defaults = {
+            name: value
+            for name, value in asked.values().items()
+            if value not in (None, today[name])
+        }
 
     def train(self, *, for_papers: bool = True) -> dict[str, Any]:
         """Does what is left to do, on the current runtime, and returns the summary.
@@ -59,6 +94,9 @@ class Run:
         Args:
             for_papers: Whether the report's figures and tables are also saved as files.
         """
+        if self.older_defaults:
+            flags = " ".join(f"--{name}={value}" for name, value in self.older_defaults.items())
+            _log.info("This run keeps the defaults that it began with: %s.", flags)
         summary, path = self.folder.summary() or self._train(), self.folder.path
         if not (path / run_folder.PAGE).exists():
             report_page.write(results.load([path]), path, None, for_papers=for_papers)

@@ -1,6 +1,7 @@
 """Claims a run folder, or refuses to. `run.json` says which run a folder holds."""
 
 import contextlib
+import glob
 import hashlib
 import json
 import os
@@ -9,6 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from experiments import recorded_flags, train_flags
 from fed_core import files
 from fed_core.errors import UserError
 
@@ -16,10 +18,6 @@ FORMAT = 1
 RUN, COMPARISON, REPORT = "run.json", "comparison.json", "report.json"  # What marks our folders.
 SUMMARY, METRICS, CLIENTS, PAGE = "summary.json", "metrics.csv", "clients.csv", "report.html"
 MODEL = "model.keras"
-
-# These decide no result. Files are known by their content, wherever they lie.
-_FREE = {"total_rounds", "output_dir", "checkpoint_seconds", "progress", "ray_address"}
-_FREE |= {"data", "test_data", "data_dir"}
 
 
 def read(path: Path) -> dict[str, Any] | None:
@@ -39,6 +37,12 @@ def read(path: Path) -> dict[str, Any] | None:
     if version > FORMAT:
         raise UserError(f"{path} comes from a newer release of fedlean; upgrade to read it.")
     return content
+
+
+def read_manifest(folder: Path) -> dict[str, Any] | None:
+    """Returns the folder's run.json, if it has one, with all of today's flags."""
+    saved = read(folder / RUN)
+    return saved and recorded_flags.upgraded(saved)
 
 
 def write(path: Path, content: dict[str, Any]) -> None:
@@ -73,6 +77,17 @@ def default(kind: str, key: Any) -> Path:
     return Path("runs", f"{safe_name(kind)}-{digest}")
 
 
+def default_folders(flags: dict[str, Any]) -> list[Path]:
+    """Returns the folders under runs/ that a command with no --output_dir may have begun."""
+    name = f"{glob.escape(safe_name(_source_name(flags)))}-{'[0-9a-f]' * 8}"
+    patterns = (name, f"{name}-{flags['total_rounds']}-rounds")
+    return [path for pattern in patterns for path in sorted(Path("runs").glob(pattern))]
+
+
+def _source_name(flags: dict[str, Any]) -> str:
+    return flags["dataset"] or Path(flags["data"]).stem
+
+
 def safe_name(text: str) -> str:
     """Returns a file name that resembles `text`."""
     return re.sub(r"[^\w.=+-]+", "_", text).strip("._-")[:50] or "run"
@@ -87,8 +102,7 @@ class RunFolder:
         if flags["output_dir"]:
             self.path = Path(flags["output_dir"])
         else:
-            source = flags["dataset"] or Path(flags["data"]).stem
-            self.path = default(source, [identity(manifest), manifest["digests"]])
+            self.path = default(_source_name(flags), [identity(manifest), manifest["digests"]])
             if self._rounds_done() > self._rounds:
                 self.path = Path(f"{self.path}-{self._rounds}-rounds")
         self._check()
@@ -105,7 +119,10 @@ class RunFolder:
         """Makes the folder this run's alone, for a `with` block."""
         with files.locked(self.path):
             self._check()
-            write(self.path / RUN, self.manifest)
+            # A flag that was ever left to its default may be left out again, whatever that becomes.
+            earlier = (read_manifest(self.path) or {}).get("defaulted", [])
+            defaulted = sorted({*earlier, *self.manifest["defaulted"]})
+            write(self.path / RUN, self.manifest | {"defaulted": defaulted})
             files.write_text(self.path / "flags.txt", flagfile)
             yield
 
@@ -118,7 +135,7 @@ class RunFolder:
         saved = check(self.path, RUN)
         if saved is None:
             return
-        then, now = identity(saved), identity(self.manifest)
+        then, now = identity(recorded_flags.upgraded(saved)), identity(self.manifest)
         shown = lambda value: "unset" if value is None else value
         changes = [
             f"--{name} was {shown(then.get(name))} and is now {shown(value)}"
@@ -127,7 +144,9 @@ class RunFolder:
         ]
         if not changes:  # Other flags, such as another seed, may be what changed the data.
             digests = self.manifest["digests"].items()
-            changed = [name for name, digest in digests if saved["digests"].get(name) != digest]
+            changed = [
+                name for name, digest in digests if saved["digests"].get(name, digest) != digest
+            ]
             changes = [f"the {name} has changed" for name in changed]
         if changes:
             raise UserError(
@@ -143,7 +162,8 @@ class RunFolder:
 
 def identity(manifest: dict[str, Any]) -> dict[str, Any]:
     """Returns the flags that must stay as they are for a run to resume."""
-    flags = {name: value for name, value in manifest["flags"].items() if name not in _FREE}
+    free = train_flags.free_flags()
+    flags = {name: value for name, value in manifest["flags"].items() if name not in free}
     for name in ("model", "compression"):
-        flags[name] = os.path.basename(flags[name]).replace(".py:", ":")
+        flags[name] = flags[name] and os.path.basename(flags[name]).replace(".py:", ":")
     return flags

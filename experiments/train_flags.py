@@ -26,9 +26,29 @@ _DEFINE = {
 }
 
 
-def _flag(kind: type | list[str], default: Any, text: str, rule: _Rule | None = None) -> Any:
-    """Declares a setting and its flag; `kind` is its type, or the names that it may take."""
-    return dataclasses.field(default=default, metadata={"kind": kind, "text": text, "rule": rule})
+def _flag(
+    kind: type | list[str],
+    default: Any,
+    text: str,
+    rule: _Rule | None = None,
+    *,
+    before: Any = ...,
+    free: bool = False,
+) -> Any:
+    """Declares a setting and its flag. Run folders and comparisons need nothing more.
+
+    Args:
+        kind: Its type, or the names that it may take.
+        default: Its value when unset. It may change: a run that has begun keeps the one it had.
+        text: Its help.
+        rule: What a value must meet, and that in words.
+        before: The value that behaves as fedlean did before it had this flag, or a function from
+            an old run.json to that value. Needed where that is not `default`.
+        free: Whether it decides no result, so that it may change when a run resumes.
+    """
+    before = default if before is ... else before
+    metadata = {"kind": kind, "text": text, "rule": rule, "before": before, "free": free}
+    return dataclasses.field(default=default, metadata=metadata)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,13 +56,16 @@ class Settings:
     """Everything about one run. None leaves the choice to the data, or turns the feature off."""
 
     source: data_flags.DataConfig
+    given: frozenset[str] = frozenset()  # The flags that the command named.
 
     model: str | None = _flag(
         str,
         None,
         "linear, mlp, cnn, lenet, gru, a .keras file or module:function. Unset, mlp or gru.",
     )
-    total_rounds: int = _flag(int, 100, "Rounds to train. A larger number extends a run.", _COUNT)
+    total_rounds: int = _flag(
+        int, 100, "Rounds to train. A larger number extends a run.", _COUNT, free=True
+    )
     rounds_per_eval: int | None = _flag(
         int, None, "Rounds between evaluations. Unset, 10, or --rounds_per_block if less.", _COUNT
     )
@@ -126,35 +149,57 @@ class Settings:
     )
 
     runtime: str = _flag(["local", "native", "ray"], "local", "What executes the rounds.")
-    ray_address: str | None = _flag(str, None, "A Ray cluster to join. Unset, a private one.")
+    ray_address: str | None = _flag(
+        str, None, "A Ray cluster to join. Unset, a private one.", free=True
+    )
     output_dir: str | None = _flag(
-        str, None, "The run folder; the same command resumes it. Unset, one under runs/."
+        str, None, "The run folder; the same command resumes it. Unset, one under runs/.", free=True
     )
     checkpoint_seconds: float | None = _flag(
         float,
         None,
         "Time between checkpoints; 0 saves every round. Unset, 5, or more for a large state.",
         _NOT_NEGATIVE,
+        free=True,
     )
-    progress: bool = _flag(bool, True, "Shows the progress bar.")
+    progress: bool = _flag(bool, True, "Shows the progress bar.", free=True)
 
     def values(self) -> dict[str, Any]:
         """Returns every flag's value by name, as JSON would hold it."""
         own = dataclasses.asdict(self)
-        source = own.pop("source")
+        source, _ = own.pop("source"), own.pop("given")
         options = source.pop("options")
         plain = lambda value: list(value) or None if isinstance(value, tuple) else value
         return {name: plain(value) for name, value in (source | options | own).items()}
 
+    def with_values(self, values: dict[str, Any]) -> "Settings":
+        """Returns a copy in which these flags, or options of the data, have other values."""
+        options = self.source.options
+        of_data = {name: value for name, value in values.items() if hasattr(options, name)}
+        own = {name: value for name, value in values.items() if name not in of_data}
+        source = dataclasses.replace(self.source, options=dataclasses.replace(options, **of_data))
+        return dataclasses.replace(self, source=source, **own)
 
-_FIELDS = [field for field in dataclasses.fields(Settings) if field.metadata]
+
+def _fields() -> list[dataclasses.Field]:
+    return [field for field in dataclasses.fields(Settings) if field.metadata]
+
+
+def values_before() -> dict[str, Any]:
+    """Returns each flag's value for a run folder that is older than the flag."""
+    return data_flags.values_before() | {f.name: f.metadata["before"] for f in _fields()}
+
+
+def free_flags() -> set[str]:
+    """Returns the flags that decide no result. Files are known by their content, not their path."""
+    return {"data", "test_data", "data_dir"} | {f.name for f in _fields() if f.metadata["free"]}
 
 
 def define(values: flags.FlagValues) -> flags.FlagValues:
     """Adds the flags of `fedlean-train` to `values`, and returns that."""
     data_flags.define(values)
     where = {"flag_values": values, "module_name": __name__}
-    for field in _FIELDS:
+    for field in _fields():
         kind, text = field.metadata["kind"], field.metadata["text"]
         if isinstance(kind, list):
             flags.DEFINE_enum(field.name, field.default, kind, text, **where)
@@ -165,8 +210,8 @@ def define(values: flags.FlagValues) -> flags.FlagValues:
 
 def settings(values: flags.FlagValues) -> Settings:
     """Returns parsed flags as settings. Imports TensorFlow, but refuses what it can before that."""
-    own = {field.name: values[field.name].value for field in _FIELDS}
-    for field in _FIELDS:
+    own = {field.name: values[field.name].value for field in _fields()}
+    for field in _fields():
         holds, rule = field.metadata["rule"] or (None, "")
         if own[field.name] == "":  # Most likely an unset shell variable.
             raise UserError(f"--{field.name} is empty; give it a value, or remove the flag.")
@@ -175,7 +220,8 @@ def settings(values: flags.FlagValues) -> Settings:
     _refuse_contradictions(values)
     if own["output_dir"]:
         own["output_dir"] = os.path.expanduser(own["output_dir"])
-    return Settings(data_flags.config(values), **own)
+    run = Settings(data_flags.config(values), **own)
+    return dataclasses.replace(run, given=frozenset(n for n in run.values() if values[n].present))
 
 
 def flagfile(run: Settings) -> str:
