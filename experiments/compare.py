@@ -32,7 +32,14 @@ def main(args: list[str]) -> None:
     kept = _kept(folder, earlier, entries)
     settings = _with_earlier_defaults(folder, earlier, entries, settings)
 
-    from experiments import methods, report_page, report_text, results, run  # They take seconds.
+    from experiments import (
+        judging,
+        methods,
+        report_page,
+        report_text,
+        results,
+        run,
+    )  # They take seconds.
 
     reuse = run.Reuse()
 
@@ -47,16 +54,15 @@ def main(args: list[str]) -> None:
     for index, entry in enumerate(entries):
         if (folder / entry.folder / run_folder.RUN).exists():
             _check_resumes(prepare, index, entry.variant, folder / _top(entry.folder))
-    data = _first_sound(prepare, len(entries)).data
-    if data.task == "classification":
-        results.check_accuracy(target)
-    print(f"{data.description}\nRuns: {len(entries)}, in {folder}", flush=True)
+    first = _first_sound(prepare, len(entries))
+    judging.check_target(target, str(first.settings.metric))
+    print(f"{first.data.description}\nRuns: {len(entries)}, in {folder}", flush=True)
     if kept:
         names = ", ".join(dict.fromkeys(repr(run["variant"]) for run in kept))
         print(f"The report keeps {names} from before; delete a variant's folder to drop it.")
     with files.locked(folder), methods.context(settings[0]):
         _train_all(entries, folder, kept, lambda index: prepare(index).train(for_papers=False))
-        study = results.load([folder])
+        study = results.load([folder], settings[0].metric)
         page = report_page.write(study, folder, target)
     print(report_text.ending(study, target, page))
     if study.missing:
@@ -85,7 +91,8 @@ def _top(run: str) -> str:
 
 def _kept(folder: Path, earlier: list[dict], entries: list[Entry]) -> list[dict]:
     """Returns the runs of the variants that earlier commands trained here, and this one omits."""
-    done = (run for run in earlier if (folder / run["folder"] / run_folder.SUMMARY).exists())
+    summaries = (run_folder.SUMMARY, run_folder.EARLIER_SUMMARY)
+    done = (run for run in earlier if any((folder / run["folder"] / n).exists() for n in summaries))
     others = {_top(run["folder"]) for run in done} - {_top(entry.folder) for entry in entries}
     return [run for run in earlier if _top(run["folder"]) in others]
 
@@ -133,7 +140,11 @@ def _first_sound(prepare: Callable[[int], Any], count: int) -> Any:
 def _train_all(entries: list[Entry], folder: Path, kept: list[dict], train_one: Callable) -> None:
     """Goes on past a run that fails, and keeps its error in comparison.json."""
     keys = ("variant", "point", "seed", "folder")
-    listed = [{key: getattr(entry, key) for key in keys} | {"error": None} for entry in entries]
+    listed = [
+        {key: getattr(entry, key) for key in keys}
+        | {"rounds": entry.flags.total_rounds, "error": None}
+        for entry in entries
+    ]
     save = lambda: run_folder.write(folder / run_folder.COMPARISON, {"runs": kept + listed})
     save()
     for index, entry in enumerate(entries):

@@ -14,7 +14,18 @@ from fed_core.errors import UserError
 _SEEDS = ["0", "1", "2"]
 _VALIDATION_FRACTION = 0.1
 _MAX_RUNS = 10_000
-_SHARED = ("output_dir", "random_seed", "runtime", "ray_address", "seeds", "target", "variant")
+_SHARED = (
+    "output_dir",
+    "random_seed",
+    "runtime",
+    "ray_address",
+    "seeds",
+    "target",
+    "variant",
+    "metric",
+)
+_HELD_OUT = {"split", "test_fraction", "validation_fraction", "client_column", "label_column"}
+_HELD_OUT |= {"label_threshold", "task", "dataset", "data", "test_data", "keep_split"}
 _SAMPLED = "--expected_clients_per_round=6"
 _METHODS = [
     "fedavg:",
@@ -103,6 +114,7 @@ def _seeds(base: flags.FlagValues) -> list[int]:
 
 def _variants(base: flags.FlagValues) -> dict[str, list[str]]:
     labelled = not (base.data or base.dataset == "shakespeare" or base.num_blocks)
+    labelled &= base.total_rounds >= 5  # Each block needs a round.
     defaults = ["base:"] if base.grid else _METHODS + _BLOCK_METHODS * labelled
     variants: dict[str, list[str]] = {}
     for text in base.variant or defaults:
@@ -128,6 +140,11 @@ def _grid(base: flags.FlagValues, own: flags.FlagValues) -> dict[str, list[str]]
     for flag in _SHARED:
         if own[flag].present or flag in grid:
             raise UserError(f"--{flag} is the same for all variants; give it as a base flag.")
+    if flag := min(grid.keys() & _HELD_OUT, default=""):
+        raise UserError(
+            f"--grid cannot choose --{flag}, as it changes what is scored. Make a variant of each "
+            f"value."
+        )
     return grid
 
 

@@ -1,6 +1,7 @@
 """The flags that choose the data. Defining them imports nothing heavy."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from absl import flags
@@ -39,6 +40,12 @@ _FLAGS: dict[str, tuple[Any, ...]] = {
     "skip_rows": (_WHOLE, "Lines to skip at the top of each table, such as a title."),
     "task": (_TEXT, "classification or regression. Needed where the label could be either."),
     "label_threshold": (_REAL, "Makes two classes: labels above this, and the rest."),
+    "outliers": (
+        _TEXT,
+        "limit, which keeps a stray or rare value from deciding the result, or keep. Unset, limit, "
+        "unless --nostandardize.",
+        lambda run: "keep" if run["flags"]["data"] else None,  # The built-in datasets have none.
+    ),
     "split": (
         _TEXT,
         "What is held out: random rows of each client (the default), ordered (its last rows; the "
@@ -107,11 +114,11 @@ def config(flag_values: flags.FlagValues) -> DataConfig:
     return DataConfig(dataset, data_dir, data, test_data, fed_data.Options(**values))
 
 
-def load(config: DataConfig, seed: int) -> "fed_data.FederatedData":
-    """Reads the data. The seed decides the split and the partition."""
+def load(config: DataConfig, seed: int, trained: Sequence[Any] = ()) -> "fed_data.FederatedData":
+    """Reads the data. The seed decides the split and the partition; see `fed_data.load`."""
     import fed_data
 
-    options = dataclasses.asdict(config.options)
+    options = dataclasses.asdict(config.options) | {"trained": trained}
     if config.dataset:
         return fed_data.load_dataset(config.dataset, data_dir=config.data_dir, seed=seed, **options)
     return fed_data.load(config.data, test=config.test_data, seed=seed, **options)

@@ -5,10 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from experiments import scoring
+import fed_runtime
+from experiments import models, scoring
 from fed_core import weights as arithmetic
 from fed_core.errors import UserError
-from fed_core.imports import tff
+from fed_core.imports import tf, tff
 from fed_core.tables import format_bytes
 from fed_data import FederatedData
 from fed_data.data import Rows
@@ -59,9 +60,25 @@ class Process:
 class Scorer(scoring.Scorer):
     """Scores each model on its client's own test rows; with a central test set, each on all."""
 
-    def __init__(self, data: FederatedData, evaluation: tff.Computation) -> None:
+    def __init__(
+        self,
+        data: FederatedData,
+        evaluation: tff.Computation,
+        block_metric: str,
+        model: models.Choice,
+    ) -> None:
         by_id = lambda states: dict(zip(data.clients, (s.global_model_weights for s in states)))
-        super().__init__(data, evaluation, by_id)
+        super().__init__(data, evaluation, block_metric, by_id)
+        self._model = model.model_fn()
+        self._metrics = scoring.build_metrics(data, model)
+
+        @tf.function(input_signature=data.input_spec, autograph=False)
+        def add(x: tf.Tensor, y: tf.Tensor) -> None:
+            outputs = self._model(x, training=False)
+            for metric in self._metrics:
+                metric.update_state(y, outputs)
+
+        self._add = add
         self._own = data.client_test.keys() <= data.clients.keys() and bool(data.client_test)
 
     def by_client(self, state: Any) -> Mapping[str, Any]:
@@ -70,7 +87,21 @@ class Scorer(scoring.Scorer):
     def _test(self, weights: Any) -> Row:
         if not self._own:
             return super()._test(weights)
-        return pooled_scores(_pooled(self._on_own(weights)["clients"], scoring.chance(self._data)))
+        clients = self._on_own(weights)["clients"]
+        loss = np.average(clients["loss"], weights=clients["num_examples"])
+        return pooled_scores({"pooled": {"loss": loss, **self._pooled(weights)}})
+
+    def _pooled(self, weights: Any) -> Row:
+        """Scores all models' predictions together: the clients' own AUCs cannot be pooled."""
+        variables = [*self._model.trainable_weights, *self._model.non_trainable_weights]
+        for variable in (variable for metric in self._metrics for variable in metric.variables):
+            variable.assign(tf.zeros_like(variable))
+        for name, rows in self._data.client_test.items():
+            own = [*weights[name].trainable, *weights[name].non_trainable]
+            tf.keras.backend.batch_set_value(zip(variables, own))
+            for x, y in fed_runtime.batched(rows, scoring.BATCH_SIZE):
+                self._add(x, y)
+        return {metric.name: metric.result() for metric in self._metrics}
 
     def _central(self, weights: Any, rows: Rows) -> Mapping[str, Any]:
         central = super()._central
@@ -84,13 +115,3 @@ class Scorer(scoring.Scorer):
 
 def _joined(tables: Sequence[Mapping[str, Any]]) -> dict[str, np.ndarray]:
     return {key: np.concatenate([table[key] for table in tables]) for key in tables[0]}
-
-
-def _pooled(clients: Mapping[str, np.ndarray], chance: float) -> Mapping[str, Any]:
-    """Pools by example. An AUC cannot be pooled from the clients' own, so there is none."""
-    mean = lambda values: np.average(values, weights=clients["num_examples"])
-    pooled = {key: mean(clients[key]) for key in ("loss", "accuracy", "mae") if key in clients}
-    if "rmse" in clients:
-        pooled["rmse"] = np.sqrt(mean(clients["rmse"] ** 2))
-        pooled["r2"] = 1 - (pooled["rmse"] / chance) ** 2 if chance else np.nan
-    return {"pooled": pooled}

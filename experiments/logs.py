@@ -65,7 +65,7 @@ class TensorBoard(Sink):
         self._write(tf.compat.v1.Event(file_version="brain.Event:2"))
         with open_csv(self._metrics, "r") as file:
             for row in csv.DictReader(file):
-                self(Record(row, (), {}))
+                self(Record({name: cell.strip() for name, cell in row.items()}, (), {}))
 
     def __call__(self, record: Record) -> None:
         event = tf.compat.v1.Event(step=int(record.row["round"]))

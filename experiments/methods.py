@@ -2,24 +2,32 @@
 
 import inspect
 import logging
+import math
 from typing import Any
 
 import block_replay
 import compression
 import fed_runtime
 import simple_fedavg
-from experiments import models, plugins
+from experiments import judging, models, plugins
 from experiments.train_flags import Settings
 from fed_core.errors import UserError
 from fed_core.imports import tf, tff
 from fed_data import FederatedData
+from fed_data.phrases import listing
 
 _COHORT = 32
 _ROUNDS_PER_EVAL = 10
 _ROUNDS_PER_BLOCK = 5
 _SERVER_RATES = {"sgd": 1.0, "momentum": 0.3, "adam": 0.01, "yogi": 0.01, "adagrad": 0.01}
 _ADAPTIVE_CLIENT_RATE = 0.003
-_OUTSIDE_THE_PROCESS = ("total_rounds", "rounds_per_eval", "output_dir", "client_learning_rate")
+_OUTSIDE_THE_PROCESS = (
+    "total_rounds",
+    "rounds_per_eval",
+    "output_dir",
+    "client_learning_rate",
+    "metric",
+)
 
 _log = logging.getLogger(__name__)
 
@@ -34,8 +42,9 @@ def context(settings: Settings) -> tff.framework.SyncContext:
 
 
 def resolve(given: Settings, data: FederatedData, model: models.Choice) -> Settings:
-    """Fills in the defaults that follow the data, and refuses a cohort that it cannot supply."""
+    """Fills in the defaults that follow the data, and refuses what it cannot supply."""
     settings = given.with_values(derived(given, data, model))
+    judging.check_metric(str(settings.metric), data)
     cohort, population = settings.train_clients_per_round or 1, len(data.clients)
     if cohort > population:
         raise UserError(
@@ -54,9 +63,14 @@ def derived(given: Settings, data: FederatedData, model: models.Choice) -> dict[
         "adam": _ADAPTIVE_CLIENT_RATE,
         "yogi": _ADAPTIVE_CLIENT_RATE,
     }.get(given.client_optimizer, model.learning_rate)
-    visit = (given.rounds_per_block or _ROUNDS_PER_BLOCK) if data.blocks else None
+    blocks, rounds, visit = len(data.blocks), given.total_rounds, None
+    if blocks:
+        if "total_rounds" not in given.given:
+            rounds = max(rounds, blocks * (given.rounds_per_block or 1))
+        visit = given.rounds_per_block or max(1, min(_ROUNDS_PER_BLOCK, rounds // blocks))
     defaults: dict[str, Any] = {
         "model": model.name,
+        "metric": given.metric or judging.default_metric(data),
         "train_clients_per_round": min(_COHORT, len(data.clients)),
         "client_epochs_per_round": None if given.client_steps_per_round else 1,
         "batch_size": model.batch_size,
@@ -65,7 +79,21 @@ def derived(given: Settings, data: FederatedData, model: models.Choice) -> dict[
         "rounds_per_block": visit,
         "rounds_per_eval": min(_ROUNDS_PER_EVAL, visit or _ROUNDS_PER_EVAL),
     }
-    return {name: value for name, value in defaults.items() if getattr(given, name) is None}
+    unset = {name: value for name, value in defaults.items() if getattr(given, name) is None}
+    return unset | ({"total_rounds": rounds} if rounds != given.total_rounds else {})
+
+
+def check_blocks_train(settings: Settings, data: FederatedData) -> None:
+    """Refuses a run that would end before every block has had a round."""
+    visit, count = settings.rounds_per_block or 1, len(data.blocks)
+    if idle := data.blocks[math.ceil(settings.total_rounds / visit) :]:
+        fewer = "lower --rounds_per_block" if visit > 1 else "use fewer blocks"
+        raise UserError(
+            f"In --total_rounds={settings.total_rounds}, with --rounds_per_block={visit}, "
+            f"{len(idle)} of the {count} blocks would never train: "
+            f"{listing(block.name for block in idle)}. Give --total_rounds={count * visit} or "
+            f"more, or {fewer}."
+        )
 
 
 def build(

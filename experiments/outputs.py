@@ -1,22 +1,23 @@
 """What a run writes once: its description at the start; its model and summary at the end."""
 
 import platform
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from importlib import metadata
 from typing import Any
 
 import numpy as np
 
 import simple_fedavg
-from experiments import models, plugins, results, run_folder, scoring
+from experiments import history, judging, models, plugins, run_folder, scoring, trained_rows
 from experiments.train_flags import Settings
-from fed_core import files, tables
+from fed_core import files, metrics, tables
 from fed_core.imports import tf, tff
 from fed_data import FederatedData
+from fed_data.data import TrainedRows
 from simple_fedavg.scores import client_scores
 
 _SHOWN = 100  # The report draws the labels of at most this many clients, and this many classes.
-_CHANCE_MARGIN = 0.02  # A run is at chance if it removes less of a constant prediction's error.
+_RECENT_ROUNDS = 5
 
 
 def manifest(
@@ -24,14 +25,18 @@ def manifest(
 ) -> dict[str, Any]:
     """Returns the content of run.json; `derived` names the flags that followed the data."""
     codec = plugins.digest(settings.compression) if ":" in settings.compression else ""
+    name, chances = str(settings.metric), judging.chances(data)
     return {
         "flags": settings.values(),
         "defaulted": sorted(settings.values().keys() - settings.given),
         "derived": sorted(derived),
         "digests": {"data": data.digest, "model's file": model.digest, "codec's source": codec},
+        "held_out": data.held_out,
         "description": data.description,
-        "score": scoring.main_score(data),
-        "chance": scoring.chance(data),
+        "score": name,
+        "block_score": judging.block_metric(name, data),
+        "chance": chances[name],
+        "chances": chances,
         "classes": data.class_names,
         "blocks": [block.name for block in data.blocks],
         "partition": _partition(data),
@@ -45,13 +50,18 @@ def finish(
     model: models.Choice,
     scorer: scoring.Scorer,
     state: Any,
+    earlier: Sequence[TrainedRows],
 ) -> dict[str, Any]:
-    """Writes model.keras, client_test.csv and, as the sign that all is there, summary.json."""
+    """Writes model.keras, client_test.csv and, as the sign that all is there, summary.json.
+
+    `earlier` are the rows that the model had been trained on before this run.
+    """
     folder = run.path
     if settings.baseline != "local_only":
         trained = simple_fedavg.to_keras_model(model.model_fn, scorer.weights(state))
         with files.replacing(folder / run_folder.MODEL) as partial:
             models.exportable(trained, data).save(partial)
+            trained_rows.write(partial, [*earlier, data.trained])
     scores = dict(scorer(state))
     if data.client_test and (result := scorer.by_client(state)):
         each = dict(result["clients"])
@@ -60,21 +70,26 @@ def finish(
         tables.write_csv(folder / "client_test.csv", rows)
         scores |= client_scores(result)
 
-    history = results.read_history(folder, run.manifest, settings.total_rounds)
-    name, chance = run.manifest["score"], run.manifest["chance"]
+    logged = history.to_the_end(folder, run.manifest, settings.total_rounds)
+    name = run.manifest["score"]
     if cycle := len(data.blocks) * (settings.rounds_per_block or 0):
-        scores[f"last_cycle_test_{name}"] = history[f"test_{name}"].tail(cycle).mean()
-    error = lambda score: 1 - score if name == "accuracy" else score
-    scores[f"best_test_{name}"] = min(history[f"test_{name}"].dropna(), key=error)
-    total = lambda column: None if settings.baseline else int(history[f"total_{column}"].iloc[-1])
+        scores[f"last_cycle_test_{name}"] = logged[f"test_{name}"].tail(cycle).mean()
+    curve = logged[f"test_{name}"]
+    scores[f"best_test_{name}"] = curve.max() if metrics.sign(name) > 0 else curve.min()
+    total = lambda column: None if settings.baseline else int(logged[f"total_{column}"].iloc[-1])
     summary = {
         "rounds": settings.total_rounds,
+        **(
+            {"rounds_not_logged": lost} if (lost := settings.total_rounds + 1 - len(logged)) else {}
+        ),
         **scores,
-        "at_chance": not error(scores[f"test_{name}"]) < (1 - _CHANCE_MARGIN) * error(chance),
+        "train_loss": logged["train_loss"].tail(_RECENT_ROUNDS).median(),
+        "metric": name,
+        "at_chance": judging.at_chance(run.manifest, scores),
         "uplink_bytes": total("uplink_bytes"),
         "downlink_bytes": total("downlink_bytes"),
-        "clients_dropped": int(history["clients_dropped"].sum()),
-        "seconds_per_round": history["seconds"].median(),
+        "clients_dropped": int(logged["clients_dropped"].sum()),
+        "seconds_per_round": logged["seconds"].median(),
         "runtime": tff.framework.get_context_stack().current.describe(),
         "versions": {
             "fedlean": metadata.version("fedlean"),
@@ -84,6 +99,7 @@ def finish(
     }
     (folder / run_folder.PAGE).unlink(missing_ok=True)  # It would show fewer rounds.
     run_folder.write(folder / run_folder.SUMMARY, summary)
+    (folder / run_folder.EARLIER_SUMMARY).unlink(missing_ok=True)
     return summary
 
 

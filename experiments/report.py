@@ -14,13 +14,14 @@ from absl import flags
 
 from experiments import cli, run_folder
 from fed_core.errors import UserError
+from fed_core.metrics import METRICS
 
 
 def define_target(values: flags.FlagValues) -> None:
     """Adds `--target`, which `fedlean-compare` has too."""
     text = (
-        "The test accuracy (from 0 to 1), or RMSE, to count bytes and rounds to. Unset, 97% of the "
-        "way from chance to the best variant's score."
+        "The test score, in --metric, to count bytes and rounds to; an accuracy is from 0 to 1. "
+        "Unset, 97% of the way from chance to the best variant's score."
     )
     flags.DEFINE_float("target", None, text, flag_values=values, module_name=__name__)
     holds = lambda value: value is None or 0 < value < math.inf
@@ -35,16 +36,17 @@ def main(args: list[str]) -> None:
         "Where the report goes. Unset, into DIR if that is one run or comparison, or under runs/."
     )
     flags.DEFINE_string("output_dir", None, text, flag_values=values, module_name=__name__)
+    text = "The score to judge by. Unset, the one that the runs were started with."
+    flags.DEFINE_enum("metric", None, list(METRICS), text, flag_values=values, module_name=__name__)
     cli.exit_if_help(values, args, __doc__)
     folders = [Path(name) for name in cli.parse(values, args, paths=True)]
     if not folders:
         raise UserError("Name the runs to report on: fedlean-report DIR...")
 
-    from experiments import report_page, report_text, results  # --help need not wait for them.
+    from experiments import judging, report_page, report_text, results  # --help need not wait.
 
-    study = results.load(folders)
-    if study.score == "accuracy":
-        results.check_accuracy(values.target)
+    study = results.load(folders, values.metric)
+    judging.check_target(values.target, study.score)
     page = report_page.write(study, _destination(folders, values.output_dir), values.target)
     print(report_text.ending(study, values.target, page))
 

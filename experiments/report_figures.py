@@ -14,10 +14,10 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from experiments.results import Study, Variant
+from fed_core.metrics import METRICS
 
 _COLOURS = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#444444", "#7f3c8d"]
 _DASHES = ["-", "--", "-."]
-_AXIS = {"accuracy": "Test accuracy", "rmse": "Test RMSE"}
 _WIDTH, _HEIGHT, _LEGEND_LINE = 5.0, 3.3, 0.21  # Inches.
 _MOST_NAMED = 24
 _MOST_LINES = 80  # More switches than this are marked by the coloured strip alone.
@@ -57,7 +57,7 @@ def scores(study: Study, target: float) -> Iterator[Drawing]:
     spread = "Lines are means over seeds; bands span the lowest and highest. The target is dotted."
     if all(len(variant.runs) == 1 for variant in study.variants):
         spread = "The target is dotted."
-    axis = _AXIS[study.score]
+    axis = _axis_name(study.score)
     if any(variant.runs[0].summary["uplink_bytes"] for variant in study.variants):
         figure = _score_figure(study, target, by_bytes=True)
         yield Drawing("score_by_bytes", f"{axis} against uplink bytes", spread, figure)
@@ -72,10 +72,11 @@ def blocks(study: Study) -> Iterator[Drawing]:
         run = variant.runs[0]
         if not run.manifest["blocks"]:
             continue
-        axes = _score_axes(study, "Round")
+        score = run.manifest["block_score"]
+        axes = _score_axes(score, "Round")
         lines, names = [], []
         for index, name in enumerate(run.manifest["blocks"]):
-            if (column := f"block_{index}_{study.score}") in run.history:
+            if (column := f"block_{index}_{score}") in run.history:
                 lines += axes.plot(_by_seed(variant, column).mean(axis=1), **_pen(index))
                 names.append(name)
         active = run.history["block"].dropna().astype(int)
@@ -99,7 +100,7 @@ def clients(study: Study) -> Iterator[Drawing]:
     points, names = [], []
     for index, variant in enumerate(study.variants):
         if variant.runs[0].flags["expected_clients_per_round"]:
-            means = variant.runs[0].clients().groupby("id")[["examples", "probability"]].mean()
+            means = variant.runs[0].clients("examples", "probability").groupby("id").mean()
             look = {"color": _pen(index)["color"], "rasterized": len(means) > 1000}
             points.append(axes.scatter(*means.to_numpy().T, s=14, alpha=0.6, lw=0, **look))
             names.append(variant.name)
@@ -113,7 +114,7 @@ def clients(study: Study) -> Iterator[Drawing]:
 
 
 def _score_figure(study: Study, target: float, *, by_bytes: bool) -> Figure:
-    axes = _score_axes(study, "Uplink bytes, all clients together" if by_bytes else "Round")
+    axes = _score_axes(study.score, "Uplink bytes, all clients together" if by_bytes else "Round")
     lines = []
     for index, variant in enumerate(study.variants):
         table, pen = _by_seed(variant, f"test_{study.score}"), _pen(index)
@@ -137,7 +138,7 @@ def _partition(study: Study) -> Drawing:
     partition = study.first.manifest["partition"]
     counts, labels = np.array(partition["counts"], float), partition["labels"]
     shares = counts / np.maximum(counts.sum(1, keepdims=True), 1)
-    axes = _axes("Clients, largest first", "Label" if study.score == "accuracy" else "Target")
+    axes = _axes("Clients, largest first", "Label" if study.first.manifest["classes"] else "Target")
     image = axes.imshow(shares.T, "Blues", vmin=0, aspect="auto", interpolation="none")
     shown = range(0, len(labels), -(-len(labels) // 12))
     axes.set_yticks(shown, [_short(labels[i], 14) for i in shown])
@@ -171,10 +172,14 @@ def _axes(x_label: str, y_label: str) -> Axes:
     return axes
 
 
-def _score_axes(study: Study, x_label: str) -> Axes:
-    axes = _axes(x_label, _AXIS[study.score])
+def _axis_name(score: str) -> str:
+    return f"Test {METRICS[score].title}"
+
+
+def _score_axes(score: str, x_label: str) -> Axes:
+    axes = _axes(x_label, _axis_name(score))
     axes.xaxis.set_major_locator(ticker.MaxNLocator(6, integer=True, steps=[1, 2, 5, 10]))
-    if study.score == "accuracy":
+    if METRICS[score].form.endswith("%"):
         axes.yaxis.set_major_formatter(ticker.PercentFormatter(1))
     return axes
 

@@ -1,16 +1,19 @@
 """Lays a study out as one HTML page that loads nothing and runs nothing."""
 
 import io
+import re
 from collections.abc import Iterable, Sequence
 from html import escape
 from pathlib import Path
 
-from experiments import report_figures, report_tables, report_text, run_folder
+from experiments import comparable, report_figures, report_tables, report_text, run_folder
 from experiments.report_figures import Drawing
 from experiments.results import Row, Study
 from fed_core import files, tables
+from fed_core.metrics import METRICS
 
 _NO_METADATA = dict.fromkeys(["Creator", "Date", "Format", "Type"])
+_OF_A_GROUP = re.compile(r"(to_target|final|totals|score_by_(bytes|round))_\d+\.(csv|pdf|png)")
 _HEAD = """<!doctype html>
 <html lang="en">
 <meta charset="utf-8">
@@ -22,6 +25,7 @@ body { font: 16px/1.5 system-ui, sans-serif; color: #1c2024; background: #fff; m
        margin: 0 auto; padding: 1rem 1rem 3rem; overflow-wrap: anywhere; }
 h1 { font-size: 1.6rem; margin: .5rem 0; }
 h2 { font-size: 1.2rem; margin: 2rem 0 .5rem; border-bottom: 1px solid #d8dce0; }
+h2.group { font-size: 1.4rem; border-bottom: 2px solid #1c2024; }
 h3 { font-size: 1rem; margin: .5rem 0 0; }
 p, figcaption { color: #50575e; margin: .4rem 0; }
 figcaption, table { font-size: .875rem; }
@@ -44,38 +48,27 @@ td { white-space: nowrap; }
 
 def write(study: Study, folder: Path, target: float | None, *, for_papers: bool = True) -> Path:
     """Writes report.html and returns its path; `for_papers` adds figures/ and tables/."""
-    goal = report_tables.target(study, target)
     sheets = {
-        "to_target": report_tables.to_target(study, goal),
-        "final": report_tables.final(study),
-        "totals": report_tables.totals(study),
         "grid": study.grid,
         "dropped": report_tables.dropped(study),
         "failures": study.failures,
     }
     with report_figures.style():
-        scores = list(report_figures.scores(study, goal))
         blocks, clients = list(report_figures.blocks(study)), list(report_figures.clients(study))
         if for_papers:
-            curves = {"curves": report_tables.curves(study)}
-            _save(folder, scores + blocks + clients, sheets | curves)
+            _clear(folder)
+            _save(folder, blocks + clients, sheets | {"curves": report_tables.curves(study)})
         title = escape(f"fedlean report: {folder.resolve().name}")
         table = lambda name: _table(sheets[name], study.score)
-        shown = report_text.value_text("target", goal, study.score)
-        reaching = (
-            f"The target is a test {study.score} of {shown}, as the mean of three evaluations in a "
-            f"row. Rounds and bytes are means over the seeds that reached it, and the saving is "
-            f"against the first row."
-        )
         parts = [
             _HEAD,
             f"<title>{title}</title>\n<h1>{title}</h1>",
-            _paragraph(study.first.manifest["description"]),
             *(f'<p class="warning">{escape(text)}</p>' for text in report_text.warnings(study)),
-            _figures(scores),
-            _section("Bytes and rounds to the target", table("to_target"), reaching),
-            _section("Scores after the last round", table("final"), "Means over seeds."),
-            _section("The whole run", table("totals"), "Means over seeds."),
+        ]
+        for number, group in enumerate(comparable.groups(study), 1):
+            suffix = f"_{number}" if number > 1 else ""
+            parts += _ranking(group, target, folder if for_papers else None, suffix)
+        parts += [
             _section("Grid", table("grid"), "Each variant's point is chosen on validation data."),
             _section("Failed runs", table("failures")),
             _section("Blocks", _figures(blocks)),
@@ -87,15 +80,53 @@ def write(study: Study, folder: Path, target: float | None, *, for_papers: bool 
     return folder / run_folder.PAGE
 
 
-def _save(folder: Path, drawings: Iterable[Drawing], sheets: dict[str, list[Row]]) -> None:
+def _ranking(group: Study, target: float | None, folder: Path | None, suffix: str) -> list[str]:
+    """Returns the parts that rank variants whose scores compare, and saves them in any `folder`."""
+    goal = report_tables.target(group, target)
+    sheets = {
+        "to_target": report_tables.to_target(group, goal),
+        "final": report_tables.final(group),
+        "totals": report_tables.totals(group),
+    }
+    scores = list(report_figures.scores(group, goal))
+    if folder:
+        _save(folder, scores, sheets, suffix)
+    table = lambda name: _table(sheets[name], group.score)
+    shown = report_text.value_text("target", goal, group.score)
+    reaching = (
+        f"The target is a test {METRICS[group.score].title} of {shown}, as the mean of three "
+        f"evaluations in a row. Rounds and bytes are means over the seeds that reached it. The "
+        f"saving is against the first row, on the same seeds; a variant that missed the target in "
+        f"a seed where the first row met it has none."
+    )
+    return [
+        group.title and f'<h2 class="group">{escape(group.title)}</h2>',
+        _paragraph(group.first.manifest["description"]),
+        _figures(scores),
+        _section("Bytes and rounds to the target", table("to_target"), reaching),
+        _section("Scores after the last round", table("final"), "Means over seeds."),
+        _section("The whole run", table("totals"), "Means over seeds."),
+    ]
+
+
+def _clear(folder: Path) -> None:
+    """Removes the files of an earlier report's further groups, which this one may not have."""
+    for path in (*folder.glob("figures/*"), *folder.glob("tables/*")):
+        if _OF_A_GROUP.fullmatch(path.name):
+            path.unlink()
+
+
+def _save(
+    folder: Path, drawings: Iterable[Drawing], sheets: dict[str, list[Row]], suffix: str = ""
+) -> None:
     for part in ("figures", "tables"):
         (folder / part).mkdir(exist_ok=True)
     for drawing in drawings:
-        drawing.figure.savefig(folder / "figures" / f"{drawing.name}.pdf")
+        drawing.figure.savefig(folder / "figures" / f"{drawing.name}{suffix}.pdf")
         drawing.figure.set_layout_engine("none")  # The layout that was just found serves the rest.
-        drawing.figure.savefig(folder / "figures" / f"{drawing.name}.png")
+        drawing.figure.savefig(folder / "figures" / f"{drawing.name}{suffix}.png")
     for name, rows in sheets.items():
-        path = folder / "tables" / f"{name}.csv"
+        path = folder / "tables" / f"{name}{suffix}.csv"
         tables.write_csv(path, rows) if rows else path.unlink(missing_ok=True)
 
 

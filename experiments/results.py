@@ -1,5 +1,6 @@
 """Reads finished runs, groups their seeds, and picks each variant's best point of a grid."""
 
+import collections
 import dataclasses
 import itertools
 import json
@@ -11,11 +12,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from experiments import run_folder
+from experiments import history, judging, run_folder
 from fed_core.errors import UserError
+from fed_core.metrics import METRICS, sign
 
 WINDOW = 3  # A score is judged by the mean of this many evaluations in a row.
-_TASK = ("dataset", "data", "test_data", "label_column", "label_threshold")
+_UNFINISHED = "It has not finished."
 Row = dict[str, Any]
 
 
@@ -33,6 +35,11 @@ class Result:
         """The flags that decided the result."""
         return run_folder.identity(self.manifest) | {"total_rounds": self.summary["rounds"]}
 
+    @property
+    def seed(self) -> int:
+        """Its `--random_seed`."""
+        return self.manifest["flags"]["random_seed"]
+
     def curve(self, part: str = "test") -> pd.Series:
         """Returns the main score at each evaluation."""
         return self.history[f"{part}_{self.manifest['score']}"].dropna()
@@ -43,10 +50,11 @@ class Result:
         cycle = len(self.manifest["blocks"]) * (self.flags["rounds_per_block"] or 0)
         return curve.tail(max(WINDOW, (curve.index > self.summary["rounds"] - cycle).sum())).mean()
 
-    def clients(self) -> pd.DataFrame:
-        """Returns clients.csv, with the ids as they were."""
-        table = pd.read_csv(self.folder / run_folder.CLIENTS, converters={"id": str})
-        return table.assign(id=table["id"].str.removeprefix("'"))
+    def clients(self, *columns: str) -> pd.DataFrame:
+        """Returns `id` and these columns of clients.csv; by default `round` and `examples`."""
+        return history.clients(
+            self.folder, self.summary["rounds"], columns or ("round", "examples")
+        )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,6 +64,7 @@ class Variant:
     name: str
     runs: list[Result]
     chosen: str = ""
+    failed_seeds: tuple[int, ...] = ()  # Of the runs that failed, or have not finished.
 
 
 @dataclasses.dataclass
@@ -67,6 +76,7 @@ class Study:
     failures: list[Row] = dataclasses.field(default_factory=list)
     warnings: list[str] = dataclasses.field(default_factory=list)
     missing: int = 0
+    title: str = ""  # Where this is one of several groups of variants that do not compare.
 
     @property
     def first(self) -> Result:
@@ -75,44 +85,79 @@ class Study:
 
     @property
     def score(self) -> str:
-        """`accuracy` or `rmse`."""
+        """The name of the score that the runs are judged by."""
         return self.first.manifest["score"]
 
 
-def sign(score: str) -> int:
-    """Returns what to multiply a main score by, so that more is better."""
-    return -1 if score == "rmse" else 1
+def load(folders: Sequence[Path], metric: str | None = None) -> Study:
+    """Returns the study of run folders, comparisons, and folders that hold such folders.
 
-
-def check_accuracy(target: float | None) -> None:
-    """Refuses a target that was meant as a percentage."""
-    if target is not None and target > 1:
-        raise UserError(f"--target is an accuracy from 0 to 1, such as 0.9, not {target:g}.")
-
-
-def load(folders: Sequence[Path]) -> Study:
-    """Returns the study of run folders, comparisons, and folders that hold such folders."""
-    study, single = Study(), []
+    Args:
+        folders: Where they are.
+        metric: The score to judge by, in place of the one that the runs were started with.
+    """
+    study = Study()
     found = {path.resolve(): path for folder in folders for path in _find(folder)}
     comparisons = {path: run_folder.read(path / run_folder.COMPARISON) for path in found.values()}
+    runs: dict[Path, Result | None] = {}
+    for path, comparison in comparisons.items():
+        runs |= _read_comparison(path, comparison) if comparison else {path: _read(path)}
+    if done := {path: run for path, run in runs.items() if run}:
+        metric = _common_metric(study, list(done.values()), metric)
+        runs |= {path: _judged_by(run, metric) for path, run in done.items()}
+    single: list[Result] = []
+    stopped: list[Row] = []
     for path, comparison in comparisons.items():
         if comparison:
-            _add_comparison(study, path, comparison, f"{path.name}/" if len(found) > 1 else "")
-        elif result := _read(path):
+            prefix = f"{path.name}/" if len(found) > 1 else ""
+            _add_comparison(study, path, comparison, prefix, runs)
+        elif result := runs[path]:
             single.append(result)
         else:
-            study.failures.append({"run": str(path), "error": "It has not finished."})
-    study.variants += _grouped(single)
+            study.failures.append({"run": str(path), "error": _UNFINISHED})
+            stopped += filter(None, [run_folder.read_manifest(path)])
+    study.variants += _grouped(single, stopped)
     if not study.variants:
         raise UserError("No run has finished. {run}: {error}".format(**study.failures[0]))
-    manifests = [run.manifest for variant in study.variants for run in variant.runs]
-    if len({manifest["score"] for manifest in manifests}) > 1:
-        raise UserError("These runs mix classification and regression; report on them separately.")
-    if len({tuple(m["flags"].get(name) for name in _TASK) for m in manifests}) > 1:
-        study.warnings.append(
-            "These runs are on different data or labels, so their scores do not compare."
-        )
     return study
+
+
+def _common_metric(study: Study, runs: Sequence[Result], asked: str | None) -> str:
+    if len({bool(run.manifest["classes"]) for run in runs}) > 1:
+        raise UserError("These runs mix classification and regression; report on them separately.")
+    known = lambda run, name: name in _chances(run) and run.summary.get(f"test_{name}") is not None
+    shared = [name for name in METRICS if all(known(run, name) for run in runs)]
+    if asked and asked not in shared:
+        raise UserError(
+            f"--metric={asked} is not known for all these runs; use {', '.join(shared)}."
+        )
+    own = list(dict.fromkeys(run.manifest["score"] for run in runs))
+    if asked or len(own) == 1:
+        return asked or own[0]
+    # Where a run was not judged by accuracy, that was for a reason.
+    chosen = min(shared, key=lambda name: (name not in own, name == "accuracy"))
+    study.warnings.append(
+        f"These runs were judged by {' and '.join(own)}, and here all are by {chosen}. "
+        f"fedlean-report --metric chooses another."
+    )
+    return chosen
+
+
+def _chances(run: Result) -> dict[str, float]:
+    """Release 0.1.0 recorded the chance of the main score alone."""
+    manifest = run.manifest
+    return {"auc": 0.5, "r2": 0.0, manifest["score"]: manifest["chance"]} | manifest.get(
+        "chances", {}
+    )
+
+
+def _judged_by(run: Result, metric: str) -> Result:
+    manifest = {"block_score": run.manifest["score"]} | run.manifest
+    if metric == manifest["score"]:
+        return dataclasses.replace(run, manifest=manifest)
+    manifest |= {"score": metric, "chance": _chances(run)[metric]}
+    summary = run.summary | {"at_chance": judging.at_chance(manifest, run.summary)}
+    return dataclasses.replace(run, manifest=manifest, summary=summary)
 
 
 def _find(folder: Path) -> Iterator[Path]:
@@ -131,48 +176,59 @@ def _find(folder: Path) -> Iterator[Path]:
 
 
 def _read(folder: Path) -> Result | None:
-    manifest, summary = (
-        run_folder.read_manifest(folder),
-        run_folder.read(folder / run_folder.SUMMARY),
-    )
-    if not manifest or not summary:
+    manifest = run_folder.read_manifest(folder)
+    if not manifest or not (summary := run_folder.finished(folder, manifest)):
         return None
-    return Result(folder, manifest, summary, read_history(folder, manifest, summary["rounds"]))
+    return Result(folder, manifest, summary, history.finished(folder, manifest, summary))
 
 
-def read_history(folder: Path, manifest: Row, rounds: int) -> pd.DataFrame:
-    """Returns metrics.csv by round, with the evaluations of a run that was never extended."""
-    path = folder / run_folder.METRICS
-    try:
-        history = pd.read_csv(path, index_col="round", nrows=rounds + 1).astype(float)
-        history[f"test_{manifest['score']}"]
-    except (ValueError, KeyError) as error:
-        raise UserError(f"{path} is not as the run wrote it: {error}.") from None
-    extra = (history.index % manifest["flags"]["rounds_per_eval"] > 0) & (history.index < rounds)
-    history.loc[extra, history.columns.str.match("test_|validation_")] = np.nan
-    return history
+def _read_comparison(folder: Path, comparison: Row) -> dict[Path, Result | None]:
+    """A run that has yet to be extended to the comparison's rounds has not finished."""
+    runs: dict[Path, Result | None] = {}
+    for entry in comparison["runs"]:
+        path = folder / entry["folder"]
+        run = None if entry["error"] else _read(path)
+        # Release 0.1.0 did not list the rounds, but asked the same of all a point's seeds.
+        seeds = (run_folder.read(each) for each in path.parent.glob(f"seed_*/{run_folder.RUN}"))
+        rounds = entry.get("rounds") or max(
+            (manifest["flags"]["total_rounds"] for manifest in seeds if manifest), default=0
+        )
+        runs[path] = run if run and run.summary["rounds"] >= rounds else None
+    return runs
 
 
-def _grouped(runs: Sequence[Result]) -> list[Variant]:
+def _group_key(manifest: Row, rounds: int) -> str:
+    key = {"data": manifest["flags"]["data"], **run_folder.identity(manifest)}
+    return json.dumps(
+        key | {"total_rounds": rounds, "random_seed": None, "metric": None}, sort_keys=True
+    )
+
+
+def _grouped(runs: Sequence[Result], stopped: Sequence[Row]) -> list[Variant]:
     """Names a group by the flags in which the groups differ, and a single run by its folder."""
     groups: dict[str, list[Result]] = {}
     for run in runs:
-        key = {"data": run.manifest["flags"]["data"], **run.flags, "random_seed": None}
-        groups.setdefault(json.dumps(key, sort_keys=True), []).append(run)
+        groups.setdefault(_group_key(run.manifest, run.summary["rounds"]), []).append(run)
+    failed = collections.defaultdict(list)
+    for manifest in stopped:
+        flags = manifest["flags"]
+        failed[_group_key(manifest, flags["total_rounds"])].append(flags["random_seed"])
     keys = [json.loads(key) for key in groups]
     names = dict.fromkeys(itertools.chain(*keys))
     varied = [name for name in names if any(key.get(name) != keys[0].get(name) for key in keys)]
     variants = []
-    for key, group in zip(keys, groups.values()):
+    for key, (text, group) in zip(keys, groups.items()):
         label = " ".join(f"{name}={key[name]}" for name in varied if key.get(name) is not None)
         if len(group) == 1:
             root = os.path.commonpath([run.folder.resolve().parent for run in runs])
             label = os.path.relpath(group[0].folder.resolve(), root)
-        variants.append(Variant(label or "base", group))
+        variants.append(Variant(label or "base", group, failed_seeds=tuple(failed[text])))
     return variants
 
 
-def _add_comparison(study: Study, folder: Path, comparison: Row, prefix: str) -> None:
+def _add_comparison(
+    study: Study, folder: Path, comparison: Row, prefix: str, runs: dict[Path, Result | None]
+) -> None:
     by_variant: dict[str, dict[str, list[Row]]] = {}
     for entry in comparison["runs"]:
         points = by_variant.setdefault(prefix + entry["variant"], {})
@@ -182,15 +238,16 @@ def _add_comparison(study: Study, folder: Path, comparison: Row, prefix: str) ->
         done: dict[str, list[Result]] = {point: [] for point in points}
         for point, entries in points.items():
             for entry in entries:
-                if not entry["error"] and (result := _read(folder / entry["folder"])):
+                if result := runs[folder / entry["folder"]]:
                     done[point].append(result)
                 else:
-                    error = entry["error"] or "It has not finished."
+                    error = entry["error"] or _UNFINISHED
                     study.failures.append({"run": prefix + entry["folder"], "error": error})
         best = _choose(study, name, done) if len(points) > 1 else next(iter(points))
         study.missing += len(points[best]) - len(done[best])
         if done[best]:
-            study.variants.append(Variant(name, done[best], best))
+            failed = tuple(e["seed"] for e in points[best] if not runs[folder / e["folder"]])
+            study.variants.append(Variant(name, done[best], best, failed))
             grid = [entries[0]["point"] for entries in points.values()]
             study.warnings += _edges(name, points[best][0]["point"], grid)
 
@@ -199,7 +256,8 @@ def _choose(study: Study, name: str, done: dict[str, list[Result]]) -> str:
     """The best point finished the most seeds, and then has the best validation score."""
     settled = lambda runs: np.mean([run.settled("validation") for run in runs]) if runs else np.nan
     scores = {point: settled(runs) for point, runs in done.items()}
-    merit = lambda p: done[p] and (len(done[p]), sign(done[p][0].manifest["score"]) * scores[p])
+    signed = lambda p: np.nan_to_num(sign(done[p][0].manifest["score"]) * scores[p], nan=-np.inf)
+    merit = lambda p: done[p] and (len(done[p]), signed(p))
     best = max(done, key=lambda point: merit(point) or (0, 0))
     study.grid += [
         {

@@ -1,6 +1,7 @@
 """One run, from its settings to a finished folder."""
 
 import logging
+import math
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
@@ -9,6 +10,7 @@ import block_replay
 import simple_fedavg
 from experiments import (
     data_flags,
+    history,
     local_only,
     logs,
     methods,
@@ -20,6 +22,7 @@ from experiments import (
     run_folder,
     scoring,
     train_flags,
+    trained_rows,
 )
 from experiments.schedule import Schedule
 from fed_core.errors import UserError
@@ -69,23 +72,31 @@ class Run:
             self._prepare(given.with_values({"output_dir": str(path)}), saved)
         except UserError:
             return False
-        return True
+        # A short trial squeezed its blocks. A longer run is not to inherit that unasked.
+        squeezed = self.older_defaults.get("rounds_per_block", math.inf) < self._usual_visit
+        return not (squeezed and self.settings.total_rounds > saved["flags"]["total_rounds"])
 
     def _prepare(self, given: train_flags.Settings, saved: dict[str, Any] | None) -> None:
         asked = recorded_flags.resuming(given, saved) if saved else given
-        source = asked.source, asked.random_seed
+        read = lambda: trained_rows.read(asked)
+        self._trained = self._reuse.get("trained", (asked.model, asked.source), read)
+        source = asked.source, asked.random_seed, self._trained if asked.keep_split else ()
         self.data = data = self._reuse.get("data", source, lambda: data_flags.load(*source))
         choose = lambda: models.choose(asked.model, data)
         self._model = model = self._reuse.get("model", (source, asked.model), choose)
         self.settings = methods.resolve(asked, data, model)
+        # A run that an earlier release began with idle blocks may go on.
+        if not saved or self.settings.total_rounds < saved["flags"]["total_rounds"]:
+            methods.check_blocks_train(self.settings, data)
         derived = methods.derived(given, data, model)
         manifest = outputs.manifest(self.settings, derived, data, model)
         self.folder = run_folder.RunFolder(manifest)
         today = given.values() | derived
+        self._usual_visit = today["rounds_per_block"] or 0
         self.older_defaults = {
             name: value
             for name, value in asked.values().items()
-            if value not in (None, today[name])
+            if value not in (None, today[name]) and name != "total_rounds"
         }
 
     def train(self, *, for_papers: bool = True) -> dict[str, Any]:
@@ -109,10 +120,15 @@ class Run:
             path / "checkpoints", seconds=settings.checkpoint_seconds
         )
         trainer = self._trainer(process, state, scorer, checkpoints)
+        if checkpoints.rounds() and (path / run_folder.METRICS).exists():
+            # A file that cannot be read is refused now, and not when the training is over.
+            history.so_far(path, self.folder.manifest, checkpoints.rounds()[-1])
         with self.folder.claimed(train_flags.flagfile(settings)):
             try:
                 state = trainer.run()
-                return outputs.finish(self.folder, settings, self.data, self._model, scorer, state)
+                return outputs.finish(
+                    self.folder, settings, self.data, self._model, scorer, state, self._trained
+                )
             except simple_fedavg.DivergedError as error:
                 raise UserError(f"{error} {_kept(checkpoints)}") from None
             except OSError as error:
@@ -131,15 +147,16 @@ class Run:
             "evaluation", (key, data.target_scale), lambda: scoring.build_evaluation(data, model)
         )
         state = methods.first_state(process, settings)
+        by_block = self.folder.manifest["block_score"]
         if settings.baseline == "local_only":
             return (
                 local_only.Process(process, state, data),
                 None,
-                local_only.Scorer(data, evaluation),
+                local_only.Scorer(data, evaluation, by_block, model),
             )
         averaged = lambda state: block_replay.averaged_weights(process, state)
         weights = averaged if settings.cycle_average else lambda state: state.global_model_weights
-        return process, state, scoring.Scorer(data, evaluation, weights)
+        return process, state, scoring.Scorer(data, evaluation, by_block, weights)
 
     def _trainer(
         self,
@@ -164,7 +181,7 @@ class Run:
             block = {"block": scorer.notes["block"]} if blocks else {}
             return logs.reduce(metrics, federated=federated) | block
 
-        score = scoring.main_score(self.data)
+        score = str(settings.metric)
         return simple_fedavg.Trainer(
             process,
             schedule.cohort,
@@ -178,6 +195,7 @@ class Run:
             notes=scorer.notes,
             initial_state=first,
             progress=settings.progress,
+            metric=score,
         )
 
 

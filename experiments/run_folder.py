@@ -18,6 +18,7 @@ FORMAT = 1
 RUN, COMPARISON, REPORT = "run.json", "comparison.json", "report.json"  # What marks our folders.
 SUMMARY, METRICS, CLIENTS, PAGE = "summary.json", "metrics.csv", "clients.csv", "report.html"
 MODEL = "model.keras"
+EARLIER_SUMMARY = "summary.earlier.json"  # What summary.json becomes while a run is extended.
 
 
 def read(path: Path) -> dict[str, Any] | None:
@@ -43,6 +44,15 @@ def read_manifest(folder: Path) -> dict[str, Any] | None:
     """Returns the folder's run.json, if it has one, with all of today's flags."""
     saved = read(folder / RUN)
     return saved and recorded_flags.upgraded(saved)
+
+
+def finished(folder: Path, manifest: dict[str, Any]) -> dict[str, Any] | None:
+    """Returns the summary of a run that has done all its rounds.
+
+    Release 0.1.0 left the earlier summary in place while it extended a run.
+    """
+    summary = read(folder / SUMMARY)
+    return summary if summary and summary["rounds"] >= manifest["flags"]["total_rounds"] else None
 
 
 def write(path: Path, content: dict[str, Any]) -> None:
@@ -109,7 +119,8 @@ class RunFolder:
 
     def summary(self) -> dict[str, Any] | None:
         """Returns the summary, if the run has nothing left to do."""
-        summary = read(self.path / SUMMARY)
+        saved = read(self.path / RUN)
+        summary = saved and finished(self.path, saved)
         has_no_model = self.manifest["flags"]["baseline"] == "local_only"
         exported = has_no_model or (self.path / MODEL).exists()
         return summary if summary and summary["rounds"] == self._rounds and exported else None
@@ -119,6 +130,8 @@ class RunFolder:
         """Makes the folder this run's alone, for a `with` block."""
         with files.locked(self.path):
             self._check()
+            if (self.path / SUMMARY).exists():
+                (self.path / SUMMARY).replace(self.path / EARLIER_SUMMARY)
             # A flag that was ever left to its default may be left out again, whatever that becomes.
             earlier = (read_manifest(self.path) or {}).get("defaulted", [])
             defaulted = sorted({*earlier, *self.manifest["defaulted"]})
@@ -128,8 +141,8 @@ class RunFolder:
 
     def _rounds_done(self) -> int:
         saved = (path.stem.rpartition("_")[2] for path in self.path.glob("checkpoints/round_*.npz"))
-        finished = (read(self.path / SUMMARY) or {}).get("rounds", 0)
-        return max([finished, *map(int, filter(str.isdecimal, saved))])
+        summary = read(self.path / SUMMARY) or read(self.path / EARLIER_SUMMARY) or {}
+        return max([summary.get("rounds", 0), *map(int, filter(str.isdecimal, saved))])
 
     def _check(self) -> None:
         saved = check(self.path, RUN)
@@ -148,6 +161,8 @@ class RunFolder:
                 name for name, digest in digests if saved["digests"].get(name, digest) != digest
             ]
             changes = [f"the {name} has changed" for name in changed]
+        if len(changes) == 1 and then["metric"] != now["metric"]:
+            changes.append("fedlean-report --metric judges a finished run by another score")
         if changes:
             raise UserError(
                 f"{self.path} holds another run: {'; '.join(changes)}. Undo that to resume, or "

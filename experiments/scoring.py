@@ -8,41 +8,30 @@ import numpy as np
 
 import fed_runtime
 import simple_fedavg
-from experiments import models, results
+from experiments import models
+from fed_core import metrics
 from fed_core.imports import tff
 from fed_data import FederatedData
 from fed_data.data import Rows
 from simple_fedavg.scores import pooled_scores
 from simple_fedavg.sinks import Row
 
-_BATCH_SIZE = 250
+BATCH_SIZE = 250
 _PIECES = 8  # A central set is scored as this many clients, which run side by side.
 
 
-def build_evaluation(data: FederatedData, model: models.Choice) -> tff.Computation:
-    """Returns the evaluation with the metrics of the data's task."""
-
-    def metrics() -> list[Any]:
-        if data.task == "regression":
-            return simple_fedavg.regression_metrics(data.target_scale)
-        return simple_fedavg.classification_metrics(data.num_classes, model.probabilities)
-
-    return simple_fedavg.build_fed_eval(
-        model.model_fn, model.loss, data.input_spec, metrics_fn=metrics
-    )
-
-
-def main_score(data: FederatedData) -> str:
-    """Returns the name of the score that blocks, figures and grids go by."""
-    return "rmse" if data.task == "regression" else "accuracy"
-
-
-def chance(data: FederatedData) -> float:
-    """Returns that score of the best constant prediction on the test rows."""
-    labels = data.test[1]
+def build_metrics(data: FederatedData, model: models.Choice) -> list[Any]:
+    """Returns the Keras metrics of the data's task."""
     if data.task == "regression":
-        return float(labels.std(dtype=np.float64) * data.target_scale)
-    return float(np.bincount(labels.ravel()).max() / labels.size)
+        return simple_fedavg.regression_metrics(data.target_scale)
+    return simple_fedavg.classification_metrics(data.num_classes, model.probabilities)
+
+
+def build_evaluation(data: FederatedData, model: models.Choice) -> tff.Computation:
+    """Returns the evaluation with those metrics."""
+    return simple_fedavg.build_fed_eval(
+        model.model_fn, model.loss, data.input_spec, metrics_fn=lambda: build_metrics(data, model)
+    )
 
 
 class Scorer:
@@ -53,8 +42,13 @@ class Scorer:
     """
 
     def __init__(
-        self, data: FederatedData, evaluation: tff.Computation, weights: Callable[[Any], Any]
+        self,
+        data: FederatedData,
+        evaluation: tff.Computation,
+        block_metric: str,
+        weights: Callable[[Any], Any],
     ) -> None:
+        self._block_metric = block_metric
         self._data, self._evaluation, self.weights = data, evaluation, weights
         self._latest: tuple[Any, Row] = (None, {})
         self.notes: dict[str, Any] = {"block": None, "left": {}}
@@ -77,7 +71,7 @@ class Scorer:
         """Remembers how the block that is being left scored, to measure what is forgotten."""
         if left is not None:
             known = self._latest[1] if self._latest[0] is state else {}
-            score = known.get(f"block_{left}_{main_score(self._data)}")
+            score = known.get(f"block_{left}_{self._block_metric}")
             score = self._block_score(self.weights(state), left) if score is None else score
             self.notes["left"][str(left)] = score
         self.notes["block"] = entered
@@ -86,12 +80,12 @@ class Scorer:
         return pooled_scores(self._central(weights, self._data.test))
 
     def _by_block(self, weights: Any) -> Row:
-        name = main_score(self._data)
+        name = self._block_metric
         scores = {i: self._block_score(weights, i) for i in range(len(self._data.blocks))}
         scores = {i: score for i, score in scores.items() if score is not None}
         if not scores:
             return {}
-        sign, left = results.sign(name), self.notes["left"]
+        sign, left = metrics.sign(name), self.notes["left"]
         forgotten = {
             i: sign * (left[str(i)] - score)
             for i, score in scores.items()
@@ -105,15 +99,18 @@ class Scorer:
         }
 
     def _block_score(self, weights: Any, index: int) -> Any:
-        """Is None for a block that has no test rows."""
+        """Is None for a block that has no test rows, or whose rows cannot give this score."""
         rows = self._data.blocks[index].test
         if not len(rows[1]):
             return None
-        return float(self._central(weights, rows)["pooled"][main_score(self._data)])
+        name = self._block_metric
+        if name in ("auc", "r2") and np.ptp(rows[1]) == 0:
+            return None
+        return float(self._central(weights, rows)["pooled"][name])
 
     def _central(self, weights: Any, rows: Rows) -> Mapping[str, Any]:
-        pieces = min(_PIECES, math.ceil(len(rows[1]) / _BATCH_SIZE))
+        pieces = min(_PIECES, math.ceil(len(rows[1]) / BATCH_SIZE))
         return self._on(weights, list(zip(*(np.array_split(part, pieces) for part in rows))))
 
     def _on(self, weights: Any, clients: list[Any]) -> Mapping[str, Any]:
-        return self._evaluation(weights, [fed_runtime.batched(c, _BATCH_SIZE) for c in clients])
+        return self._evaluation(weights, [fed_runtime.batched(c, BATCH_SIZE) for c in clients])

@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 from absl import flags
 
 from experiments import cli, run_folder, train_flags
+from fed_core.metrics import METRICS
 from fed_core.tables import format_bytes
 
 
@@ -28,7 +29,8 @@ def main(args: list[str]) -> None:
         print(job.data.description)
         print(
             f"Model {settings.model}, cohorts of {settings.train_clients_per_round}, batches of "
-            f"{settings.batch_size}, rate {settings.client_learning_rate:g}. {context.describe()}"
+            f"{settings.batch_size}, rate {settings.client_learning_rate:g}, judged by "
+            f"{METRICS[str(settings.metric)].title}. {context.describe()}"
         )
         print(f"Run folder: {path}", flush=True)
         if job.folder.summary():
@@ -45,21 +47,35 @@ def outcome(summary: dict[str, Any]) -> str:
         "test_rmse": "test RMSE {:.4g}",
         "test_mae": "MAE {:.4g}",
         "test_r2": "R² {:.3f}",
-        "worst_block_accuracy": "worst block {:.2%}",
-        "worst_block_rmse": "worst block's RMSE {:.4g}",
+        **{
+            f"worst_block_{name}": f"worst block's {metric.title} {{:{metric.form}}}"
+            for name, metric in METRICS.items()
+        },
     }
+    if summary.get("metric") == "loss":
+        forms["test_loss"] = "loss {:.4g}"
     parts = [
         form.format(summary[key]) for key, form in forms.items() if summary.get(key) is not None
     ]
     if summary["uplink_bytes"] is not None:
         parts += [f"{format_bytes(summary[f'{way}link_bytes'])} {way}" for way in ("up", "down")]
     line = f"After {summary['rounds']} rounds: {', '.join(parts)}."
-    if summary["at_chance"]:
-        line += (
-            "\nWarning: the model is stuck at chance, no better than a constant prediction. Try "
-            "another --client_learning_rate or more --total_rounds, and check the label column."
+    return f"{line}\nWarning: {_why_at_chance(summary)}" if summary["at_chance"] else line
+
+
+def _why_at_chance(summary: dict[str, Any]) -> str:
+    stuck = "the model is stuck at chance, no better than a constant prediction."
+    train, test = summary.get("train_loss"), summary["test_loss"]
+    if train is not None and test is not None and test > 3 * train:
+        return (
+            f"on the test rows {stuck} Its loss is {test:.3g} there and {train:.3g} in training: "
+            "look for outliers among the test rows, for a test set unlike the rest, or for "
+            "overfitting."
         )
-    return line
+    return (
+        f"{stuck} Try another --client_learning_rate or more --total_rounds, and check the label "
+        "column."
+    )
 
 
 def run() -> NoReturn:

@@ -10,6 +10,7 @@ from absl import flags
 
 from experiments import data_flags
 from fed_core.errors import UserError
+from fed_core.metrics import METRICS
 
 _Rule = tuple[Callable[[Any], bool], str]
 _COUNT: _Rule = (lambda v: 1 <= v <= 10**9, "from 1 to 1,000,000,000")
@@ -63,8 +64,25 @@ class Settings:
         None,
         "linear, mlp, cnn, lenet, gru, a .keras file or module:function. Unset, mlp or gru.",
     )
+    keep_split: bool = _flag(
+        bool,
+        True,
+        "With a run's model.keras as --model, holds out only rows that it was not trained on.",
+        before=lambda run: not run["flags"]["model"].endswith(".keras"),
+    )
+    metric: str | None = _flag(
+        list(METRICS),
+        None,
+        "The score that warnings, grids and targets go by. Unset, rmse for regression, auc where a "
+        "class is rare, and otherwise accuracy.",
+        before=lambda run: run["score"],
+    )
     total_rounds: int = _flag(
-        int, 100, "Rounds to train. A larger number extends a run.", _COUNT, free=True
+        int,
+        100,
+        "Rounds to train; unset, more if the blocks need them. A larger number extends a run.",
+        _COUNT,
+        free=True,
     )
     rounds_per_eval: int | None = _flag(
         int, None, "Rounds between evaluations. Unset, 10, or --rounds_per_block if less.", _COUNT
@@ -139,7 +157,7 @@ class Settings:
     )
 
     rounds_per_block: int | None = _flag(
-        int, None, "Rounds before blocks switch. Unset, 5.", _COUNT
+        int, None, "Rounds before blocks switch. Unset, 5, or fewer so that all train.", _COUNT
     )
     replay: str = _flag(
         ["none", "gaussian", "covariance"], "none", "The server's memory of inactive blocks."
@@ -258,6 +276,7 @@ def _refuse_contradictions(values: flags.FlagValues) -> None:
     blocks = "two or more blocks: add --num_blocks=2, or --block_column"
     needs(by_column or (values.num_blocks or 1) > 1, blocks, "replay", "cycle_average")
     needs(by_column or values.num_blocks, blocks, "rounds_per_block")
+    needs((values.model or "").endswith(".keras"), "--model=FILE.keras", "keep_split")
     sampling = ("importance_sampling", "j_max_iter_greedy_alg")
     needs(values.expected_clients_per_round, "--expected_clients_per_round", *sampling)
     codec = ("bits", "num_levels", "density", "entropy_coding", "measure_error")

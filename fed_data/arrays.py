@@ -100,6 +100,8 @@ def examples(source: str, parts: list[Part], options: Options) -> Examples:
         rows = [None if each is None else each[~absent] for each in rows]
     x, y, owners, is_test, blocks = rows
     found = Examples(source, "table", x, y, owners, is_test, blocks, notes=tuple(notes))
+    numbers = np.flatnonzero(~absent)
+    found = dataclasses.replace(found, locate=lambda row: f"row {numbers[row]}")
     return texts.labelled(found) if is_text else _numeric(found, feature)
 
 

@@ -25,6 +25,17 @@ class Block(NamedTuple):
     validation: Rows | None
 
 
+class TrainedRows(NamedTuple):
+    """Which rows of a source were trained on. It holds none of their values.
+
+    A source is known by its labels, in order, so it may move, and gain columns or further rows.
+    """
+
+    rows: int  # In the source, without a test set of its own.
+    labels: str  # Their checksum.
+    marks: str  # A bit for each row, in Base64.
+
+
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class FederatedData:
     """Clients' training rows and the held-out rows, as NumPy arrays.
@@ -48,6 +59,8 @@ class FederatedData:
         blocks: Empty unless blocks were asked for.
         encoder: Turns raw features into the model's, with NumPy or with Keras layers.
         description: A paragraph on what was read, imputed and left out.
+        trained: Which rows train, for `load(trained=...)` when a model goes on training.
+        held_out: A checksum of the test and validation rows. Scores compare where it is equal.
     """
 
     clients: dict[str, Rows]
@@ -62,6 +75,8 @@ class FederatedData:
     blocks: tuple[Block, ...]
     encoder: Encoder
     description: str
+    trained: TrainedRows
+    held_out: str
 
     @property
     def num_classes(self) -> int:

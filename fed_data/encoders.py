@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 
 from fed_core.imports import tf
+from fed_data.outliers import Limits
 
 _CHUNK = 1 << 16  # Values converted to float64 at a time; they stay in the cache.
 
@@ -23,6 +24,8 @@ class Scaler:
     mean: tuple[float, ...] = (0.0,)
     scale: tuple[float, ...] = (1.0,)
     fill: tuple[float, ...] = (0.0,)  # What a missing value gives; the mean if nothing is scaled.
+    # By column, where one has stray values. The data's digest has the repr, and must not change.
+    limits: tuple[tuple[int, Limits], ...] = dataclasses.field(default=(), repr=False)
 
     def __call__(self, raw: np.ndarray) -> np.ndarray:
         raw = raw.reshape(len(raw), np.prod(self.shape))
@@ -31,7 +34,10 @@ class Scaler:
         step = 1 + _CHUNK // max(1, raw.shape[1])
         for start in range(0, len(raw), step):
             rows = slice(start, start + step)
-            np.divide(raw[rows] - mean, scale, out=result[rows], casting="same_kind")
+            centered = raw[rows] - mean
+            for column, limits in self.limits:
+                centered[:, column] = limits.applied(raw[rows, column]) - mean[column]
+            np.divide(centered, scale, out=result[rows], casting="same_kind")
             if raw.dtype.kind == "f":
                 np.copyto(result[rows], fill, "same_kind", where=np.isnan(raw[rows]))
         return result.reshape(len(raw), *self.shape)
@@ -46,8 +52,17 @@ class Scaler:
         """Applies the layers to a float64 Keras tensor of `[batch, features]`."""
         layers = tf.keras.layers
         result = layers.Rescaling([1 / scale for scale in self.scale])(_minus(raw, self.mean))
-        fill = layers.Rescaling(1.0, list(self.fill))(tf.zeros_like(result))
-        return tf.where(tf.math.is_nan(result), fill, result)
+        zeros = tf.zeros_like(result)
+        constant = lambda values: layers.Rescaling(1.0, list(values))(zeros)
+        if self.limits:
+            largest = float(np.finfo(np.float32).max)
+            bounds = np.outer([-1, -1, 1, 1], np.full(len(self.mean), largest))
+            for column, limits in self.limits:
+                bounds[:, column] = (np.array(limits) - self.mean[column]) / self.scale[column]
+            floor, low, high, ceiling = map(constant, bounds.clip(-largest, largest).tolist())
+            result = tf.where(tf.less(result, floor), low, result)
+            result = tf.where(tf.greater(result, ceiling), high, result)
+        return tf.where(tf.math.is_nan(result), constant(self.fill), result)
 
 
 @dataclasses.dataclass(frozen=True)

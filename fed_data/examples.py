@@ -1,6 +1,7 @@
 """What every reader returns: a source's rows, pooled and still raw."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -23,4 +24,5 @@ class Examples:
     encoder: Encoder | None = None  # Yet to be fitted; a DataFrame has none.
     class_names: tuple[str, ...] = ()  # If given, `y` already holds indices into these.
     sentinels: dict[str, tuple[float, ...]] = dataclasses.field(default_factory=dict)
+    locate: Callable[[int], str] = "row {}".format  # Names a row in a message.
     notes: tuple[str, ...] = ()  # Sentences on what was left out or assumed.

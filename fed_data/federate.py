@@ -1,13 +1,14 @@
 """From a source's pooled rows to clients, held-out rows and blocks."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from fed_core.errors import UserError
-from fed_data import blocks, fitting, labels, splits
-from fed_data.data import Block, FederatedData, Rows
+from fed_data import blocks, fingerprints, fitting, labels, splits
+from fed_data.data import Block, FederatedData, Rows, TrainedRows
 from fed_data.encoders import Encoder
 from fed_data.examples import Examples
 from fed_data.options import Options
@@ -15,28 +16,38 @@ from fed_data.phrases import counted, listing
 from fed_data.splits import TEST, TRAIN, VALIDATION
 
 
-def federate(examples: Examples, options: Options, seed: int) -> FederatedData:
+def federate(
+    examples: Examples, options: Options, seed: int, trained: Sequence[TrainedRows] = ()
+) -> FederatedData:
     """Splits, partitions and encodes. Nothing is fitted to rows outside the training set."""
     y, class_names = labels.encode(examples, options)
     strata = y if class_names else pd.qcut(y, 10, labels=False, duplicates="drop")
-    parts, owners, ids, partition = splits.assign(examples, strata, options, seed)
+    seen = fingerprints.seen(examples, trained)
+    parts, owners, ids, partition = splits.assign(examples, strata, options, seed, seen)
+    record = fingerprints.trained_rows(examples, parts == TRAIN)
     phases, block_names = blocks.assign(examples, y, class_names, options)
 
     # In this order each part, each client and each client's block is a view of one array.
-    order = np.lexsort((phases, owners, parts))
+    order, on_targets = np.lexsort((phases, owners, parts)), list[str]()
+    if not class_names:
+        usable, on_targets = fitting.usable_targets(examples, y, options)
+        order = order[usable[order]]
+    elif examples.kind != "table" and options.outliers == "limit":
+        options.refuse("outliers", because=f"on classes of {examples.kind}")
     parts, owners, phases = parts[order], owners[order], phases[order]
     train, validation, test = (np.flatnonzero(parts == p) for p in (TRAIN, VALIDATION, TEST))
     if not len(train) or not len(test):
         raise UserError(
             f"The {'test' if len(train) else 'training'} set of {examples.source} is empty."
         )
+    held_out = fingerprints.held_out(examples, y, order[test], order[validation])
     spans = lambda rows: _spans(rows, owners, ids)
 
     client_rows = [order[span] for span in spans(train).values()]
-    encoder, notes = fitting.features(examples, client_rows, options.standardize)
+    encoder, notes = fitting.features(examples, client_rows, options)
     mean, scale = 0.0, 1.0
     if not class_names:
-        target = fitting.scaler(y[:, np.newaxis], client_rows, options.standardize)
+        target = fitting.scaler([y[own, np.newaxis] for own in client_rows], options.standardize)
         y, (mean,), (scale,) = target(y), target.mean, target.scale
     x, y = _encoded(encoder, examples.x, order), y[order]
     if class_names and y.ndim == 1 and len(unseen := np.setdiff1d(y[len(train) :], y[train])):
@@ -63,6 +74,7 @@ def federate(examples: Examples, options: Options, seed: int) -> FederatedData:
         if class_names
         else "Regression.",
         *([f"{len(block_names)} blocks: {listing(block_names)}."] if block_names else []),
+        *(["Only rows that the model was not trained on are held out."] if seen.any() else []),
     ]
     return FederatedData(
         clients=by_client(train),
@@ -76,7 +88,9 @@ def federate(examples: Examples, options: Options, seed: int) -> FederatedData:
         target_scale=scale,
         blocks=tuple(block(index, name) for index, name in enumerate(block_names)),
         encoder=encoder,
-        description=" ".join([*summary, *examples.notes, *notes]),
+        description=" ".join([*summary, *examples.notes, *notes, *on_targets]),
+        trained=record,
+        held_out=held_out,
     )
 
 

@@ -12,6 +12,7 @@ _CHOICES = {
     "split": ("random", "ordered", "clients"),
     "partition": ("natural", "iid", "dirichlet", "labels"),
     "decimal": (".", ","),
+    "outliers": ("limit", "keep"),
 }
 _COUNT = (lambda v: isinstance(v, numbers.Integral) and int(v) >= 1, "a whole number from 1")
 _RANGES = {
@@ -46,6 +47,7 @@ class Options:
     task: str | None = None
     label_threshold: float | None = None
     standardize: bool = True
+    outliers: str | None = None
     split: str | None = None
     test_fraction: float | None = None
     validation_fraction: float | None = None
@@ -74,6 +76,11 @@ class Options:
             raise UserError("--label_threshold makes two classes; remove it or --task=regression.")
         if not self.block_column:
             self.refuse("blocks", because="without --block_column")
+
+    @property
+    def limits_outliers(self) -> bool:
+        """Whether stray values are replaced. Unless asked for, raw numbers stay raw."""
+        return self.outliers == "limit" if self.outliers else self.standardize
 
     def refuse(self, *names: str, because: str) -> None:
         """Raises if one of these options is set, as it would be ignored."""

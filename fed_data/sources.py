@@ -1,7 +1,7 @@
 """The two ways in: a dataset by name, or the user's own data."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,24 +10,36 @@ import pandas as pd
 from fed_core.errors import UserError
 from fed_core.imports import tff
 from fed_data import array_files, arrays, datasets, files, tables
-from fed_data.data import FederatedData
+from fed_data.data import FederatedData, TrainedRows
 from fed_data.federate import federate
 from fed_data.options import Options
 from fed_data.phrases import as_text
 
 
 def load_dataset(
-    name: str, *, data_dir: Any = None, seed: int = 0, **options: Any
+    name: str,
+    *,
+    data_dir: Any = None,
+    seed: int = 0,
+    trained: Sequence[TrainedRows] = (),
+    **options: Any,
 ) -> FederatedData:
     """Returns `digits`, `fashion_mnist`, `emnist`, `emnist_all`, `cifar100` or `shakespeare`.
 
     Files that `data_dir` lacks are downloaded into it. The other arguments are as for `load`.
     """
     settings = Options(**options)
-    return federate(datasets.read(name, data_dir, settings), settings, seed)
+    return federate(datasets.read(name, data_dir, settings), settings, seed, trained)
 
 
-def load(source: Any, *, test: Any = None, seed: int = 0, **options: Any) -> FederatedData:
+def load(
+    source: Any,
+    *,
+    test: Any = None,
+    seed: int = 0,
+    trained: Sequence[TrainedRows] = (),
+    **options: Any,
+) -> FederatedData:
     """Reads, splits, partitions and encodes the user's own data.
 
     Args:
@@ -35,6 +47,8 @@ def load(source: Any, *, test: Any = None, seed: int = 0, **options: Any) -> Fed
             dict from client id to a DataFrame or to `(x, y)`; or a TFF `ClientData`.
         test: A test set of the same kind. Without it, one is split off `source`.
         seed: Decides the split and the partition.
+        trained: The `trained` of the data that a model has learned from. None of those rows is
+            held out.
         **options: The fields of `Options`, which are the data flags of `fedlean-train`.
     """
     settings = Options(**options)
@@ -56,7 +70,7 @@ def load(source: Any, *, test: Any = None, seed: int = 0, **options: Any) -> Fed
     else:
         extra = [] if test is None else arrays.as_test(_parts("The test data", test))
         found = arrays.examples("The data", _parts("The data", source) + extra, settings)
-    return federate(found, settings, seed)
+    return federate(found, settings, seed, trained)
 
 
 def _kind(source: Any) -> str:

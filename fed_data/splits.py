@@ -11,6 +11,7 @@ from fed_data.examples import Examples
 from fed_data.options import Options
 
 TRAIN, VALIDATION, TEST = range(3)
+_SPARE = 0.1
 _PARTITION_OPTIONS = ("num_clients", "dirichlet_alpha", "labels_per_client", "size_skew")
 
 
@@ -23,26 +24,32 @@ class Assignment(NamedTuple):
     partition: str
 
 
-def assign(examples: Examples, strata: np.ndarray, options: Options, seed: int) -> Assignment:
-    """Splits and partitions the rows; `strata` are the labels that a partition may skew by."""
+def assign(
+    examples: Examples, strata: np.ndarray, options: Options, seed: int, seen: np.ndarray
+) -> Assignment:
+    """Splits and partitions the rows.
+
+    `strata` are the labels that a partition may skew by. `seen` marks the rows that the model has
+    been trained on already, which are never held out.
+    """
     split_rng, rng = (np.random.default_rng([seed % 2**64, stream]) for stream in range(2))
     partition = _partition(examples, strata, options)
     given = np.zeros(len(strata), bool) if examples.is_test is None else examples.is_test
     if partition == "natural":
         owners, ids = pd.factorize(examples.owners, sort=True)
         return Assignment(
-            _split(examples, owners, options, split_rng), owners, list(ids), partition
+            _split(examples, owners, seen, options, split_rng), owners, list(ids), partition
         )
 
     owners = np.zeros(len(strata), np.int64)
     if options.split == "clients":
         dealt = ~given
         owners[dealt] = _deal(partition, strata[dealt], options, rng)
-        parts = _split(examples, owners, options, split_rng)
+        parts = _split(examples, owners, seen, options, split_rng)
     else:  # Split first, so that every partition is scored on the same rows.
         if examples.owners is not None:
             owners = pd.factorize(examples.owners, sort=True)[0]
-        parts = _split(examples, owners, options, split_rng)
+        parts = _split(examples, owners, seen, options, split_rng)
         dealt = parts == TRAIN
         owners[dealt] = _deal(partition, strata[dealt], options, rng)
     like = strata if strata.ndim == 1 else np.zeros(len(strata))
@@ -83,7 +90,11 @@ def _deal(name: str, strata: np.ndarray, options: Options, rng: np.random.Genera
 
 
 def _split(
-    examples: Examples, owners: np.ndarray, options: Options, rng: np.random.Generator
+    examples: Examples,
+    owners: np.ndarray,
+    seen: np.ndarray,
+    options: Options,
+    rng: np.random.Generator,
 ) -> np.ndarray:
     """Returns each row's part. Fractions are of all the rows but a test set of the source's own."""
     parts = np.full(len(owners), TRAIN, np.int8)
@@ -99,25 +110,41 @@ def _split(
         if fraction:
             rows = np.flatnonzero(parts == TRAIN)
             share = fraction if part == TEST else fraction / (1 - test)
-            parts[rows[_held_out(owners[rows], split, share, rng)]] = part
+            parts[rows[_held_out(owners[rows], seen[rows], split, share, rng)]] = part
             if part not in parts:
                 fix = "--split=random" if split == "clients" else "--split=clients"
                 raise UserError(
                     f"The {name} set of {examples.source} would be empty, as there are too few "
                     f"rows or clients to spare; raise --{name}_fraction or use {fix}."
                 )
+        held = parts == part
+        # A client may be a row short of unseen ones, through rounding. Those rows train instead.
+        spare = _SPARE if split == "random" and fraction else 0
+        if (leaked := held & seen).sum() > spare * held.sum():
+            raise UserError(
+                f"The model was trained on {leaked.sum():,} of the {held.sum():,} {name} rows, "
+                f"and has not seen {np.mean(~seen):.0%} of {examples.source}. Use the --split of "
+                f"its run, with --test_fraction and --validation_fraction within that share; or "
+                f"give --nokeep_split, and expect scores that are too good."
+            )
+        parts[leaked] = TRAIN
     return parts
 
 
-def _held_out(owners: np.ndarray, split: str, share: float, rng: np.random.Generator) -> np.ndarray:
-    """Marks a share of each owner's rows, or of the owners; never all of them."""
+def _held_out(
+    owners: np.ndarray, seen: np.ndarray, split: str, share: float, rng: np.random.Generator
+) -> np.ndarray:
+    """Marks a share of each owner's rows, or of the owners; never all. Unseen ones go first."""
     _, owners, sizes = np.unique(owners, return_inverse=True, return_counts=True)
     if split == "clients":
         count = min(len(sizes) - 1, max(1, round(share * len(sizes))))
-        return (rng.permutation(len(sizes)) < count)[owners]
+        chosen = np.lexsort((rng.permutation(len(sizes)), np.bincount(owners, seen) > 0))[:count]
+        return np.isin(owners, chosen)
     # Rounding the running total gives the right share overall, however small the clients are.
     held = np.diff(np.floor(np.cumsum(sizes) * share + 0.5), prepend=0)
     order = rng.permutation(len(owners)) if split == "random" else np.arange(len(owners))
+    if split == "random" and seen.any():
+        order = order[np.argsort(~seen[order], kind="stable")]
     order = order[np.argsort(owners[order], kind="stable")]
     result = np.empty(len(owners), bool)
     first_held = np.cumsum(sizes) - np.minimum(held, sizes - 1)

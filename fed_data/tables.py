@@ -2,7 +2,7 @@
 
 import collections
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -57,8 +57,13 @@ def examples(source: str, train: list[Sheet], test: list[Sheet], options: Option
     origin = np.repeat(np.arange(len(sheets)), sizes)
     decimal = "," if any(sheet.decimal == "," for sheet in sheets) else "."
 
+    def locator() -> Callable[[int], str]:
+        files, numbers = [sheet.name for sheet in sheets], table.index  # Not the cells.
+        return lambda row: f"{files[origin[row]]}, row {numbers[row]}"
+
+    locate = locator()
+
     def column(name: str) -> Column:
-        locate = lambda row: f"{sheets[origin[row]].name}, row {table.index[row]}"
         gaps = (*marks[None], *marks[name])
         return Column(names[name], table[name], locate, origin, name == label, decimal, gaps)
 
@@ -70,6 +75,7 @@ def examples(source: str, train: list[Sheet], test: list[Sheet], options: Option
     if not (labelled := ~pd.isna(y)).all():
         notes.append(f"Left out {counted((~labelled).sum(), 'row')} with no label.")
         table, origin, y = table[labelled], origin[labelled], y[labelled]
+        locate = locator()
     is_test = origin >= len(train)
     for rows, part in ((~is_test, train), (is_test, test)):
         if part and not rows.any():
@@ -96,6 +102,7 @@ def examples(source: str, train: list[Sheet], test: list[Sheet], options: Option
         is_test if test else None,
         _block_values(column(block), block == client, block in declared) if block else None,
         sentinels={names[name]: found for name in used if (found := column(name).sentinels)},
+        locate=locate,
         notes=(f"Label: {names[label]}.", *dict.fromkeys(notes)),
     )
 

@@ -5,24 +5,25 @@ import warnings
 
 from tqdm import TqdmWarning
 
+from fed_core.metrics import METRICS
 from fed_core.tables import format_bytes
 from simple_fedavg.sinks import Record, Sink
 
 with warnings.catch_warnings(action="ignore", category=TqdmWarning):
     from tqdm.auto import tqdm  # It warns in a notebook that has no widgets, and draws text.
 
-_SHOWN = {
-    "train_loss": "loss {:.4g}",
-    "test_accuracy": "accuracy {:.1%}",
-    "test_rmse": "RMSE {:.4g}",
-}
 _FORMAT = "{desc}{n_fmt}/{total_fmt} |{bar}| {elapsed}<{remaining}{postfix}"
 
 
 class Progress(Sink):
     """Shows the round, the latest loss and test score, and the bytes uploaded so far."""
 
-    def __init__(self, total_rounds: int) -> None:
+    def __init__(self, total_rounds: int, metric: str | None = None) -> None:
+        self._forms = {"train_loss": "loss {:.4g}"}
+        for name in [metric] if metric else ["accuracy", "rmse"]:
+            known = METRICS.get(name) if name != "loss" else None
+            form = f"{known.title} {{:{known.form}}}" if known else f"test {name} {{:.4g}}"
+            self._forms[f"test_{name}"] = form
         self._total = total_rounds
         self._shown: dict[str, str] = {}
 
@@ -38,9 +39,9 @@ class Progress(Sink):
         )
 
     def __call__(self, record: Record) -> None:
-        row = record.row
-        self._shown |= {key: form.format(row[key]) for key, form in _SHOWN.items() if key in row}
-        parts = [self._shown[key] for key in _SHOWN if key in self._shown]
+        row, forms = record.row, self._forms
+        self._shown |= {key: form.format(row[key]) for key, form in forms.items() if key in row}
+        parts = [self._shown[key] for key in forms if key in self._shown]
         if "total_uplink_bytes" in row:
             parts.append(f"{format_bytes(row['total_uplink_bytes'])} up")
         self._bar.set_postfix_str(", ".join(parts), refresh=False)

@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from fed_core import metrics
+from fed_core.errors import UserError
 from fed_core.imports import tff
 from simple_fedavg.sinks import Row
-
-_ERRORS = ("loss", "rmse", "mae", "error")  # Endings of the scores for which less is better.
 
 
 def pooled_scores(result: Mapping[str, Any], prefix: str = "test") -> Row:
@@ -17,16 +17,30 @@ def pooled_scores(result: Mapping[str, Any], prefix: str = "test") -> Row:
     return {f"{prefix}_{name}": float(pooled[name]) for name in pooled if name != "num_examples"}
 
 
-def client_scores(result: Mapping[str, Any]) -> Row:
-    """Returns `mean_client_loss`, `worst_client_loss` and so on, over clients that have a score."""
+def client_scores(
+    result: Mapping[str, Any], higher_is_better: Mapping[str, bool] | None = None
+) -> Row:
+    """Returns `mean_client_loss`, `worst_client_loss` and so on, over clients that have a score.
+
+    A score whose direction is unknown has `min_client_` and `max_client_` in place of the worst.
+    """
+    signs = {name: 1 if higher else -1 for name, higher in (higher_is_better or {}).items()}
+    if unknown := signs.keys() - result["clients"].keys():
+        raise UserError(
+            f"higher_is_better names {min(unknown)!r}, but the scores are "
+            f"{', '.join(result['clients'])}."
+        )
     clients, row = dict(result["clients"]), {}
     tested = np.asarray(clients.pop("num_examples")) > 0
     for name, values in clients.items():
         values = np.asarray(values, float)[tested]
         if len(values := values[~np.isnan(values)]):
             row[f"mean_client_{name}"] = float(values.mean())
-            worst = values.max() if name.endswith(_ERRORS) else values.min()
-            row[f"worst_client_{name}"] = float(worst)
+            low, high = float(values.min()), float(values.max())
+            if sign := signs.get(name, metrics.sign(name)):
+                row[f"worst_client_{name}"] = low if sign > 0 else high
+            else:
+                row |= {f"min_client_{name}": low, f"max_client_{name}": high}
     return row
 
 
@@ -34,6 +48,8 @@ def scorer(
     process: tff.learning.templates.LearningProcess,
     evaluation: tff.Computation,
     clients: Sequence[Any] | Mapping[Any, Any],
+    *,
+    higher_is_better: Mapping[str, bool] | None = None,
 ) -> Callable[[Any], Row]:
     """Returns a `Trainer`'s `evaluate`: pooled scores, and the mean and worst of several clients.
 
@@ -41,11 +57,14 @@ def scorer(
         process: The process whose states are to be scored.
         evaluation: What `build_fed_eval` returns.
         clients: Each client's test data. A central test set is a list of one.
+        higher_is_better: By name, for metrics that are not named as Keras's are.
     """
     data = list(clients.values() if isinstance(clients, Mapping) else clients)
 
     def evaluate(state: Any) -> Row:
         result = evaluation(process.get_model_weights(state), data)
-        return pooled_scores(result) | (client_scores(result) if len(data) > 1 else {})
+        return pooled_scores(result) | (
+            client_scores(result, higher_is_better) if len(data) > 1 else {}
+        )
 
     return evaluate

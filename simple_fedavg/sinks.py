@@ -2,10 +2,9 @@
 
 import csv
 import io
-import itertools
 import logging
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
@@ -106,19 +105,29 @@ class CsvSink(Sink):
     def _rewrite(self, before: int) -> None:
         """Replaces the file by its whole rows of the rounds `before`, under all the columns."""
         self._file.close()
-        kept: Iterable[Row] = ()
-        if before and self._path.exists():
-            data = self._path.read_bytes()
-            text = data[: data.rfind(b"\n") + 1].decode("utf-8-sig")
-            reader = csv.DictReader(io.StringIO(text, newline=""))
-            if "round" not in (reader.fieldnames or ["round"]):
-                raise UserError(
-                    f"{self._path} is not as the run wrote it. Save it with commas, or remove it."
-                )
-            self._columns = dict.fromkeys([*(reader.fieldnames or ()), *self._columns])
-            kept = itertools.takewhile(lambda row: int(row["round"]) < before, reader)
+        kept = self._earlier_rows(before) if before and self._path.exists() else ()
         with files.replacing(self._path) as partial, open_csv(partial, "w") as file:
             writer = csv.DictWriter(file, self._columns)
             writer.writeheader()
             writer.writerows(kept)
         self._file = open_csv(self._path, "a")
+
+    def _earlier_rows(self, before: int) -> Iterator[Row]:
+        """Takes up the file's columns, too. What a crash left of a row is dropped."""
+        damaged = f"{self._path} is not as the run wrote it"
+        lines = self._path.read_bytes().splitlines(keepends=True)
+        whole = (line for line in lines if b"\0" not in line and line.endswith((b"\n", b"\r")))
+        try:
+            reader = csv.DictReader(io.StringIO(b"".join(whole).decode("utf-8-sig"), newline=""))
+        except UnicodeDecodeError:
+            raise UserError(f"{damaged}. Save it as UTF-8, or remove it.") from None
+        if "round" not in (reader.fieldnames or ["round"]):
+            raise UserError(f"{damaged}. Save it with commas, or remove it.")
+        self._columns = dict.fromkeys([*(reader.fieldnames or ()), *self._columns])
+
+        def is_earlier(row: Row) -> bool:
+            if None in row or not (row["round"] or "").strip().isdecimal():
+                raise UserError(f"{damaged}: line {reader.line_num} is no round. Remove that line.")
+            return int(row["round"]) < before
+
+        return (row for row in reader if any(row.values()) and is_earlier(row))

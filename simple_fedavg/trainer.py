@@ -43,6 +43,7 @@ class Trainer:
         notes: A dict of JSON values, saved with each checkpoint and refilled from it on resuming.
         initial_state: Where a new run starts, instead of `process.initialize()`.
         progress: Whether to show the bar.
+        metric: The test score that the bar shows, such as `auc`. By default, accuracy or RMSE.
     """
 
     def __init__(
@@ -60,6 +61,7 @@ class Trainer:
         notes: dict[str, Any] | None = None,
         initial_state: Any = None,
         progress: bool = True,
+        metric: str | None = None,
     ) -> None:
         total_rounds = check_whole("total_rounds", total_rounds, 1)
         rounds_per_eval = check_whole("rounds_per_eval", rounds_per_eval, 1)
@@ -71,7 +73,7 @@ class Trainer:
         self._before_round, self._reduce_metrics = before_round, reduce_metrics
         self._sinks = list(sinks)
         if progress:
-            self._sinks.append(Progress(total_rounds))
+            self._sinks.append(Progress(total_rounds, metric))
         self._checkpoints = checkpoints
         # The latest whole round; -1 until the start has been recorded. One assignment moves it on,
         # so an interrupt at any moment finds a round with its own state.

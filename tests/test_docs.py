@@ -28,7 +28,7 @@ def run_commands(script):
         if line.startswith("fedlean-"):
             binary, *args = shlex.split(line, comments=True)
             module = importlib.import_module(binary.replace("fedlean-", "experiments."))
-            module.main(args if binary == "fedlean-report" else [*args, "--total_rounds=2"])
+            module.main(args if binary == "fedlean-report" else [*args, "--total_rounds=5"])
         else:
             subprocess.run(line, shell=True, check=True)
 

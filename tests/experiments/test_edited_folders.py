@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from experiments import compare, results, run, train
+from experiments import compare, report_text, results, run, train
 from fed_core.errors import UserError
 
 BLOCKS = ["--model=linear", "--num_blocks=2", "--rounds_per_block=2", "--noprogress"]
@@ -39,9 +39,9 @@ def test_a_run_that_is_extended_or_has_lost_files(tmp_path):
 
     other = shutil.copytree(straight, tmp_path / "other")
     manifest = json.loads((other / "run.json").read_text())
-    manifest["flags"]["label_column"] = "another"
+    manifest["flags"]["label_column"], manifest["held_out"] = "another", "other rows"
     (other / "run.json").write_text(json.dumps(manifest))
-    assert "different data or labels" in results.load([straight, other]).warnings[0]
+    assert "different data or labels" in report_text.warnings(results.load([straight, other]))[0]
 
 
 def test_compression_that_cannot_work_is_refused_before_anything_is_written(tmp_path):

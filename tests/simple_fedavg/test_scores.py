@@ -9,6 +9,7 @@ from sklearn import metrics
 
 import fed_runtime
 import simple_fedavg
+from fed_core.errors import UserError
 from fed_core.imports import tf, tff
 from simple_fedavg import scores
 
@@ -60,6 +61,34 @@ def test_regression_agrees_with_scikit_learn(sizes, seed):
     assert pooled["rmse"] == pytest.approx(10 * np.sqrt(np.mean(noise**2)), 1e-5)
     assert pooled["mae"] == pytest.approx(10 * np.mean(np.abs(noise)), 1e-5)
     assert pooled["r2"] == pytest.approx(metrics.r2_score(y, y + noise), 1e-5)
+
+
+def of_two_clients(name, **options):
+    result = {"clients": {"num_examples": [1, 1], name: [0.0, 1.0]}}
+    return scores.client_scores(result, **options)
+
+
+def test_the_worst_client_is_the_worst_under_every_metric_of_keras():
+    errors = """BinaryCrossentropy CategoricalCrossentropy CategoricalHinge FalseNegatives
+        FalsePositives Hinge KLDivergence LogCoshError MeanAbsoluteError MeanAbsolutePercentageError
+        MeanSquaredError MeanSquaredLogarithmicError Poisson RootMeanSquaredError SquaredHinge
+        SparseCategoricalCrossentropy"""
+    gains = """AUC Accuracy BinaryAccuracy BinaryIoU CosineSimilarity F1Score FBetaScore Precision
+        R2Score Recall SparseTopKCategoricalAccuracy TrueNegatives TruePositives"""
+    named = lambda classes: [getattr(tf.keras.metrics, each)().name for each in classes.split()]
+    for names, worst in (([*named(errors), "mse", "MAPE", "kld"], 1), ([*named(gains), "acc"], 0)):
+        assert {of_two_clients(name)[f"worst_client_{name}"] for name in names} == {worst}
+
+
+def test_a_score_of_unknown_direction_is_not_guessed():
+    assert of_two_clients("gap") == {
+        "mean_client_gap": 0.5,
+        "min_client_gap": 0,
+        "max_client_gap": 1,
+    }
+    assert of_two_clients("gap", higher_is_better={"gap": False})["worst_client_gap"] == 1
+    with pytest.raises(UserError, match="names 'gaps'"):
+        of_two_clients("gap", higher_is_better={"gaps": False})
 
 
 def test_mean_and_worst_skip_clients_without_a_score():

@@ -1,0 +1,106 @@
+"""Which score a run is judged by, and what a model that has learned nothing would score."""
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from fed_core.errors import UserError
+from fed_core.metrics import METRICS
+
+if TYPE_CHECKING:
+    from fed_data import FederatedData
+
+_DOMINANT = 0.8  # With this share of the rows in one class, accuracy says little of the others.
+_RARE = 0.1  # A table's class is rare below this share of the commonest one's rows.
+_CHANCE_MARGIN = 0.02  # A run is at chance if it removes less of a constant prediction's error.
+
+
+def default_metric(data: "FederatedData") -> str:
+    """Returns RMSE for regression; AUC where accuracy would miss a rare class; else accuracy."""
+    if data.task == "regression":
+        return "rmse"
+    if data.kind == "text":
+        return "accuracy"
+    # All the rows count, so that every seed and split of the same data is judged alike.
+    parts = [*data.clients.values(), data.test, *filter(None, [data.validation])]
+    counts = _class_counts(np.concatenate([y for _, y in parts]))
+    dominated = counts.max() >= _DOMINANT * counts.sum()
+    if _why_no_auc(data, by_rows=False) or not (
+        dominated or (data.kind == "table" and counts.min() < _RARE * counts.max())
+    ):
+        return "accuracy"
+    return "loss" if _why_no_auc(data) else "auc"
+
+
+def check_metric(name: str, data: "FederatedData") -> None:
+    """Refuses a metric that this data cannot give."""
+    if METRICS[name].task not in (None, data.task):
+        fitting = [other for other, metric in METRICS.items() if metric.task in (None, data.task)]
+        raise UserError(f"--metric={name} is not for {data.task}; use {', '.join(fitting)}.")
+    if name == "auc" and (reason := _why_no_auc(data)):
+        raise UserError(f"--metric=auc {reason}, or use --metric=loss.")
+    if name == "r2" and any(np.ptp(y) == 0 for _, y in filter(None, [data.test, data.validation])):
+        raise UserError("--metric=r2 needs held-out targets that vary; use --metric=rmse.")
+
+
+def block_metric(name: str, data: "FederatedData") -> str:
+    """Returns the score of each block. Blocks of labels have no other class to rank against."""
+    classes = (np.concatenate([y for _, y in block.clients.values()]) for block in data.blocks)
+    if name == "auc" and any(np.ptp(own) == 0 for own in classes):
+        return "accuracy"
+    return name
+
+
+def chances(data: "FederatedData") -> dict[str, float]:
+    """Returns each score of the best constant prediction on the test rows.
+
+    For the AUC, `auc_noise` is two standard errors of a random ranking's (Mann and Whitney).
+    """
+    labels = data.test[1].astype(np.float64)
+    if data.task == "regression":
+        spread, scale = float(labels.std()), data.target_scale
+        deviation = float(np.abs(labels - np.median(labels)).mean())
+        return {"rmse": spread * scale, "mae": deviation * scale, "r2": 0.0, "loss": spread**2}
+    counts, size = _class_counts(data.test[1]), labels.size
+    shares = counts / size
+    found = {"accuracy": float(shares.max()), "loss": float(-(shares * np.log(shares)).sum())}
+    if len(counts) > 1:
+        errors = np.sqrt((size + 1) / (12.0 * counts * (size - counts)))
+        error = errors[0] if len(counts) == 2 else np.linalg.norm(errors) / len(counts)
+        found |= {"auc": 0.5, "auc_noise": 2 * float(error)}
+    return found
+
+
+def at_chance(manifest: dict[str, Any], summary: dict[str, Any]) -> bool:
+    """Returns whether a run's final score is no better than a constant prediction's."""
+    name = manifest["score"]
+    error, constant = (
+        abs(METRICS[name].perfect - score)
+        for score in (summary[f"test_{name}"], manifest["chance"])
+    )
+    noise = manifest.get("chances", {}).get(f"{name}_noise", 0.0)
+    return not error < constant - max(_CHANCE_MARGIN * constant, noise)
+
+
+def check_target(target: float | None, name: str) -> None:
+    """Refuses a target that no model can reach, such as one that was meant as a percentage."""
+    if target is not None and 0 < METRICS[name].perfect < target:
+        raise UserError(
+            f"--target is the {METRICS[name].title}, from 0 to 1, such as 0.9, not {target:g}."
+        )
+
+
+def _class_counts(labels: np.ndarray) -> np.ndarray:
+    counts = np.bincount(labels.ravel())
+    return counts[counts > 0]
+
+
+def _why_no_auc(data: "FederatedData", *, by_rows: bool = True) -> str:
+    from simple_fedavg.metrics import MAX_AUC_CLASSES  # Reports need no TensorFlow.
+
+    if data.num_classes > MAX_AUC_CLASSES:
+        return f"takes up to {MAX_AUC_CLASSES} classes, not {data.num_classes:,}. Merge classes"
+    for part, rows in (("test", data.test), ("validation", data.validation)):
+        if by_rows and rows and np.ptp(rows[1]) == 0:
+            return f"needs two classes among the {part} rows, and they have one. Hold out more rows"
+    return ""

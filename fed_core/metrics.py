@@ -1,0 +1,46 @@
+"""The scores that a run can be judged by, and which way any score is better."""
+
+import re
+from typing import NamedTuple
+
+
+class Metric(NamedTuple):
+    """A score that `--metric` can name.
+
+    Attributes:
+        title: Its name in a sentence.
+        task: The task that has it, or None for both.
+        perfect: The best that it can be.
+        form: The format of its values.
+    """
+
+    title: str
+    task: str | None
+    perfect: float
+    form: str
+
+
+METRICS = {
+    "accuracy": Metric("accuracy", "classification", 1.0, ".1%"),
+    "auc": Metric("AUC", "classification", 1.0, ".3f"),
+    "rmse": Metric("RMSE", "regression", 0.0, ".4g"),
+    "mae": Metric("MAE", "regression", 0.0, ".4g"),
+    "r2": Metric("R²", "regression", 1.0, ".3f"),
+    "loss": Metric("loss", None, 0.0, ".4g"),
+}
+
+# Words in the names of Keras's metrics, and their usual abbreviations.
+_LOWER_IS_BETTER = re.compile(
+    r"\b(loss|errors?|err|r?mse|mae|mape|r?msle|(cross ?)?entropy|bce|cce|nll|perplexity|hinge"
+    r"|divergence|kld?|poisson|log ?cosh|huber|false (positive|negative)s?|fp|fn)\b"
+)
+_HIGHER_IS_BETTER = re.compile(
+    r"\b(accuracy|acc|auc|auroc|prc|precision|recall|sensitivity|specificity|r2|f1|fbeta|io ?u"
+    r"|dice|similarity|true (positive|negative)s?|tp|tn)\b"
+)
+
+
+def sign(name: str) -> int:
+    """Returns 1 if more of this score is better, -1 if less is, and 0 if its name does not tell."""
+    words = name.lower().replace("_", " ")
+    return -1 if _LOWER_IS_BETTER.search(words) else int(bool(_HIGHER_IS_BETTER.search(words)))
