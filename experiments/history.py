@@ -19,17 +19,23 @@ _SAME = 1e-4  # A spreadsheet saves fewer digits.
 def so_far(folder: Path, manifest: dict[str, Any], rounds: int) -> pd.DataFrame:
     """Returns those of rounds 0 to `rounds` that metrics.csv has, indexed by round."""
     path = folder / run_folder.METRICS
-    found: dict[int, dict[str, float]] = {}
     needed = ["round", f"test_{manifest['score']}", "total_uplink_bytes", "total_downlink_bytes"]
+    rows: dict[int, tuple[int, dict[str, str]]] = {}
     for line, cells in _rows(path, needed):
-        row = {name: _number(path, line, name, text) for name, text in cells.items()}
-        number = row.pop("round")
-        if not (number >= 0 and number.is_integer()) or number in found:
+        number = _number(path, line, "round", cells.pop("round"))
+        if not (number >= 0 and number.is_integer()) or number in rows:
             raise _damaged(path, f"line {line} has no round of its own")
         if number <= rounds:
-            found[int(number)] = row
-        if len(found) > rounds:  # Whatever follows is from a later attempt to extend the run.
+            rows[int(number)] = line, cells
+        if len(rows) > rounds:  # Whatever follows is from a later attempt to extend the run.
             break
+    # A column that holds words and no number is the user's own.
+    filled = [(n, text) for _, cells in rows.values() for n, text in cells.items() if text.strip()]
+    remarks = {n for n, _ in filled} - {n for n, text in filled if is_number(text)} - {*needed}
+    found = {
+        number: {n: _number(path, line, n, text) for n, text in cells.items() if n not in remarks}
+        for number, (line, cells) in rows.items()
+    }
     history = pd.DataFrame.from_dict(found, "index", float).sort_index().rename_axis("round")
     if found:
         # An extended run was also evaluated where it first ended, and other runs were not.
@@ -87,6 +93,15 @@ def clients(folder: Path, rounds: int, columns: Sequence[str]) -> pd.DataFrame:
     return pd.DataFrame(table, columns=["id", *columns])
 
 
+def is_number(cell: Any) -> bool:
+    """Returns whether a cell holds a number."""
+    try:
+        float(cell)
+    except (TypeError, ValueError):
+        return False
+    return True
+
+
 def _rows(path: Path, needed: Sequence[str]) -> Iterator[tuple[int, dict[str, str]]]:
     """Yields each row with its line's number. A last row that was cut short is no row."""
     try:
@@ -113,7 +128,7 @@ def _rows(path: Path, needed: Sequence[str]) -> Iterator[tuple[int, dict[str, st
             if any(map(str.strip, row[len(header) :])):
                 raise _damaged(path, f"line {line} has more cells than the header")
             row += [""] * (len(header) - len(row))
-            yield line, {name: cell for name, cell in zip(header, row) if name or cell}
+            yield line, {name: cell for name, cell in zip(header, row) if name}
     except csv.Error as error:
         raise _damaged(path, f"line {reader.line_num} cannot be read ({error})") from None
 

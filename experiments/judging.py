@@ -44,11 +44,13 @@ def check_metric(name: str, data: "FederatedData") -> None:
 
 
 def block_metric(name: str, data: "FederatedData") -> str:
-    """Returns the score of each block. Blocks of labels have no other class to rank against."""
-    classes = (np.concatenate([y for _, y in block.clients.values()]) for block in data.blocks)
-    if name == "auc" and any(np.ptp(own) == 0 for own in classes):
-        return "accuracy"
-    return name
+    """Returns the score of each block. The AUC would not see a block of labels forgotten."""
+    if name != "auc":
+        return name
+    labels = (np.concatenate([y for _, y in block.clients.values()]) for block in data.blocks)
+    classes = [set(np.unique(own)) for own in labels]
+    disjoint = sum(map(len, classes)) == len(set().union(*classes))
+    return "accuracy" if classes and disjoint else name
 
 
 def chances(data: "FederatedData") -> dict[str, float]:

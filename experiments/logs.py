@@ -8,7 +8,7 @@ from typing import Any
 
 from tensorboard.summary.writer.record_writer import RecordWriter
 
-from experiments import run_folder
+from experiments import history, run_folder
 from fed_core import measurements
 from fed_core.imports import tf
 from fed_core.tables import open_csv
@@ -65,12 +65,12 @@ class TensorBoard(Sink):
         self._write(tf.compat.v1.Event(file_version="brain.Event:2"))
         with open_csv(self._metrics, "r") as file:
             for row in csv.DictReader(file):
-                self(Record({name: cell.strip() for name, cell in row.items()}, (), {}))
+                self(Record(row, (), {}))
 
     def __call__(self, record: Record) -> None:
         event = tf.compat.v1.Event(step=int(record.row["round"]))
         for name, value in record.row.items():
-            if name != "round" and value not in (None, ""):
+            if name != "round" and history.is_number(value):
                 event.summary.value.add(tag=name, simple_value=float(value))
         self._write(event)
 

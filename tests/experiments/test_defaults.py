@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from absl import flags
+from sklearn.metrics import roc_auc_score
 
 from experiments import cli, compare, judging, report_tables, results, run, train, train_flags
 from experiments.schedule import Schedule
@@ -61,9 +62,16 @@ def test_a_rare_class_is_judged_by_auc_in_the_warning_the_grid_and_the_target(tm
     variants += ["--variant=alone: --baseline=local_only --client_learning_rate=0.5"]
     compare.main([*args, *variants, "--output_dir=c"])
     study = results.load([tmp_path / "c"])
-    for variant in study.variants:
-        assert variant.runs[0].summary["test_auc"] > 0.99
-        assert not variant.runs[0].summary["at_chance"]
+    assert study.first.summary["test_auc"] > 0.99
+    assert not study.first.summary["at_chance"]
+    saved, truth, odds = np.load("c/alone/seed_0/checkpoints/round_00000004.npz"), [], []
+    for i, (x, y) in enumerate(
+        job(*args[:3], "--validation_fraction=0.1").data.client_test.values()
+    ):
+        kernel, bias = (saved[f"state/{i}/global_model_weights/trainable/{n}"] for n in range(2))
+        truth, odds = [*truth, *y], [*odds, *np.diff(x @ kernel + bias).ravel()]
+    pooled = study.variants[1].runs[0].summary["test_auc"]
+    assert pooled == pytest.approx(roc_auc_score(truth, odds), abs=5e-3)
     assert study.grid[1]["validation"] == pytest.approx(study.first.curve("validation")[-3:].mean())
     assert study.score == "auc"
     assert report_tables.target(study, None) == pytest.approx(0.985, abs=0.002)
@@ -78,7 +86,9 @@ def test_a_random_ranking_of_a_rare_class_is_at_chance():
     assert not judging.at_chance(manifest, {"test_auc": 0.9})
 
 
-def test_blocks_of_one_class_are_scored_by_accuracy():
+def test_only_blocks_of_labels_are_scored_by_accuracy():
+    hourly = job(*table([0.99, 0.01], hour=np.arange(2000) // 4 % 24), "--block_column=hour")
+    assert hourly.folder.manifest["block_score"] == "auc"
     assert job(*table([0.98, 0.02]), "--num_blocks=2").folder.manifest["block_score"] == "accuracy"
 
 

@@ -223,6 +223,9 @@ def test_damaged_metrics_are_refused_with_the_cause(content, cause):
 def test_metrics_saved_again_give_the_same():
     saved = "\ufeff" + HEADER + ",,\n" + "\n".join(reversed(ROWS)).rstrip()
     pd.testing.assert_frame_equal(history_of(saved), history_of(TEXT))
+    noted = TEXT.replace("test_auc", "test_auc,remarks").replace("10400,\n", "10400,,slow\n")
+    assert "slow" in noted
+    pd.testing.assert_frame_equal(history_of(noted), history_of(TEXT))
 
 
 def test_cut_clients_are_refused():
