@@ -13,7 +13,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn
 
-from experiments import cli, compare_plan, run_folder, train, train_flags
+from experiments import cli, compare_plan, recorded_flags, run_folder, train, train_flags
 from experiments.compare_plan import Entry
 from fed_core import files
 from fed_core.errors import UserError
@@ -28,9 +28,18 @@ def main(args: list[str]) -> None:
         with cli.about(f"Variant {entry.variant!r}"):
             settings.append(train_flags.settings(entry.flags))
     folder, target = _folder(entries, settings), entries[0].flags.target
-    kept = _kept(folder, entries)
+    earlier = (run_folder.check(folder, run_folder.COMPARISON) or {}).get("runs", [])
+    kept = _kept(folder, earlier, entries)
+    settings = _with_earlier_defaults(folder, earlier, entries, settings)
 
-    from experiments import methods, report_page, report_text, results, run  # They take seconds.
+    from experiments import (
+        judging,
+        methods,
+        report_page,
+        report_text,
+        results,
+        run,
+    )  # They take seconds.
 
     reuse = run.Reuse()
 
@@ -45,16 +54,15 @@ def main(args: list[str]) -> None:
     for index, entry in enumerate(entries):
         if (folder / entry.folder / run_folder.RUN).exists():
             _check_resumes(prepare, index, entry.variant, folder / _top(entry.folder))
-    data = _first_sound(prepare, len(entries)).data
-    if data.task == "classification":
-        results.check_accuracy(target)
-    print(f"{data.description}\nRuns: {len(entries)}, in {folder}", flush=True)
+    first = _first_sound(prepare, len(entries))
+    judging.check_target(target, str(first.settings.metric))
+    print(f"{first.data.description}\nRuns: {len(entries)}, in {folder}", flush=True)
     if kept:
         names = ", ".join(dict.fromkeys(repr(run["variant"]) for run in kept))
         print(f"The report keeps {names} from before; delete a variant's folder to drop it.")
     with files.locked(folder), methods.context(settings[0]):
         _train_all(entries, folder, kept, lambda index: prepare(index).train(for_papers=False))
-        study = results.load([folder])
+        study = results.load([folder], settings[0].metric)
         page = report_page.write(study, folder, target)
     print(report_text.ending(study, target, page))
     if study.missing:
@@ -70,7 +78,7 @@ def _folder(entries: list[Entry], settings: list[train_flags.Settings]) -> Path:
         return Path(settings[0].output_dir)
     same_for_all_seeds = {"random_seed": 0, "progress": True, "checkpoint_seconds": None}
     key = {
-        entry.folder.rpartition("/")[0]: own.values() | same_for_all_seeds
+        entry.folder.rpartition("/")[0]: recorded_flags.command(own) | same_for_all_seeds
         for entry, own in zip(entries, settings)
     }
     return run_folder.default("compare", key)
@@ -81,12 +89,31 @@ def _top(run: str) -> str:
     return run.partition("/")[0]
 
 
-def _kept(folder: Path, entries: list[Entry]) -> list[dict]:
+def _kept(folder: Path, earlier: list[dict], entries: list[Entry]) -> list[dict]:
     """Returns the runs of the variants that earlier commands trained here, and this one omits."""
-    earlier = (run_folder.check(folder, run_folder.COMPARISON) or {}).get("runs", [])
-    done = (run for run in earlier if (folder / run["folder"] / run_folder.SUMMARY).exists())
+    summaries = (run_folder.SUMMARY, run_folder.EARLIER_SUMMARY)
+    done = (run for run in earlier if any((folder / run["folder"] / n).exists() for n in summaries))
     others = {_top(run["folder"]) for run in done} - {_top(entry.folder) for entry in entries}
     return [run for run in earlier if _top(run["folder"]) in others]
+
+
+def _with_earlier_defaults(
+    folder: Path, earlier: list[dict], entries: list[Entry], settings: list[train_flags.Settings]
+) -> list[train_flags.Settings]:
+    """Gives each new run the defaults of its variant's earlier runs, or else of the first."""
+    begun: dict[str, dict] = {}
+    for run in earlier:
+        if run["variant"] not in begun and (
+            saved := run_folder.read_manifest(folder / run["folder"])
+        ):
+            begun[run["variant"]] = saved
+    first = next(iter(begun.values()), None)
+    return [
+        recorded_flags.joining(own, begun.get(entry.variant, first))
+        if first and not (folder / entry.folder / run_folder.RUN).exists()
+        else own
+        for entry, own in zip(entries, settings)
+    ]
 
 
 def _check_resumes(prepare: Callable[[int], Any], index: int, variant: str, folder: Path) -> None:
@@ -113,7 +140,11 @@ def _first_sound(prepare: Callable[[int], Any], count: int) -> Any:
 def _train_all(entries: list[Entry], folder: Path, kept: list[dict], train_one: Callable) -> None:
     """Goes on past a run that fails, and keeps its error in comparison.json."""
     keys = ("variant", "point", "seed", "folder")
-    listed = [{key: getattr(entry, key) for key in keys} | {"error": None} for entry in entries]
+    listed = [
+        {key: getattr(entry, key) for key in keys}
+        | {"rounds": entry.flags.total_rounds, "error": None}
+        for entry in entries
+    ]
     save = lambda: run_folder.write(folder / run_folder.COMPARISON, {"runs": kept + listed})
     save()
     for index, entry in enumerate(entries):

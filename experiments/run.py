@@ -1,23 +1,28 @@
 """One run, from its settings to a finished folder."""
 
 import logging
+import math
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, TypeVar
 
 import block_replay
 import simple_fedavg
 from experiments import (
     data_flags,
+    history,
     local_only,
     logs,
     methods,
     models,
     outputs,
+    recorded_flags,
     report_page,
     results,
     run_folder,
     scoring,
     train_flags,
+    trained_rows,
 )
 from experiments.schedule import Schedule
 from fed_core.errors import UserError
@@ -41,17 +46,58 @@ class Reuse:
 
 
 class Run:
-    """Reads the data and checks the settings and the folder. Only `train` writes anything."""
+    """Reads the data and checks the settings and the folder. Only `train` writes anything.
+
+    Attributes:
+        older_defaults: The unset flags that keep the folder's values, where a new run has others.
+    """
 
     def __init__(self, given: train_flags.Settings, reuse: Reuse | None = None) -> None:
         self._reuse = reuse or Reuse()
         methods.check(given)  # An unknown codec is refused before any data is read.
-        source = given.source, given.random_seed
+        if given.output_dir:
+            self._prepare(given, run_folder.read_manifest(Path(given.output_dir)))
+        elif not any(self._resumes(given, p) for p in run_folder.default_folders(given.values())):
+            self._prepare(given, None)
+
+    def _resumes(self, given: train_flags.Settings, path: Path) -> bool:
+        """Takes up the run in `path`, if this command would resume it."""
+        try:
+            if not (saved := run_folder.read_manifest(path)):
+                return False
+            asked = {"flags": recorded_flags.resuming(given, saved).values()}
+            then, now = run_folder.identity(saved), run_folder.identity(asked)
+            if any(value not in (None, then.get(name)) for name, value in now.items()):
+                return False  # This much is plain without reading the data.
+            self._prepare(given.with_values({"output_dir": str(path)}), saved)
+        except UserError:
+            return False
+        # A short trial squeezed its blocks. A longer run is not to inherit that unasked.
+        squeezed = self.older_defaults.get("rounds_per_block", math.inf) < self._usual_visit
+        return not (squeezed and self.settings.total_rounds > saved["flags"]["total_rounds"])
+
+    def _prepare(self, given: train_flags.Settings, saved: dict[str, Any] | None) -> None:
+        asked = recorded_flags.resuming(given, saved) if saved else given
+        read = lambda: trained_rows.read(asked)
+        self._trained = self._reuse.get("trained", (asked.model, asked.source), read)
+        source = asked.source, asked.random_seed, self._trained if asked.keep_split else ()
         self.data = data = self._reuse.get("data", source, lambda: data_flags.load(*source))
-        choose = lambda: models.choose(given.model, data)
-        self._model = self._reuse.get("model", (source, given.model), choose)
-        self.settings = methods.resolve(given, data, self._model)
-        self.folder = run_folder.RunFolder(outputs.manifest(self.settings, data, self._model))
+        choose = lambda: models.choose(asked.model, data)
+        self._model = model = self._reuse.get("model", (source, asked.model), choose)
+        self.settings = methods.resolve(asked, data, model)
+        # A run that an earlier release began with idle blocks may go on.
+        if not saved or self.settings.total_rounds < saved["flags"]["total_rounds"]:
+            methods.check_blocks_train(self.settings, data)
+        derived = methods.derived(given, data, model)
+        manifest = outputs.manifest(self.settings, derived, data, model)
+        self.folder = run_folder.RunFolder(manifest)
+        today = given.values() | derived
+        self._usual_visit = today["rounds_per_block"] or 0
+        self.older_defaults = {
+            name: value
+            for name, value in asked.values().items()
+            if value not in (None, today[name]) and name != "total_rounds"
+        }
 
     def train(self, *, for_papers: bool = True) -> dict[str, Any]:
         """Does what is left to do, on the current runtime, and returns the summary.
@@ -59,6 +105,9 @@ class Run:
         Args:
             for_papers: Whether the report's figures and tables are also saved as files.
         """
+        if self.older_defaults:
+            flags = " ".join(f"--{name}={value}" for name, value in self.older_defaults.items())
+            _log.info("This run keeps the defaults that it began with: %s.", flags)
         summary, path = self.folder.summary() or self._train(), self.folder.path
         if not (path / run_folder.PAGE).exists():
             report_page.write(results.load([path]), path, None, for_papers=for_papers)
@@ -71,10 +120,15 @@ class Run:
             path / "checkpoints", seconds=settings.checkpoint_seconds
         )
         trainer = self._trainer(process, state, scorer, checkpoints)
+        if checkpoints.rounds() and (path / run_folder.METRICS).exists():
+            # A file that cannot be read is refused now, and not when the training is over.
+            history.so_far(path, self.folder.manifest, checkpoints.rounds()[-1])
         with self.folder.claimed(train_flags.flagfile(settings)):
             try:
                 state = trainer.run()
-                return outputs.finish(self.folder, settings, self.data, self._model, scorer, state)
+                return outputs.finish(
+                    self.folder, settings, self.data, self._model, scorer, state, self._trained
+                )
             except simple_fedavg.DivergedError as error:
                 raise UserError(f"{error} {_kept(checkpoints)}") from None
             except OSError as error:
@@ -93,15 +147,16 @@ class Run:
             "evaluation", (key, data.target_scale), lambda: scoring.build_evaluation(data, model)
         )
         state = methods.first_state(process, settings)
+        by_block = self.folder.manifest["block_score"]
         if settings.baseline == "local_only":
             return (
                 local_only.Process(process, state, data),
                 None,
-                local_only.Scorer(data, evaluation),
+                local_only.Scorer(data, evaluation, by_block, model),
             )
         averaged = lambda state: block_replay.averaged_weights(process, state)
         weights = averaged if settings.cycle_average else lambda state: state.global_model_weights
-        return process, state, scoring.Scorer(data, evaluation, weights)
+        return process, state, scoring.Scorer(data, evaluation, by_block, weights)
 
     def _trainer(
         self,
@@ -126,7 +181,7 @@ class Run:
             block = {"block": scorer.notes["block"]} if blocks else {}
             return logs.reduce(metrics, federated=federated) | block
 
-        score = scoring.main_score(self.data)
+        score = str(settings.metric)
         return simple_fedavg.Trainer(
             process,
             schedule.cohort,
@@ -140,6 +195,7 @@ class Run:
             notes=scorer.notes,
             initial_state=first,
             progress=settings.progress,
+            metric=score,
         )
 
 

@@ -10,6 +10,7 @@ from absl import flags
 
 from experiments import data_flags
 from fed_core.errors import UserError
+from fed_core.metrics import METRICS
 
 _Rule = tuple[Callable[[Any], bool], str]
 _COUNT: _Rule = (lambda v: 1 <= v <= 10**9, "from 1 to 1,000,000,000")
@@ -26,9 +27,29 @@ _DEFINE = {
 }
 
 
-def _flag(kind: type | list[str], default: Any, text: str, rule: _Rule | None = None) -> Any:
-    """Declares a setting and its flag; `kind` is its type, or the names that it may take."""
-    return dataclasses.field(default=default, metadata={"kind": kind, "text": text, "rule": rule})
+def _flag(
+    kind: type | list[str],
+    default: Any,
+    text: str,
+    rule: _Rule | None = None,
+    *,
+    before: Any = ...,
+    free: bool = False,
+) -> Any:
+    """Declares a setting and its flag. Run folders and comparisons need nothing more.
+
+    Args:
+        kind: Its type, or the names that it may take.
+        default: Its value when unset. It may change: a run that has begun keeps the one it had.
+        text: Its help.
+        rule: What a value must meet, and that in words.
+        before: The value that behaves as fedlean did before it had this flag, or a function from
+            an old run.json to that value. Needed where that is not `default`.
+        free: Whether it decides no result, so that it may change when a run resumes.
+    """
+    before = default if before is ... else before
+    metadata = {"kind": kind, "text": text, "rule": rule, "before": before, "free": free}
+    return dataclasses.field(default=default, metadata=metadata)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,13 +57,33 @@ class Settings:
     """Everything about one run. None leaves the choice to the data, or turns the feature off."""
 
     source: data_flags.DataConfig
+    given: frozenset[str] = frozenset()  # The flags that the command named.
 
     model: str | None = _flag(
         str,
         None,
         "linear, mlp, cnn, lenet, gru, a .keras file or module:function. Unset, mlp or gru.",
     )
-    total_rounds: int = _flag(int, 100, "Rounds to train. A larger number extends a run.", _COUNT)
+    keep_split: bool = _flag(
+        bool,
+        True,
+        "With a run's model.keras as --model, holds out only rows that it was not trained on.",
+        before=lambda run: not run["flags"]["model"].endswith(".keras"),
+    )
+    metric: str | None = _flag(
+        list(METRICS),
+        None,
+        "The score that warnings, grids and targets go by. Unset, rmse for regression, auc where a "
+        "class is rare, and otherwise accuracy.",
+        before=lambda run: run["score"],
+    )
+    total_rounds: int = _flag(
+        int,
+        100,
+        "Rounds to train; unset, more if the blocks need them. A larger number extends a run.",
+        _COUNT,
+        free=True,
+    )
     rounds_per_eval: int | None = _flag(
         int, None, "Rounds between evaluations. Unset, 10, or --rounds_per_block if less.", _COUNT
     )
@@ -116,7 +157,7 @@ class Settings:
     )
 
     rounds_per_block: int | None = _flag(
-        int, None, "Rounds before blocks switch. Unset, 5.", _COUNT
+        int, None, "Rounds before blocks switch. Unset, 5, or fewer so that all train.", _COUNT
     )
     replay: str = _flag(
         ["none", "gaussian", "covariance"], "none", "The server's memory of inactive blocks."
@@ -126,35 +167,57 @@ class Settings:
     )
 
     runtime: str = _flag(["local", "native", "ray"], "local", "What executes the rounds.")
-    ray_address: str | None = _flag(str, None, "A Ray cluster to join. Unset, a private one.")
+    ray_address: str | None = _flag(
+        str, None, "A Ray cluster to join. Unset, a private one.", free=True
+    )
     output_dir: str | None = _flag(
-        str, None, "The run folder; the same command resumes it. Unset, one under runs/."
+        str, None, "The run folder; the same command resumes it. Unset, one under runs/.", free=True
     )
     checkpoint_seconds: float | None = _flag(
         float,
         None,
         "Time between checkpoints; 0 saves every round. Unset, 5, or more for a large state.",
         _NOT_NEGATIVE,
+        free=True,
     )
-    progress: bool = _flag(bool, True, "Shows the progress bar.")
+    progress: bool = _flag(bool, True, "Shows the progress bar.", free=True)
 
     def values(self) -> dict[str, Any]:
         """Returns every flag's value by name, as JSON would hold it."""
         own = dataclasses.asdict(self)
-        source = own.pop("source")
+        source, _ = own.pop("source"), own.pop("given")
         options = source.pop("options")
         plain = lambda value: list(value) or None if isinstance(value, tuple) else value
         return {name: plain(value) for name, value in (source | options | own).items()}
 
+    def with_values(self, values: dict[str, Any]) -> "Settings":
+        """Returns a copy in which these flags, or options of the data, have other values."""
+        options = self.source.options
+        of_data = {name: value for name, value in values.items() if hasattr(options, name)}
+        own = {name: value for name, value in values.items() if name not in of_data}
+        source = dataclasses.replace(self.source, options=dataclasses.replace(options, **of_data))
+        return dataclasses.replace(self, source=source, **own)
 
-_FIELDS = [field for field in dataclasses.fields(Settings) if field.metadata]
+
+def _fields() -> list[dataclasses.Field]:
+    return [field for field in dataclasses.fields(Settings) if field.metadata]
+
+
+def values_before() -> dict[str, Any]:
+    """Returns each flag's value for a run folder that is older than the flag."""
+    return data_flags.values_before() | {f.name: f.metadata["before"] for f in _fields()}
+
+
+def free_flags() -> set[str]:
+    """Returns the flags that decide no result. Files are known by their content, not their path."""
+    return {"data", "test_data", "data_dir"} | {f.name for f in _fields() if f.metadata["free"]}
 
 
 def define(values: flags.FlagValues) -> flags.FlagValues:
     """Adds the flags of `fedlean-train` to `values`, and returns that."""
     data_flags.define(values)
     where = {"flag_values": values, "module_name": __name__}
-    for field in _FIELDS:
+    for field in _fields():
         kind, text = field.metadata["kind"], field.metadata["text"]
         if isinstance(kind, list):
             flags.DEFINE_enum(field.name, field.default, kind, text, **where)
@@ -165,8 +228,8 @@ def define(values: flags.FlagValues) -> flags.FlagValues:
 
 def settings(values: flags.FlagValues) -> Settings:
     """Returns parsed flags as settings. Imports TensorFlow, but refuses what it can before that."""
-    own = {field.name: values[field.name].value for field in _FIELDS}
-    for field in _FIELDS:
+    own = {field.name: values[field.name].value for field in _fields()}
+    for field in _fields():
         holds, rule = field.metadata["rule"] or (None, "")
         if own[field.name] == "":  # Most likely an unset shell variable.
             raise UserError(f"--{field.name} is empty; give it a value, or remove the flag.")
@@ -175,7 +238,8 @@ def settings(values: flags.FlagValues) -> Settings:
     _refuse_contradictions(values)
     if own["output_dir"]:
         own["output_dir"] = os.path.expanduser(own["output_dir"])
-    return Settings(data_flags.config(values), **own)
+    run = Settings(data_flags.config(values), **own)
+    return dataclasses.replace(run, given=frozenset(n for n in run.values() if values[n].present))
 
 
 def flagfile(run: Settings) -> str:
@@ -212,6 +276,7 @@ def _refuse_contradictions(values: flags.FlagValues) -> None:
     blocks = "two or more blocks: add --num_blocks=2, or --block_column"
     needs(by_column or (values.num_blocks or 1) > 1, blocks, "replay", "cycle_average")
     needs(by_column or values.num_blocks, blocks, "rounds_per_block")
+    needs((values.model or "").endswith(".keras"), "--model=FILE.keras", "keep_split")
     sampling = ("importance_sampling", "j_max_iter_greedy_alg")
     needs(values.expected_clients_per_round, "--expected_clients_per_round", *sampling)
     codec = ("bits", "num_levels", "density", "entropy_coding", "measure_error")
