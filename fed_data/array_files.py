@@ -1,7 +1,6 @@
-"""Readers of arrays: .npz, LEAF's JSON, and TFF's HDF5, SQLite and ClientData."""
+"""Readers of arrays: .npz, and TFF's HDF5, SQLite and ClientData."""
 
 import contextlib
-import json
 import re
 import sqlite3
 from collections.abc import Mapping
@@ -13,13 +12,13 @@ import numpy as np
 
 from fed_core.errors import UserError
 from fed_core.imports import tf
-from fed_data import text_files
 from fed_data.arrays import Part, as_test, part
 from fed_data.phrases import listing
 
 _SPLIT = re.compile(r"(?:^|_)(train|test)(?:$|_)", re.IGNORECASE)
 _VALIDATION = re.compile(r"(^|_)(val|valid|validation|dev)($|_)", re.IGNORECASE)
 _PROTO_TYPES = {"bytes_list": tf.string, "float_list": tf.float32, "int64_list": tf.int64}
+_SHAPES = {1: (), 28 * 28: (28, 28), 32 * 32 * 3: (32, 32, 3), 84 * 84 * 3: (84, 84, 3)}
 _ROWS_AT_ONCE = 4096
 
 
@@ -46,21 +45,6 @@ def npz(path: Path) -> list[Part]:
     return [part(str(path), train), *as_test([part(f"{path}'s test set", test)] if test else [])]
 
 
-def leaf(path: Path) -> list[Part]:
-    """One shard, `{"users": [...], "num_samples": [...], "user_data": {id: {"x": , "y": }}}`."""
-    shard = json.loads(text_files.read(path, None))
-    parts = []
-    for index, user in enumerate(shard["users"]):
-        rows = shard["user_data"][str(user)]
-        if "num_samples" in shard and len(rows["y"]) != shard["num_samples"][index]:
-            raise UserError(
-                f"{path}, client {user!r} has {len(rows['y'])} labels, but num_samples says "
-                f"{shard['num_samples'][index]}; the file is damaged."
-            )
-        parts.append(part(str(path), {"x": rows["x"], "y": rows["y"]}, user))
-    return parts
-
-
 def hdf5(path: Path) -> list[Part]:
     """`/examples/<client>/<feature>`."""
     with h5py.File(path) as file:
@@ -77,10 +61,11 @@ def sqlite(path: Path) -> list[Part]:
         train, test = ([s for s in splits if str(s).endswith(end)] for end in ("train", "test"))
         if len(splits) == 1:
             train, test = splits, []
-        if len(train) != 1 or len(test) > 1:
+        if len(train) != 1 or len(test) > 1 or len(splits) > len(train + test):
             raise UserError(
                 f"{path} has the splits [{listing(splits)}], and one ending in 'train' is needed, "
-                "with at most one in 'test'. For TFF's EMNIST, use --dataset and --data_dir."
+                "with at most one in 'test' and no other. For TFF's EMNIST, use --dataset and "
+                "--data_dir; otherwise give fed_data.load the ClientData of the splits you want."
             )
         return _split(db, path, train[0]) + as_test(_split(db, path, test[0]) if test else [])
 
@@ -99,12 +84,12 @@ def _split(db: sqlite3.Connection, path: Path, split: str) -> list[Part]:
 
 
 def _spec(proto: bytes) -> dict[str, tf.io.FixedLenFeature]:
-    """A proto stores no shapes; those of EMNIST and CIFAR are known by their sizes."""
+    """A proto stores no shapes; those of EMNIST, CIFAR and CelebA are known by their sizes."""
     spec = {}
     for name, feature in sorted(tf.train.Example.FromString(proto).features.feature.items()):
         kind = feature.WhichOneof("kind")
         size = len(getattr(feature, kind).value)
-        shape = {1: (), 784: (28, 28), 3072: (32, 32, 3)}.get(size, (size,))
+        shape = _SHAPES.get(size, (size,))
         spec[name] = tf.io.FixedLenFeature(shape, _PROTO_TYPES[kind])
     return spec
 

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from fed_core.errors import UserError
-from fed_data import tables, texts
+from fed_data import populations, tables, texts
 from fed_data.encoders import Scaler
 from fed_data.examples import Examples
 from fed_data.options import Options
@@ -55,8 +55,13 @@ def as_test(parts: Iterable[Part]) -> list[Part]:
     return [each._replace(is_test=True) for each in parts]
 
 
-def examples(source: str, parts: list[Part], options: Options) -> Examples:
-    """Finds the label, the client and the features among the arrays, and their kind."""
+def examples(
+    source: str, parts: list[Part], options: Options, own_test_clients: bool = False
+) -> Examples:
+    """Finds the label, the client and the features among the arrays, and their kind.
+
+    `own_test_clients` says that the test clients are other than the training clients of their ids.
+    """
     unused = ("column_names", "decimal", "encoding", "skip_rows")
     options.refuse(*unused, because=f"on {source}, which is not a table in text")
     parts = [_with_owners(each, options) for each in parts]
@@ -100,7 +105,14 @@ def examples(source: str, parts: list[Part], options: Options) -> Examples:
         rows = [None if each is None else each[~absent] for each in rows]
     x, y, owners, is_test, blocks = rows
     found = Examples(source, "table", x, y, owners, is_test, blocks, notes=tuple(notes))
-    return texts.labelled(found) if is_text else _numeric(found, feature)
+    if is_text:
+        return texts.labelled(found)
+    found = _numeric(found, feature)
+    if options.partition not in (None, "natural"):  # The source's clients are not used.
+        return found
+    if own_test_clients or populations.is_tff_cifar(found, "coarse_label" in fields):
+        return populations.apart(found)
+    return found
 
 
 def _with_owners(each: Part, options: Options) -> Part:

@@ -13,6 +13,7 @@ from fed_data.encoders import Encoder
 Task = Literal["classification", "regression"]
 Kind = Literal["images", "table", "text"]
 Rows = tuple[np.ndarray, np.ndarray]  # Features and labels, with a row for each example.
+TEST_CLIENT_PREFIX = "test/"  # Marks a test client that only shares its id with one that trains.
 
 
 class Block(NamedTuple):
@@ -78,7 +79,11 @@ class FederatedData:
     def digest(self) -> str:
         """A checksum of the rows, their owners and their meaning, to notice changed data."""
         groups = [self.clients, self.client_test, *(block.clients for block in self.blocks)]
-        sizes = [[(name, len(y)) for name, (_, y) in group.items()] for group in groups]
+        # The ids count as the source has them, which is what stored run folders recorded.
+        sizes = [
+            [(name.removeprefix(TEST_CLIENT_PREFIX), len(y)) for name, (_, y) in group.items()]
+            for group in groups
+        ]
         meaning = (sizes, self.class_names, self.target_mean, self.target_scale, self.encoder)
         checksum = zlib.crc32(repr(meaning).encode())
         for rows in (*self.clients.values(), self.test, self.validation or ()):

@@ -2,9 +2,7 @@
 
 import dataclasses
 import functools
-import gzip
 import os
-import zlib
 from collections.abc import Callable
 from pathlib import Path
 
@@ -19,15 +17,12 @@ from fed_data.examples import Examples
 from fed_data.options import Options
 
 FASHION_URL = "https://storage.googleapis.com/tensorflow/tf-keras-datasets/"
+# The SHA-256 of each file once it is unpacked, as mirrors differ in how they pack it.
 FASHION_FILES = {
-    "train-images-idx3-ubyte.gz": (
-        "b0564c3eedabfbf835052cff8503ea422014ce006caf5b757f851416ee8300c7"
-    ),
-    "train-labels-idx1-ubyte.gz": (
-        "0ae29f65d86684f32d1b9c85147786c547b9c6aebcaf235f0400a0cce308b056"
-    ),
-    "t10k-images-idx3-ubyte.gz": "cc1d090a38ace84dfa1aa66e3ada7c336ef481a96936906477e6dd344da56eaa",
-    "t10k-labels-idx1-ubyte.gz": "8d3605d196f4be44669e46906da9733c8131fef761fdbfec72c424d5222f1a05",
+    "train-images-idx3-ubyte": "c59f468a2f672dc815687fe0f83887768d799fd8a3f3276145d20f83aa44d888",
+    "train-labels-idx1-ubyte": "bad3541b69d912435c50bb6ba87bec294ff4f6a2e1246121d8633921760443d9",
+    "t10k-images-idx3-ubyte": "5b4141f0afbad91edebe8549f8fcffe087ea10ca49f1dbef5c9a5cd8815ce37b",
+    "t10k-labels-idx1-ubyte": "0402a96d92fd2663957122ceb108a494c5af83dab82d92729df917d7dec38c34",
 }
 TFF_URL = "https://storage.googleapis.com/tff-datasets-public/"
 _TFF = tff.simulation.datasets
@@ -62,7 +57,8 @@ def read(name: str, data_dir: str | os.PathLike | None, options: Options) -> Exa
         file, loader, classes = _TFF_DATASETS[name]
         # TFF's own download leaves half a file when it is interrupted, and trusts it afterwards.
         path = downloads.fetch(f"{TFF_URL}{file}.lzma", folder / file)
-        found = arrays.examples(name, _from_tff(loader, path), options)
+        parts = _from_tff(loader, path)
+        found = arrays.examples(name, parts, options, own_test_clients=name == "cifar100")
     names = tuple(map(str, range(classes)))
     return dataclasses.replace(found, class_names=names) if classes else found
 
@@ -72,30 +68,23 @@ def _from_tff(loader: Callable, path: Path) -> list[arrays.Part]:
         train, test = loader(cache_dir=str(path.parent))
         parts = array_files.client_data(f"{path}, training split", train)
         return parts + arrays.as_test(array_files.client_data(f"{path}, test split", test))
+    except MemoryError:
+        raise
     except Exception as error:  # The loader's own error type is private.
-        raise _damaged(path, error) from error
+        raise downloads.damaged(path, error) from error
 
 
 def _fashion_mnist(folder: Path) -> list[arrays.Part]:
     contents = []
     for name, sha256 in FASHION_FILES.items():
-        unpacked = (folder / name).with_suffix("")
-        path = unpacked if unpacked.is_file() else folder / name
-        contents.append(_idx(downloads.fetch(FASHION_URL + name, path, sha256)))
+        path = folder / name if (folder / name).is_file() else folder / f"{name}.gz"
+        downloads.fetch(f"{FASHION_URL}{name}.gz", path, sha256)
+        contents.append(_idx(downloads.read(path, sha256)))
     train, test = (arrays.part(str(folder), dict(zip("xy", contents[i:]))) for i in (0, 2))
     return [train, *arrays.as_test([test])]
 
 
-def _idx(path: Path) -> np.ndarray:
+def _idx(content: bytes) -> np.ndarray:
     """Reads an IDX file of bytes: a magic number that ends in the rank, the shape, the values."""
-    try:
-        content = gzip.decompress(path.read_bytes()) if path.suffix else path.read_bytes()
-        shape = np.frombuffer(content, ">u4", count=content[3], offset=4)
-        return np.frombuffer(content, np.uint8, offset=4 + shape.nbytes).reshape(shape)
-    except (OSError, EOFError, zlib.error, IndexError, ValueError) as error:
-        raise _damaged(path, error) from error
-
-
-def _damaged(path: Path, error: Exception) -> UserError:
-    cause = str(error).partition("\n")[0]
-    return UserError(f"{path} is damaged ({cause}); delete it to download it again.")
+    shape = np.frombuffer(content, ">u4", count=content[3], offset=4)
+    return np.frombuffer(content, np.uint8, offset=4 + shape.nbytes).reshape(shape)

@@ -13,7 +13,7 @@ from google.protobuf.message import DecodeError
 
 from fed_core.errors import UserError
 from fed_core.imports import tf
-from fed_data import array_files, arrays, csv_files, tables, texts
+from fed_data import array_files, arrays, csv_files, leaf, tables, texts
 from fed_data.examples import Examples
 from fed_data.options import Options
 from fed_data.phrases import listing
@@ -32,7 +32,7 @@ _FORMATS = (  # A folder is read as the first of these that it has files of.
     _Format("an .npz of plain arrays", (".npz",), array_files.npz),
     _Format("TFF's HDF5", (".h5", ".hdf5"), array_files.hdf5),
     _Format("TFF's SQLite", (".sqlite", ".sqlite3", ".db"), array_files.sqlite),
-    _Format("LEAF's JSON", (".json",), array_files.leaf),
+    _Format("LEAF's JSON", (".json",), leaf.read),
     _TEXT,
 )
 _DAMAGE = (
@@ -58,15 +58,17 @@ class _Files(NamedTuple):
 
 def read(path: Path, test: Path | None, options: Options) -> Examples:
     """Reads a file or a folder, and perhaps another as the test set."""
-    source = str(path)
+    source, beside = str(path), []
     if test is None and path.is_dir():
-        path, test = _own_split(path)
+        folder, (path, test) = path, _own_split(path)
+        if path != folder:  # Such as val/ beside train/ and test/.
+            beside = sorted(e.name for e in folder.glob("[!.]*") if e not in (path, test))
     train, held = _list(path, test), _list(test, path) if test else None
     if test and held and (held.format != train.format or test.samefile(path)):
         raise UserError(f"{test} must be {train.format.name} like {path}, with other rows.")
     tested = held.clients if held else {}
     notes = []
-    if strays := train.strays + (held.strays if held else []):
+    if strays := beside + train.strays + (held.strays if held else []):
         notes.append(f"Not read: {listing(strays)}.")
 
     if train.format.read:

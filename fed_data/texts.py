@@ -17,6 +17,12 @@ from fed_data.phrases import counted
 
 WINDOW = 80
 _SPEECH = re.compile(r"([^\n:]{1,60}):(?:\n|$)(.*)", re.DOTALL)
+_FILE_NAME = re.compile(r"[^\n]+\.(jpe?g|png|bmp|gif|tiff?|webp|wav|flac|mp3|npy)", re.IGNORECASE)
+
+
+def is_file_name(value: Any) -> bool:
+    """Whether a value names a picture, a sound or an array, and so stands for an example."""
+    return isinstance(value, str) and bool(_FILE_NAME.fullmatch(value))
 
 
 def speeches(path: Path, encoding: str | None) -> tuple[list[str], list[str], list[str]]:
@@ -39,6 +45,7 @@ def running(source: str, snippets: Any, owners: Any, is_test: Any) -> Examples:
 
     Windows do not overlap, so none leaks into the test set. What is left over is not used.
     """
+    _refuse_file_names(source, snippets)
     none = [None] * len(snippets)
     keys = zip(none if owners is None else owners, none if is_test is None else is_test)
     texts = collections.defaultdict(list)
@@ -71,6 +78,7 @@ def running(source: str, snippets: Any, owners: Any, is_test: Any) -> Examples:
 
 def labelled(examples: Examples) -> Examples:
     """Takes strings of one length with a label each, as in LEAF's Shakespeare."""
+    _refuse_file_names(examples.source, examples.x)
     lengths = sorted({len(text) for text in examples.x.tolist()})
     if len(lengths) > 1 or not lengths[0]:
         raise UserError(
@@ -79,6 +87,14 @@ def labelled(examples: Examples) -> Examples:
         )
     x = examples.x.astype(f"U{lengths[0]}", copy=False)
     return dataclasses.replace(examples, kind="text", x=x, encoder=_tokenizer(x.tolist()))
+
+
+def _refuse_file_names(source: str, strings: np.ndarray) -> None:
+    if all(map(is_file_name, strings)):
+        raise UserError(
+            f"{source} holds the names of files, such as {str(strings[0])!r}, in place of "
+            "examples. Give what the files contain, as arrays."
+        )
 
 
 def _tokenizer(texts: Any) -> Tokenizer:

@@ -1,11 +1,14 @@
 import contextlib
+import dataclasses
 import gzip
 import hashlib
 import http.server
+import inspect
 import json
 import lzma
 import sqlite3
 import threading
+from pathlib import Path
 
 import h5py
 import numpy as np
@@ -160,6 +163,7 @@ def test_a_wrong_array_of_an_npz_is_named(tmp_path, more, message):
         ({"a": (PIXELS, LABELS), "b": (PIXELS[:, :9], LABELS)}, "client 'b'"),
         ((PIXELS[:0], LABELS[:0]), "no training rows"),
         ((["ab", "c"], [0, 1]), "1 to 2 characters"),
+        ((["01.jpg", "02.JPG"], [0, 1]), "names of files, such as '01.jpg'"),
         ([1, 2, 3], "found list"),
         ("", "path of the data is empty"),
         ("nowhere.csv", "no file or folder"),
@@ -192,14 +196,6 @@ def test_a_play_is_split_by_speaker(tmp_path):
     assert "1 paragraph with no speaker" in data.description
 
 
-def test_leaf_s_shakespeare_has_one_label_a_row(tmp_path):
-    user = {"x": [LINE[i : i + 80] for i in range(20)], "y": list(LINE[80:100])}
-    (tmp_path / "a.json").write_text(json.dumps({"users": ["a"], "user_data": {"a": user}}))
-    data = fed_data.load(tmp_path / "a.json")
-    x, y = data.clients["a"]
-    assert (x.shape, spelled(data, y)) == ((16, 80), LINE[80:96])
-
-
 @pytest.fixture
 def served(monkeypatch):
     """The datasets' host, on loopback: {file name: (content, the length that is announced)}."""
@@ -224,22 +220,50 @@ def served(monkeypatch):
         server.shutdown()
 
 
-def test_fashion_mnist_is_downloaded_once(served, tmp_path, monkeypatch):
-    images = RNG.integers(0, 256, (60, 28, 28), np.uint8)
-    arrays = [images[:50], np.arange(50) % 10, images[50:], np.arange(10)]
-    for name, array in zip(datasets.FASHION_FILES, arrays):
-        header = bytes([0, 0, 8, array.ndim]) + np.array(array.shape, ">u4").tobytes()
-        served[name] = (gzip.compress(header + array.astype(np.uint8).tobytes()), None)
-        checksum = hashlib.sha256(served[name][0]).hexdigest()
-        monkeypatch.setitem(datasets.FASHION_FILES, name, checksum)
+DEBIAN_FASHION = Path("/usr/share/datasets/fashion-mnist")
+
+
+@pytest.mark.skipif(not DEBIAN_FASHION.is_dir(), reason="needs Debian's dataset-fashion-mnist")
+def test_the_real_fashion_mnist_is_downloaded_once_however_it_is_packed(served, tmp_path):
+    for file in DEBIAN_FASHION.glob("*.gz"):
+        served[file.name] = (gzip.compress(gzip.decompress(file.read_bytes()), 0), None)
     data = fed_data.load_dataset("fashion_mnist", data_dir=tmp_path / "new")
-    x, y = data.test
-    np.testing.assert_array_equal(x[..., 0], images[50 + y] / np.float32(255))
+    train = np.concatenate([y for _, y in data.clients.values()])
+    assert (list(np.bincount(train)), list(np.bincount(data.test[1]))) == ([6000] * 10, [1000] * 10)
+    assert data.test[0].shape == (10_000, 28, 28, 1)
+    # The mean that is quoted for normalizing Fashion-MNIST.
+    total = sum(x.sum(dtype=float) for x, _ in data.clients.values())
+    assert total / (60_000 * 784) == pytest.approx(0.2860, abs=1e-4)
+
     served.clear()
+    packed = tmp_path / "new" / "t10k-labels-idx1-ubyte.gz"
+    packed.with_suffix("").write_bytes(gzip.decompress(packed.read_bytes()))
+    packed.unlink()
     assert fed_data.load_dataset("fashion_mnist", data_dir=tmp_path / "new").digest == data.digest
-    (tmp_path / "new" / name).write_bytes(b"<html>")
-    with pytest.raises(UserError, match=f"{name} is damaged"):
-        fed_data.load_dataset("fashion_mnist", data_dir=tmp_path / "new")
+
+
+IDX = bytes([0, 0, 8, 3, 0, 0, 0, 1, 0, 0, 0, 28, 0, 0, 0, 28]) + bytes(784)
+
+
+@pytest.mark.parametrize("content", [gzip.compress(IDX), gzip.compress(IDX)[:-12], b"<html>"])
+def test_other_files_with_fashion_mnist_s_names_are_refused(served, tmp_path, content):
+    """MNIST's files have the same names and format."""
+    served[name := "train-images-idx3-ubyte.gz"] = (content, None)
+    with pytest.raises(UserError, match=f"Could not download .*{name}"):
+        fed_data.load_dataset("fashion_mnist", data_dir=tmp_path)
+    assert not list(tmp_path.iterdir())
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(UserError, match=f"{name} is damaged, or is of another dataset"):
+        fed_data.load_dataset("fashion_mnist", data_dir=tmp_path)
+
+
+def test_the_addresses_are_those_of_keras_and_tff():
+    assert f'"{datasets.FASHION_URL}"' in inspect.getsource(
+        tf.keras.datasets.fashion_mnist.load_data
+    )
+    for file, loader, _ in datasets._TFF_DATASETS.values():
+        source = inspect.getsource(getattr(loader, "func", loader))
+        assert f"'{datasets.TFF_URL}{file}.lzma'" in source
 
 
 @pytest.mark.parametrize(
@@ -276,8 +300,55 @@ def test_tff_s_datasets(served, tmp_path, name, file, prefix, columns, shape, cl
     content = write_sqlite(tmp_path / "made", splits).read_bytes()
     served[f"{file}.sqlite.lzma"] = (lzma.compress(content, preset=0), None)
     data = fed_data.load_dataset(name, data_dir=tmp_path)
-    assert (list(data.clients), list(data.client_test)) == (["a", "b"], ["a"])
+    tested = "test/a" if name == "cifar100" else "a"
+    assert (list(data.clients), list(data.client_test)) == (["a", "b"], [tested])
     assert (data.clients["b"][0].shape, data.num_classes) == (shape, classes)
     (tmp_path / f"{file}.sqlite").write_bytes(content[:200])
     with pytest.raises(UserError, match="is damaged"):
         fed_data.load_dataset(name, data_dir=tmp_path)
+
+
+def cifar_clients(count, rows, **more):
+    columns = {"image": RNG.integers(0, 256, (rows, 2, 2, 3)), "label": np.arange(rows) % 3}
+    return {str(i): columns | {k: np.full(rows, v) for k, v in more.items()} for i in range(count)}
+
+
+def test_cifar_s_test_clients_are_other_clients_in_every_form(tmp_path):
+    train, test = cifar_clients(3, 100, coarse_label=1), cifar_clients(2, 100, coarse_label=1)
+    for split, clients in (("train", train), ("test", test)):
+        with h5py.File(tmp_path / f"fed_cifar100_{split}.h5", "w") as file:
+            for name, columns in clients.items():
+                file.create_group(f"examples/{name}").update(columns)
+    make = tff.simulation.datasets.TestClientData
+    for data in (fed_data.load(tmp_path), fed_data.load(make(train), test=make(test))):
+        assert (list(data.clients), list(data.client_test)) == (list("012"), ["test/0", "test/1"])
+        assert "not those that train" in data.description
+
+    pairs = lambda clients: {name: tuple(columns.values()) for name, columns in clients.items()}
+    whole = fed_data.load(pairs(cifar_clients(500, 100)), test=pairs(cifar_clients(100, 100)))
+    assert len(whole.client_test) == 100 and not whole.client_test.keys() & whole.clients.keys()
+    # Run folders hold the digest of the data under the source's own ids.
+    merged = {name.removeprefix("test/"): rows for name, rows in whole.client_test.items()}
+    assert dataclasses.replace(whole, client_test=merged).digest == whole.digest
+
+
+def test_cifar_s_training_clients_split_by_the_user_keep_their_test_rows():
+    make = tff.simulation.datasets.TestClientData
+    train, test = (make(cifar_clients(2, rows, coarse_label=1)) for rows in (80, 20))
+    assert list(fed_data.load(train, test=test).client_test) == ["0", "1"]
+
+
+def test_a_third_split_is_never_passed_over_in_silence(tmp_path):
+    splits = dict.fromkeys(["train", "heldout", "test"], {"a": fields(slice(6))})
+    with pytest.raises(UserError, match="heldout.*no other"):
+        fed_data.load(write_sqlite(tmp_path / "a.sqlite", splits))
+    (tmp_path / "a.sqlite").unlink()
+    (tmp_path / "val").mkdir()
+    assert "Not read: val." in fed_data.load(leaf(tmp_path)[0]).description
+
+
+@pytest.mark.parametrize("shape", [(32, 32, 3), (84, 84, 3)])
+def test_the_pictures_of_tff_s_sqlite_files_get_their_shape(tmp_path, shape):
+    columns = {"image": RNG.integers(0, 256, (6, *shape)), "label": LABELS}
+    data = fed_data.load(write_sqlite(tmp_path / "a.sqlite", {"train": {"a": columns}}))
+    assert (data.kind, data.test[0].shape[1:]) == ("images", shape)
