@@ -37,9 +37,8 @@ def train(replay: block_replay.CovarianceReplay | None) -> tff.learning.models.M
     return process.get_model_weights(state)
 
 
-with fed_runtime.set_local_context():
-    for name, replay in [("FedAvg", None), ("replay", block_replay.CovarianceReplay(num_blocks=2))]:
-        kernel, bias = train(replay).trainable
-        truth = labels[TRAINING_ROWS:]
-        right = np.argmax(images[TRAINING_ROWS:] @ kernel + bias, axis=1) == truth
-        print(f"{name}: day {right[truth < 5].mean():.0%}, night {right[truth >= 5].mean():.0%}")
+for name, replay in [("FedAvg", None), ("replay", block_replay.CovarianceReplay(num_blocks=2))]:
+    kernel, bias = train(replay).trainable
+    truth = labels[TRAINING_ROWS:]
+    right = np.argmax(images[TRAINING_ROWS:] @ kernel + bias, axis=1) == truth
+    print(f"{name}: day {right[truth < 5].mean():.0%}, night {right[truth >= 5].mean():.0%}")

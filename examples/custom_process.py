@@ -44,7 +44,6 @@ def next_round(state: tff.Value, data: tff.Value) -> tuple:
     return tff.federated_zip((v, mean.state)), mean.measurements
 
 
-fed_runtime.set_local_context()
 process = tff.templates.IterativeProcess(initialize, next_round)
 spread = np.r_[10, np.ones(SIZE - 1)]  # The first axis is the answer.
 clients = np.random.default_rng(0).normal(0, spread, (30, 50, SIZE))

@@ -29,8 +29,7 @@ def train(process: tff.learning.templates.LearningProcess, data: list) -> dict:
     return metrics
 
 
-# 1. One line, and the script as it was runs on the local runtime.
-fed_runtime.set_local_context()
+# 1. With any of our packages imported, the script as it was runs on the local runtime.
 stock = tff.learning.algorithms.build_weighted_fed_avg(tff_model, sgd)
 print("stock: loss", train(stock, datasets)["client_work"]["train"]["loss"])
 

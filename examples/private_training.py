@@ -10,7 +10,6 @@ from fed_core.imports import tf, tff
 
 ROUNDS, SHARE, NOISE = 40, 0.2, 1.5
 
-fed_runtime.set_local_context()
 data = fed_data.load_dataset("digits", partition="iid", num_clients=400)
 clients = [fed_runtime.batched(rows, 10) for rows in data.clients.values()]
 secret = np.random.default_rng()  # Who took part must not be guessable.

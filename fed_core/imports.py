@@ -1,17 +1,15 @@
 """Imports TensorFlow and TFF without their false alarms. All code takes `tf` and `tff` from here.
 
 Nothing here changes how TensorFlow computes, so the order of imports cannot change a result.
+The local runtime becomes the default context; see `default_context`.
 """
 
-import atexit
 import contextlib
 import importlib.util
-import inspect
 import os
 import sys
 import tempfile
 from collections.abc import Iterator
-from typing import Any
 
 from fed_core import collector, support
 
@@ -32,13 +30,6 @@ def _stderr_shown_only_on_failure() -> Iterator[None]:
             os.dup2(real.fileno(), 2)
 
 
-def _end_stock_worker(manager: Any) -> None:
-    """Does the work of TFF's destructor, which runs too late: it fails with a traceback."""
-    del type(manager).__del__
-    if manager._process is not None:
-        manager._process.kill()
-
-
 if reason := support.unsupported():
     raise ImportError(reason)
 if importlib.util.find_spec("tensorflow_federated") is None:
@@ -50,11 +41,8 @@ with _stderr_shown_only_on_failure(), collector.paused():
     import tensorflow as tf
     import tensorflow_federated as tff
 
-# Importing TFF makes a context whose worker, once started, would outlive Python.
-with contextlib.suppress(AttributeError, KeyError):  # The user may have set another already.
-    _factory = tff.framework.get_context_stack().current.executor_factory._executor_stack_fn
-    atexit.register(
-        _end_stock_worker, inspect.getclosurevars(_factory).nonlocals["service_manager"]
-    )
+from fed_core import default_context  # noqa: E402
+
+default_context.install()
 
 __all__ = ["tf", "tff"]

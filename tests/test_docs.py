@@ -1,46 +1,67 @@
-"""Runs every example, and every page's `python` blocks and `fedlean-` commands in `sh` blocks."""
+"""Runs each example, and each page's `python` and `sh` blocks, in a process of its own."""
 
-import importlib
 import re
-import runpy
-import shlex
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 
 ROOT = Path(__file__).parent.parent
 PAGES = [*ROOT.glob("*.md"), *sorted(ROOT.glob("docs/*.md"))]
+RUNNABLE = [
+    *(page for page in PAGES if re.search(r"^```(python|sh)$", page.read_text(), re.M)),
+    *sorted(ROOT.glob("examples/*.py")),
+]
 name = lambda path: path.name
 
+# What each prints, with # for a number, and what must hold of those numbers. Pages train 2 rounds.
+PRINTS = {
+    "block_replay_day_night.py": (
+        "FedAvg: day #%, night #%\nreplay: day #%, night #%",
+        lambda forgotten, *kept: forgotten < 50 and min(kept) > 80,
+    ),
+    "custom_process.py": (
+        "cosine with the answer #; # bytes a round",
+        # About 10 of the 30 clients send 256 values at 4 bits each.
+        lambda cosine, size: cosine > 0.99 and 3 * 128 < size < 20 * (128 + 64),
+    ),
+    "move_tff_script.py": (
+        "stock: loss #\nstock with DRIVE: bytes a round #\nfedlean: loss # bytes in all #",
+        # The loss starts above 2. Each of 20 clients sends 201 values at about a bit each.
+        lambda stock, size, ours, total: (
+            max(stock, ours) < 0.2 and 201 / 8 < size / 20 < 201 / 8 + 64 and total == 20 * size
+        ),
+    ),
+    "new_codec.py": ("# bytes for 1,000 values", lambda size: 1004 <= size < 1004 + 64),
+    "private_training.py": (
+        "Test accuracy #%, with ε = # for each client",
+        lambda accuracy, epsilon: accuracy > 75 and epsilon == 3.7,  # Its noise has no seed.
+    ),
+    "data.md": (
+        "patients.csv: # clients (natural) with # training rows",
+        lambda *sizes: sizes == (3, 480),
+    ),
+    "python.md": (
+        "# #\n# #\n",
+        # About 5 clients in each of 30 rounds send less than their 178 values would take as bytes.
+        lambda train, size, pooled, worst: (
+            min(train, pooled) > 0.9 and 0.7 < worst <= pooled and 0 < size < 5 * 30 * 178
+        ),
+    ),
+    "runtimes.md": ("on CPU:0 #\n", lambda mean: mean == 3),
+    "sampling.md": ("[#, #, #, #]", lambda *chances: chances == (0.25, 0.25, 0.5, 1)),
+    # The true price is 220,000, and the mean is near 300,000.
+    "tutorial.md": ("tf.Tensor([[#]]", lambda price: 180_000 < price < 270_000),
+}
 
-@pytest.fixture(autouse=True)
-def in_an_empty_folder(tmp_path, monkeypatch, local_context):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.syspath_prepend(tmp_path)
-    yield
-    local_context.set_default()
 
-
-def run_commands(script):
-    for line in script.replace("\\\n", " ").splitlines():
-        if line.startswith("fedlean-"):
-            binary, *args = shlex.split(line, comments=True)
-            module = importlib.import_module(binary.replace("fedlean-", "experiments."))
-            module.main(args if binary == "fedlean-report" else [*args, "--total_rounds=2"])
-        else:
-            subprocess.run(line, shell=True, check=True)
-
-
-@pytest.mark.parametrize("page", PAGES, ids=name)
-def test_snippets_run(page):
-    namespace = {"__name__": "__main__"}
-    for kind, code in re.findall(r"^```(python|sh)\n(.*?)^```", page.read_text(), re.M | re.S):
-        if kind == "python":
-            exec(compile(code, page.name, "exec"), namespace)
-        else:
-            run_commands(code)
+@pytest.mark.parametrize("path", RUNNABLE, ids=name)
+def test_it_runs_alone_and_prints_what_it_should(path, run_as_user):
+    printed = run_as_user(path)
+    if re.search(r"^ *print\(", path.read_text(), re.M):
+        assert path.name in PRINTS, f"Say in PRINTS what it should print. It printed:\n{printed}"
+        form, holds = PRINTS[path.name]
+        found = re.search(r"(\d[\d.]*)".join(map(re.escape, form.split("#"))), printed)
+        assert found and holds(*map(float, found.groups())), printed
 
 
 @pytest.mark.parametrize("page", PAGES, ids=name)
@@ -52,10 +73,3 @@ def test_links_lead_somewhere(page):
             headings = re.findall(r"^#+ (.*)", path.read_text(), re.M)
             slugs = [re.sub(r"[^\w\- ]", "", h.lower()).replace(" ", "-") for h in headings]
             assert anchor in slugs, f"{target}#{anchor}"
-
-
-@pytest.mark.parametrize("example", sorted(ROOT.glob("examples/*.py")), ids=name)
-def test_examples_run(example, monkeypatch, capsys):
-    monkeypatch.setattr(sys, "argv", [example.name])
-    runpy.run_path(str(example), run_name="__main__")
-    assert capsys.readouterr().out
