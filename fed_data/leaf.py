@@ -56,9 +56,9 @@ def _refuse_word_tasks(path: Path, rows: dict[str, Any]) -> None:
 
 def _check_count(path: Path, user: str, rows: dict[str, Any], count: int) -> None:
     is_text = all(isinstance(x, str) for x in rows["x"][:1])
-    if count - len(rows["y"]) not in (0, _OVERLAPPING_WINDOWS if is_text else 0):
+    if count not in (len(rows["y"]), len(rows["y"]) + is_text * _OVERLAPPING_WINDOWS):
         raise UserError(
-            f"{path}, client {user!r} has {len(rows['y'])} labels, but num_samples says {count}; "
+            f"{path}, client {user!r} has {len(rows['y'])} labels, but num_samples says {count!r}; "
             "the file is damaged. If you changed its rows, remove num_samples."
         )
 

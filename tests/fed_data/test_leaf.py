@@ -55,6 +55,7 @@ COMMENT = {"x": [[["<BOS>", "Hi"]]], "y": [{"subreddit": "r", "target_tokens": [
         (NUMBERS, {"num_samples": [81]}, "2 labels, but num_samples says 81"),
         (NUMBERS, {"users": [], "num_samples": []}, "once, which is not so for 'a'"),
         (NUMBERS, {"users": ["a", "a"], "num_samples": [2, 2]}, "once, which is not so for 'a'"),
+        (NUMBERS, {"num_samples": [None]}, "2 labels, but num_samples says None"),
         (TWEET, {}, "is LEAF's Sent140"),
         (COMMENT, {"num_samples": [5]}, "is LEAF's Reddit"),
     ],
