@@ -1,8 +1,11 @@
 """Run by test_ray.py in a network namespace. Prints what it found as JSON."""
 
 import json
+import logging
 import os
 import signal
+import time
+import types
 
 import numpy as np
 import psutil
@@ -52,6 +55,37 @@ def kill_a_worker_at_phase(context, phase):
     return pid
 
 
+def run_out_of_memory(worker):
+    """Ray's memory monitor makes every later call of the actor raise this error."""
+
+    def fail(*_):
+        raise ray.exceptions.OutOfMemoryError("The node is low on memory.")
+
+    worker._backend = types.SimpleNamespace(shard=fail)
+
+
+@ray.remote(num_cpus=1)
+class OtherJob:
+    def ping(self):
+        pass
+
+
+class Warnings(logging.Handler):
+    """Records them, and ends one of the other jobs once it is told that fedlean waits."""
+
+    def emit(self, record):
+        found.setdefault("warnings", []).append(record.getMessage())
+        if record.getMessage().startswith("Waiting") and others:
+            ray.kill(others.pop())
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 120
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.1)
+
+
 def descendants():
     alive = lambda child: child.status() != psutil.STATUS_ZOMBIE
     return list(filter(alive, psutil.Process().children(recursive=True)))
@@ -68,8 +102,12 @@ with fed_runtime.set_local_context(threads=2):
 
 found = {}
 cluster = Cluster()
-for _ in range(2):
-    cluster.add_node(num_cpus=1, node_ip_address="127.0.0.1", object_store_memory=100 << 20)
+for gpus in range(2):  # Ray counts a GPU that it is told of, though nobody can use it.
+    cluster.add_node(
+        num_cpus=1, num_gpus=gpus, node_ip_address="127.0.0.1", object_store_memory=100 << 20
+    )
+logging.getLogger("fed_runtime").addHandler(Warnings())
+others = []
 with fed_runtime.set_ray_context(cluster.address) as context:
     found["describe"] = context.describe()
     found["plain_gap"] = float(abs(train(plain) - expected).max())
@@ -85,6 +123,21 @@ with fed_runtime.set_ray_context(cluster.address) as context:
     killed = kill_a_worker_at_phase(context, 3)
     found["gap_after_loss"] = float(abs(train(combined) - undisturbed).max())
     found["worker_died"] = killed not in [child.pid for child in descendants()]
+    for member in context._pool.members:
+        ray.get(member.actor.__ray_call__.remote(run_out_of_memory))
+    found["gap_out_of_memory"] = float(abs(train(combined) - undisturbed).max())
+found["gpu_warning"] = found.pop("warnings")[0]
+
+ray.init(cluster.address, logging_level=logging.ERROR, log_to_driver=False)
+others += [OtherJob.remote(), OtherJob.remote()]
+ray.get([job.ping.remote() for job in others])
+wait_until(lambda: "CPU" not in ray.available_resources())
+with fed_runtime.set_ray_context() as context:
+    found["gap_when_busy"] = float(abs(train(combined) - undisturbed).max())
+    ray.kill(others.pop())
+    wait_until(lambda: context._pool.member(0) is not context._pool.member(1))
+found["busy_warnings"] = found.pop("warnings")[1:]
+ray.shutdown()
 cluster.shutdown()
 psutil.wait_procs(descendants(), timeout=20)
 

@@ -6,11 +6,14 @@ from pathlib import Path
 
 import pytest
 
+import fed_runtime
+from fed_core.errors import UserError
+
 # Ray can probe the network as it starts, so it gets one that has only loopback.
 CONFINE = ["unshare", "-rn", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
 
 
-def test_two_nodes_a_lost_worker_and_a_private_instance():
+def test_two_nodes_lost_workers_a_busy_cluster_and_a_private_instance():
     if subprocess.run([*CONFINE, "true"], capture_output=True).returncode:
         pytest.skip("needs `unshare -rn` and `ip`, to keep Ray off the network")
     done = subprocess.run(
@@ -27,6 +30,18 @@ def test_two_nodes_a_lost_worker_and_a_private_instance():
     assert found["times_sent"] == 1
     assert found["failed_client"] == 9
     assert found["worker_died"] and found["gap_after_loss"] == 0
+    assert found["gap_out_of_memory"] == 0 and found["gap_when_busy"] == 0
+    assert "Using the Ray cluster's cores" in found["gpu_warning"]
+    waiting, started = found["busy_warnings"]
+    assert "needs a free CPU" in waiting and started.startswith("1 of 2 Ray workers")
     assert found["private_sum"] == 6
     assert found["addresses"] == ["127.0.0.1"]
     assert found["left_behind"] == []
+
+
+@pytest.mark.parametrize("address", ["ray://127.0.0.1:10001", "http://127.0.0.1:8265"])
+def test_the_addresses_of_ray_client_and_the_dashboard_are_refused_by_name(address, monkeypatch):
+    monkeypatch.setenv("RAY_ADDRESS", address)
+    for given in (address, "auto"):
+        with pytest.raises(UserError, match=f"{address}. is an address of Ray Client.*HOST:PORT"):
+            fed_runtime.set_ray_context(given)

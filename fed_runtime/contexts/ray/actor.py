@@ -67,6 +67,9 @@ class Worker:
         self._phases: dict[tuple[int, int], CompiledPhase] = {}
         self._shards: dict[int, Shard] = {}
 
+    def ping(self) -> None:
+        """Returns, which shows that it has started and is alive."""
+
     def learn(
         self, phases: Mapping[tuple[int, int], CompiledPhase], library: Sequence[Any]
     ) -> None:

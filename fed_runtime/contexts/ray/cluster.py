@@ -1,14 +1,11 @@
-"""Starts or joins Ray, keeps a pool of workers alive, and stores clients' data once."""
+"""Starts or joins Ray, and stores clients' data once."""
 
-import dataclasses
-import functools
 import hashlib
 import logging
 import os
 import signal
 import socket
 import threading
-from collections.abc import Callable
 from typing import Any
 
 import cachetools
@@ -16,20 +13,25 @@ import numpy as np
 import ray
 
 from fed_core.errors import UserError
-from fed_runtime.backends.interface import Backend
 from fed_runtime.batches import Batched
-from fed_runtime.contexts.ray.actor import StoredBatches, Worker, portable
-
-_START_SECONDS = 180
+from fed_runtime.contexts.ray.actor import StoredBatches, portable
 
 
 def connect(address: str | None) -> None:
     """Joins the cluster at `address`, or starts a private one that listens on loopback only."""
     os.environ.setdefault("RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO", "0")  # Or Ray warns about it.
+    if address == "auto":  # Ray reads it too, but would not check it.
+        address = os.environ.get("RAY_ADDRESS") or address
     options: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
     if address is None:
         os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
         options |= {"include_dashboard": False, "_node_ip_address": "127.0.0.1"}
+    elif "://" in address:
+        raise UserError(
+            f"{address!r} is an address of Ray Client or of the dashboard, which fedlean does not "
+            "use. Run it on a node of the cluster, directly or with `ray job submit`, and give "
+            "the address auto or the head's HOST:PORT (port 6379 by default)."
+        )
     elif address != "auto":
         _check_reachable(address)
     handler = signal.getsignal(signal.SIGTERM)
@@ -51,63 +53,6 @@ def _check_reachable(address: str) -> None:
             f"No Ray cluster answers at {address!r} ({error}). Give the HOST:PORT that "
             f"`ray start --head` printed, or no address for a private instance."
         ) from None
-
-
-@dataclasses.dataclass(eq=False)
-class Member:
-    """A worker, and the programs that it has been sent."""
-
-    actor: Any
-    programs: set[int] = dataclasses.field(default_factory=set)
-
-
-class Pool:
-    """Workers. One that is lost is replaced in the background, while the others do its work."""
-
-    def __init__(self, size: int, on_gpu: bool, backend: Callable[[], Backend]) -> None:
-        make = ray.remote(num_cpus=1, num_gpus=int(on_gpu))(Worker).remote
-        self._make = functools.partial(make, backend)
-        self._starting: dict[ray.ObjectRef, Member] = {}
-        self.members: list[Member] = []
-        for _ in range(size):
-            self._start_one()
-        self._admit(size, _START_SECONDS)
-
-    def _start_one(self) -> None:
-        member = Member(self._make())
-        self._starting[member.actor.forget.remote()] = member
-
-    def _admit(self, count: int, seconds: float) -> None:
-        for ready in ray.wait(list(self._starting), num_returns=count, timeout=seconds)[0]:
-            member = self._starting.pop(ready)
-            try:
-                ray.get(ready)
-            except ray.exceptions.RayActorError as error:
-                cause = str(error).strip().splitlines()[-1]
-                raise UserError(
-                    f"A Ray worker did not start ({cause}). Every node needs this fedlean."
-                ) from None
-            self.members.append(member)
-
-    def member(self, index: int) -> Member:
-        """Returns the live worker for a shard."""
-        if self._starting:
-            wait = not self.members
-            self._admit(1 if wait else len(self._starting), _START_SECONDS * wait)
-        if not self.members:
-            raise UserError(f"Ray had no room for a worker within {_START_SECONDS} s.")
-        return self.members[index % len(self.members)]
-
-    def replace(self, member: Member) -> None:
-        """Gives up on a worker."""
-        if member in self.members:
-            self.members.remove(member)
-            self._start_one()
-
-    def close(self) -> None:
-        """Ends every worker."""
-        for member in [*self.members, *self._starting.values()]:
-            ray.kill(member.actor)
 
 
 class DataStore:

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import logging
 import weakref
 from collections.abc import Iterator
 from typing import Any
@@ -15,10 +16,13 @@ from fed_runtime.backends.tf_graph.backend import CpuBackend
 from fed_runtime.contexts.compiling import CompilingContext, RunPhase
 from fed_runtime.contexts.ray import cluster
 from fed_runtime.contexts.ray.actor import as_tensors, portable, restored
+from fed_runtime.contexts.ray.pool import LOST, Member, Pool
 from fed_runtime.execution.splitting import Chunk, clients_of
 from fed_runtime.ir.nodes import Key
 
 _ATTEMPTS = 4
+
+_log = logging.getLogger(__name__)
 
 
 class RayContext(CompilingContext):
@@ -41,21 +45,29 @@ class RayContext(CompilingContext):
         self._owns_ray = not ray.is_initialized()
         if self._owns_ray:
             cluster.connect(address)
-        resources = ray.cluster_resources()
-        self._kind = "GPU" if resources.get("GPU") else "CPU"
-        room = int(resources.get(self._kind, 1))
-        self._workers = min(workers or room, room)
-        on_gpu = self._kind == "GPU"
+        try:
+            self._start_workers(workers)
+        except BaseException:
+            if self._owns_ray:
+                ray.shutdown()
+            raise
         super().__init__(CpuBackend(), 1, default_num_clients)
-        self._pool = cluster.Pool(self._workers, on_gpu, CpuBackend)
         self.data = cluster.DataStore(cache_bytes)
         self._numbers: weakref.WeakKeyDictionary[Program, int] = weakref.WeakKeyDictionary()
         self._counter = itertools.count()
         RayContext._open = self
 
+    def _start_workers(self, limit: int | None) -> None:
+        resources = ray.cluster_resources()
+        if resources.get("GPU"):  # Ray counts every GPU that the driver reports, usable or not.
+            _log.warning("Using the Ray cluster's cores, as the Ray runtime cannot use its GPUs.")
+        cores = max(1, int(resources.get("CPU", 0)))
+        self._kind, self._workers = "CPU", min(limit or cores, cores)
+        self._pool = Pool(self._workers, False, CpuBackend)
+
     @property
     def num_shards(self) -> int:
-        """One for each worker; it stays so when a worker is lost, and so does every result."""
+        """One for each worker, even if it is lost or has no room yet; so no result changes."""
         return self._workers
 
     def describe(self) -> str:
@@ -107,11 +119,11 @@ class _RemoteShard:
     """A shard on some worker. If that is lost, another runs the shard's phases from the first."""
 
     def __init__(
-        self, pool: cluster.Pool, program: Program, number: int, index: int, *clients: Any
+        self, pool: Pool, program: Program, number: int, index: int, *clients: Any
     ) -> None:
         self._pool, self._program, self._number = pool, program, number
         self._index, self._clients = index, clients
-        self._member: cluster.Member | None = None
+        self._member: Member | None = None
         self._calls: list[ray.ObjectRef] = []
         self._phases_sent = 0
 
@@ -136,20 +148,23 @@ class _RemoteShard:
     def result(self, history: list[Any]) -> Outcome:
         """Waits for the latest phase."""
         for _ in range(_ATTEMPTS):
+            self.advance(history)
             try:
                 outcome = ray.get(self._calls)[-1]
-            except (ray.exceptions.RayActorError, ray.exceptions.ObjectLostError):
+            except LOST as error:
+                out_of_memory = isinstance(error, ray.exceptions.OutOfMemoryError)
                 if self._member:
                     self._pool.replace(self._member)
                 self._member = None
-                self.advance(history)
                 continue
             self._calls = []
             if isinstance(outcome, UserError):
                 raise outcome
             fetched = {key: restored(pieces) for key, pieces in outcome[1].items()}
             return Outcome(as_tensors(outcome[0]), fetched)
-        raise UserError(
-            f"{_ATTEMPTS} Ray workers in a row were lost on the same clients. They may have run "
-            f"out of memory; Ray's logs say."
+        cause = (
+            "Their nodes ran out of memory. Use fewer workers, or a smaller cohort, batch or model."
+            if out_of_memory
+            else "Ray's logs say why."
         )
+        raise UserError(f"{_ATTEMPTS} Ray workers in a row were lost on the same clients. {cause}")

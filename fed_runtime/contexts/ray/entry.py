@@ -11,8 +11,9 @@ def set_ray_context(address: str | None = None, **options: Any) -> Context:
     """Runs TFF computations on Ray from now on, or within a `with` block.
 
     Args:
-        address: A cluster's `HOST:PORT`. Without it, a private instance starts on loopback, and
-            ends with the block or with Python. If `ray.init` was called, that connection is used.
+        address: A cluster's `HOST:PORT`, or "auto" on one of its nodes. Without it, a private
+            instance starts on loopback, and ends with the block or with Python. If `ray.init` was
+            called, that connection is used.
 
     Options:
         workers: At most this many actors; by default one for each GPU, or else each core.

@@ -1,0 +1,134 @@
+"""Keeps Ray's actors alive, with as many at work as the cluster has room for."""
+
+import dataclasses
+import functools
+import logging
+from collections.abc import Callable
+from typing import Any
+
+import ray
+
+from fed_core.errors import UserError
+from fed_runtime.backends.interface import Backend
+from fed_runtime.contexts.ray.actor import Worker
+
+# The errors with which Ray reports that an actor is gone. They share no base but `RayError`.
+LOST = (
+    ray.exceptions.RayActorError,
+    ray.exceptions.OutOfMemoryError,
+    ray.exceptions.NodeDiedError,
+    ray.exceptions.WorkerCrashedError,
+    ray.exceptions.ObjectLostError,
+)
+_USUAL_START_SECONDS = 30
+_MAX_START_SECONDS = 180
+
+_log = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass(eq=False)
+class Member:
+    """A worker, and the programs that it has been sent."""
+
+    actor: Any
+    programs: set[int] = dataclasses.field(default_factory=set)
+
+
+class Pool:
+    """Workers. Those that are lost, or wait for room, join later while the others do their work."""
+
+    def __init__(self, size: int, on_gpu: bool, backend: Callable[[], Backend]) -> None:
+        self._needs = ["CPU", "GPU"] if on_gpu else ["CPU"]
+        make = ray.remote(num_cpus=1, num_gpus=int(on_gpu))(Worker).remote
+        self._make = functools.partial(make, backend)
+        self._starting: dict[ray.ObjectRef, Member] = {}
+        self.members: list[Member] = []
+        free = min(size, self._room())
+        try:
+            for _ in range(size):
+                self._start_one()
+            self._await_one(has_room=free > 0)
+            self._admit(free - len(self.members), _USUAL_START_SECONDS)
+        except BaseException:  # Ctrl-C too: waiting actors would take the room once there is some.
+            self.close()
+            raise
+        if len(self.members) < size:
+            _log.warning(
+                f"{len(self.members)} of {size} Ray workers have started. They do all the work "
+                "until the cluster has room for the others."
+            )
+
+    def _room(self) -> int:
+        """How many more workers fit. It may lag behind the cluster by a moment."""
+        free = ray.available_resources()
+        return int(min(free.get(name, 0) for name in self._needs))
+
+    def _start_one(self) -> None:
+        member = Member(self._make())
+        self._starting[member.actor.ping.remote()] = member
+
+    def _await_one(self, has_room: bool) -> None:
+        """Waits for a first worker, and says so unless it comes as soon as is usual."""
+        self._admit(1, _USUAL_START_SECONDS if has_room else 2)
+        if not self.members:
+            _log.warning(
+                f"Waiting up to {_MAX_START_SECONDS} s for a Ray worker, which needs a free "
+                f"{' and '.join(self._needs)}. `ray status` shows what is in use."
+            )
+            self._admit(1, _MAX_START_SECONDS)
+        if not self.members:
+            raise UserError(
+                f"Ray had no room for a worker within {_MAX_START_SECONDS} s. Free a "
+                f"{' and a '.join(self._needs)} of the cluster, or use the local runtime."
+            )
+
+    def _admit(self, count: int, seconds: float) -> None:
+        """Takes in up to `count` workers that start within that time."""
+        if count <= 0:
+            return
+        for ready in ray.wait(list(self._starting), num_returns=count, timeout=seconds)[0]:
+            member = self._starting.pop(ready)
+            try:
+                ray.get(ready)
+            except LOST as error:
+                ray.kill(member.actor)
+                if not self.members or getattr(error, "actor_init_failed", False):
+                    raise UserError(f"A Ray worker did not start: {_cause_of(error)}") from None
+                _log.warning(f"Going on without a worker that did not start: {_cause_of(error)}")
+            else:
+                self.members.append(member)
+
+    def member(self, index: int) -> Member:
+        """Returns the worker for a shard."""
+        if not self.members:
+            if not self._starting:  # An earlier start has failed; its cause may have passed.
+                self._start_one()
+            self._await_one(has_room=True)
+        self._admit(len(self._starting), 0)
+        return self.members[index % len(self.members)]
+
+    def replace(self, member: Member) -> None:
+        """Gives up on a worker, and on any that were lost with it, as when their node is."""
+        if member not in self.members:
+            return
+        lost = [member]
+        for other, reply in [(m, m.actor.ping.remote()) for m in self.members if m is not member]:
+            try:
+                ray.get(reply)
+            except LOST:
+                lost.append(other)
+        for each in lost:
+            self.members.remove(each)
+            ray.kill(each.actor)  # If it is only out of reach, it still holds its core.
+            self._start_one()
+
+    def close(self) -> None:
+        """Ends every worker."""
+        for member in [*self.members, *self._starting.values()]:
+            ray.kill(member.actor)
+
+
+def _cause_of(error: Exception) -> str:
+    if isinstance(error, ray.exceptions.OutOfMemoryError):
+        return "its node ran out of memory. Use fewer workers, or nodes with more memory."
+    return f"{str(error).strip().splitlines()[-1]} (Every node needs this fedlean.)"
