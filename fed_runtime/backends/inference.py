@@ -100,7 +100,7 @@ class Inference:
             for ref, source in zip(node.outputs, node.inputs):
                 self._record(ref, self._tensor(source), self._constants.get(source))
         elif isinstance(kind, ir.Traced) and not node.pinned:
-            self._add_made(node, [kind.function(*map(self._tensor, node.inputs))])
+            self._add_made(node, tf.nest.flatten(kind.function(*map(self._tensor, node.inputs))))
         elif isinstance(kind, ir.Op) and tf.resource not in node.dtypes:
             self._add_op(node)
         else:

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from fed_core import private
+from fed_core import private, random_ops
 from fed_core.errors import UserError
 from fed_core.imports import tf
 from fed_runtime.frontend import graph_defs, seeded_draws
@@ -16,9 +16,6 @@ from fed_runtime.ir.nodes import Ref
 _HANDED_THROUGH = {"Identity", "IdentityN", "PlaceholderWithDefault", "PreventGradient"}
 _HANDED_THROUGH |= {"NoOp", "Snapshot", "StopGradient"}
 _CALLS = {"PartitionedCall", "StatefulPartitionedCall"}
-# Stateful, but with no effect that anything else could see.
-_RANDOM = {"NonDeterministicInts", "RandomStandardNormal", "RandomUniform", "RandomUniformInt"}
-_RANDOM |= {"Multinomial", "RandomShuffle", "TruncatedNormal"}
 # A resource that has a name is shared by all who run the op, but each client needs its own.
 _ANONYMOUS = {
     "HashTableV2": "AnonymousHashTable",
@@ -190,7 +187,8 @@ class TensorFlowFunction:
             op = _ANONYMOUS[op]
             attrs = {attr.name: attrs[attr.name] for attr in graph_defs.op_def(op).attr}
         attrs = {name: self._names.in_attr(attr) for name, attr in attrs.items()}
-        random = op in _RANDOM
+        # A random op is stateful, but only a generator's has an effect that others could see.
+        random = random_ops.is_random(op) and not random_ops.look_up(op).advances_generator
         stateful = graph_defs.op_def(op).is_stateful and not random
         return self._graph.add(ir.Op(op, attrs), inputs, dtypes, stateful=stateful, random=random)
 

@@ -2,28 +2,25 @@
 
 There a seeded op inside a function starts its stream afresh in each call of a computation. Here one
 kernel would serve every client, in an order that changes from run to run. So each call gets a
-counter of its own, and the same numbers are drawn without state. An op at the server that is in no
-function keeps its kernel, whose stream goes on from call to call on both runtimes.
+counter of its own, and draws without state: the very same numbers, where TensorFlow has an op for
+that. An op at the server that is in no function keeps its kernel, whose stream goes on from call to
+call on both runtimes.
 """
 
 from collections.abc import Mapping
 from typing import Any
 
-from fed_core import private
+from fed_core import private, random_ops, seeds
 from fed_core.imports import tf
 
-_STATELESS = {
-    "RandomStandardNormal": tf.raw_ops.StatelessRandomNormalV2,
-    "RandomUniform": tf.raw_ops.StatelessRandomUniformV2,
-    "RandomUniformInt": tf.raw_ops.StatelessRandomUniformIntV2,
-    "TruncatedNormal": tf.raw_ops.StatelessTruncatedNormalV2,
-}
 _STRIDE = 256  # How far the stateful kernels advance Philox for each value.
 
 
 def is_seeded(op: str, attrs: Mapping[str, Any]) -> bool:
     """Tells whether `draw` replaces this op."""
-    return op in _STATELESS and bool(attrs["seed"].i or attrs["seed2"].i)
+    return (
+        random_ops.is_random(op) and "seed2" in attrs and bool(attrs["seed"].i or attrs["seed2"].i)
+    )
 
 
 def new_counter() -> tf.Tensor:
@@ -35,20 +32,22 @@ def new_counter() -> tf.Tensor:
         return tf.identity(handle)
 
 
-def draw(
-    op: str, attrs: Mapping[str, Any], counter: tf.Tensor, shape: tf.Tensor, *bounds: tf.Tensor
-) -> tf.Tensor:
+def draw(op: str, attrs: Mapping[str, Any], counter: tf.Tensor, *inputs: tf.Tensor) -> Any:
     """Returns the op's next values, and advances `counter`."""
+    same_stream = random_ops.look_up(op).same_stream
     place = tf.raw_ops.ReadVariableOp(resource=counter, dtype=tf.int64)
-    step = _STRIDE * tf.reduce_prod(tf.cast(shape, tf.int64))
-    options = dict(zip(("minval", "maxval"), bounds)) or {"dtype": attrs["dtype"].type}
-    with tf.control_dependencies(
-        [tf.raw_ops.AssignVariableOp(resource=counter, value=place + step)]
-    ):
-        return _STATELESS[op](
-            shape=shape,
-            key=tf.bitcast(tf.constant([attrs["seed"].i], tf.int64), tf.uint64),
-            counter=tf.bitcast(tf.stack([place, attrs["seed2"].i]), tf.uint64),
+    step = _STRIDE * tf.reduce_prod(tf.cast(inputs[0], tf.int64)) if same_stream else 1
+    key = tf.constant([attrs["seed"].i], tf.int64)
+    position = tf.stack([place, attrs["seed2"].i])
+    advanced = tf.raw_ops.AssignVariableOp(resource=counter, value=place + step)
+    with tf.control_dependencies([advanced]):
+        if not same_stream:
+            return random_ops.draw(op, seeds.fold_in(position, key), attrs, inputs)
+        options = dict(zip(("minval", "maxval"), inputs[1:])) or {"dtype": attrs["dtype"].type}
+        return same_stream(
+            shape=inputs[0],
+            key=tf.bitcast(key, tf.uint64),
+            counter=tf.bitcast(position, tf.uint64),
             alg=tf.random.Algorithm.PHILOX.value,
             **options,
         )

@@ -76,9 +76,9 @@ class After:
 
 @dataclasses.dataclass(frozen=True)
 class Traced:
-    """The one tensor that a Python function makes of the inputs, when a back end traces it."""
+    """The tensors that a Python function makes of the inputs, when a back end traces it."""
 
-    function: Callable[..., tf.Tensor]
+    function: Callable[..., Any]
 
 
 @dataclasses.dataclass(frozen=True)

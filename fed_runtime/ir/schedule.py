@@ -65,29 +65,22 @@ def starts(aggregate: Node) -> Sequence[Ref]:
     return aggregate.inputs if isinstance(aggregate.kind, ir.Fold) else aggregate.inputs[:1]
 
 
-def live_nodes(computation: Computation) -> list[Node]:
-    """Returns the nodes that the results need, in order."""
-    return ir.reach([result.ref for result in computation.results if result], lambda _: True)[0]
-
-
-def schedule(computation: Computation, early: Iterable[Ref] = ()) -> list[Stage | Phase]:
-    """Returns the steps of a computation. Clients' values in `early` are computed at once."""
-    live = live_nodes(computation)
+def schedule(computation: Computation) -> list[Stage | Phase]:
+    """Returns the steps of a computation."""
     results = [result for result in computation.results if result]
+    live, _ = ir.reach([result.ref for result in results], lambda _: True)
     at_server = [result.ref for result in results if not result.at_clients]
-    aggregates, fetched, hurried = (collections.defaultdict(list) for _ in range(3))
+    aggregates, fetched = collections.defaultdict(list), collections.defaultdict(list)
     for node in live:
         if isinstance(node.kind, ir.AGGREGATES):
             aggregates[node.aggregations - 1].append(node)
     for ref in (result.ref for result in results if result.at_clients):
         fetched[ref.node.aggregations].append(ref)
-    for ref in early:
-        hurried[ref.node.aggregations].append(ref)
 
     done = {node for node in live if isinstance(node.kind, (ir.Input, *ir.AGGREGATES))}
     stages, phases = [], []
-    for level in sorted({*aggregates, *fetched, *hurried}):
-        phases.append(claim_phase(aggregates[level], fetched[level], hurried[level], done))
+    for level in sorted({*aggregates, *fetched}):
+        phases.append(claim_phase(aggregates[level], fetched[level], (), done))
         stages.append(Stage(*_claim(phases[-1].shared, ir.SHARED, done)))
     stages.append(Stage(*_claim(at_server, ir.SHARED, done)))
     link(phases)

@@ -107,7 +107,7 @@ class Emitter:
             case ir.Map() as mapping:
                 outputs = [self._map(mapping, as_tensor(inputs[0]))]
             case ir.Traced(function):
-                outputs = [function(*map(as_tensor, inputs))]
+                outputs = tf.nest.flatten(function(*map(as_tensor, inputs)))
             case _:
                 return self._op(node, [as_tensor(value) for value in inputs])
         return outputs[0], outputs

@@ -239,7 +239,7 @@ def _transpose(call: _Call, value: Any, order: np.ndarray) -> Any:
 
 
 _ELEMENTWISE = """
-    Abs Add AddV2 Cast Ceil DivNoNan Elu Equal Erf Exp Expm1 Floor FloorDiv FloorMod Greater
+    Abs Add AddV2 Bitcast Cast Ceil DivNoNan Elu Equal Erf Exp Expm1 Floor FloorDiv FloorMod Greater
     GreaterEqual IsFinite IsInf IsNan LeakyRelu Less LessEqual Log Log1p LogSoftmax LogicalAnd
     LogicalNot LogicalOr Maximum Minimum Mul MulNoNan Neg NotEqual OnesLike Pow RealDiv Reciprocal
     Relu Relu6 Round Rsqrt SelectV2 Selu Sigmoid Sign Softmax Softplus Sqrt Square
