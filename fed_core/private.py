@@ -6,6 +6,8 @@ import fed_core.imports
 # isort: split
 from keras.src.backend import _SEED_GENERATOR as KERAS_SEED_GENERATOR
 from keras.src.engine import compile_utils as keras_compile_utils
+from tensorflow.compiler.tf2xla.python import xla
+from tensorflow.compiler.xla.service.hlo_pb2 import HloModuleProto
 from tensorflow.core.framework.function_pb2 import FunctionDef
 from tensorflow.python.autograph.core import ag_ctx
 from tensorflow.python.data.ops.batch_op import _BatchDataset as BatchDataset

@@ -1,9 +1,11 @@
 """A client's data as arrays and a batch size: the form that needs no `tf.data` pipeline."""
 
-from collections.abc import Iterator
+import operator
+from collections.abc import Hashable, Iterator
 from typing import Any
 
 import numpy as np
+import xxhash
 
 from fed_core.checks import check_whole
 from fed_core.errors import UserError
@@ -11,9 +13,12 @@ from fed_core.imports import tf
 
 
 class Batched:
-    """Batch i is `arrays[rows[bounds[i]:bounds[i + 1]]]`; without `rows`, the rows in order."""
+    """Batch i is `arrays[rows[bounds[i]:bounds[i + 1]]]`; without `rows`, the rows in order.
 
-    __slots__ = ("arrays", "bounds", "leaves", "rows")
+    `batch_size` is the size that was asked for, where that is known and is not just all the rows.
+    """
+
+    __slots__ = ("arrays", "batch_size", "bounds", "leaves", "rows")
 
     def __init__(
         self,
@@ -21,8 +26,20 @@ class Batched:
         leaves: list[np.ndarray],
         bounds: tuple[int, ...],
         rows: np.ndarray | None = None,
+        batch_size: int | None = None,
     ) -> None:
         self.arrays, self.leaves, self.bounds, self.rows = arrays, leaves, bounds, rows
+        self.batch_size = None if batch_size == bounds[-1] else batch_size
+
+    @property
+    def longest_batch(self) -> int:
+        """The rows in its longest batch. Given a batch size, that is the first."""
+        bounds = self.bounds[:2] if self.batch_size else self.bounds
+        return max(map(operator.sub, bounds[1:], bounds), default=0)
+
+    def content(self) -> Hashable:
+        """Returns a key that is equal for equal arrays, in whatever batches."""
+        return tuple(map(_digest, self.leaves))
 
     def __len__(self) -> int:
         return len(self.bounds) - 1
@@ -31,6 +48,11 @@ class Batched:
         for start, stop in zip(self.bounds, self.bounds[1:]):
             rows = slice(start, stop) if self.rows is None else self.rows[start:stop]
             yield tf.nest.pack_sequence_as(self.arrays, [leaf[rows] for leaf in self.leaves])
+
+
+def _digest(leaf: np.ndarray) -> Hashable:
+    leaf = np.ascontiguousarray(leaf.astype(bytes) if leaf.dtype.hasobject else leaf)
+    return leaf.dtype, leaf.shape, xxhash.xxh3_128_intdigest(leaf.view(np.uint8))
 
 
 def batched(
@@ -60,7 +82,7 @@ def batched(
         shapes = [leaf.shape for leaf in leaves]
         raise UserError(f"batched needs arrays with one row for each example; found {shapes}.")
     if size == 0 or (epochs == 1 and steps is None and shuffle_seed is None):
-        return Batched(arrays, leaves, (*range(0, size, batch_size), size))
+        return Batched(arrays, leaves, (*range(0, size, batch_size), size), None, batch_size)
 
     if steps is not None:
         epochs = -(-steps // -(-size // batch_size))
@@ -68,4 +90,4 @@ def batched(
     bounds = (*starts, epochs * size)[: None if steps is None else steps + 1]
     order = np.arange if shuffle_seed is None else np.random.default_rng(shuffle_seed).permutation
     rows = np.concatenate([order(size) for _ in range(epochs)])[: bounds[-1]]
-    return Batched(arrays, leaves, bounds, rows)
+    return Batched(arrays, leaves, bounds, rows, batch_size)

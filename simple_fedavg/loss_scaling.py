@@ -15,7 +15,7 @@ _BACKOFF = 4
 
 def first_scale(model: tf.keras.Model) -> Any:
     """Returns the scale of a client's first step, or `()` if no layer computes in float16."""
-    layers = [model, *model.submodules]
+    layers = model._flatten_layers()  # `submodules` fails on an RNN that has drawn dropout masks.
     needed = any(getattr(layer, "compute_dtype", None) == "float16" for layer in layers)
     return tf.constant(_FIRST_SCALE) if needed else ()
 

@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-# By default, where Debian's package dataset-fashion-mnist has the files.
+# By default, where Debian's package dataset-fashion-mnist has the files. "random" stands for
+# noise of the same shapes, on a machine that only times.
 FOLDER = os.environ.get("FASHION_MNIST", "/usr/share/datasets/fashion-mnist")
 
 
@@ -27,6 +28,7 @@ WORKLOADS = {
     "linear": Workload("linear", 2500, 1000, 20, 10, 0.03),
     "mlp": Workload("mlp", 500, 100, 100, 20, 0.05),
     "cnn": Workload("cnn", 500, 32, 100, 20, 0.05),
+    "cnn256": Workload("cnn", 500, 256, 100, 20, 0.05),
 }
 
 
@@ -37,6 +39,9 @@ def _idx(name: str, header: int) -> np.ndarray:
 
 def fashion_mnist(split: str = "train") -> tuple[np.ndarray, np.ndarray]:
     """Returns float32 images [n, 28, 28, 1] in [0, 1] and int32 labels; split is train or t10k."""
+    if FOLDER == "random":
+        rng, count = np.random.default_rng(0), 60_000 if split == "train" else 10_000
+        return rng.random((count, 28, 28, 1), np.float32), rng.integers(0, 10, count, np.int32)
     images = _idx(f"{split}-images-idx3-ubyte.gz", 16).reshape(-1, 28, 28, 1)
     labels = _idx(f"{split}-labels-idx1-ubyte.gz", 8)
     return images.astype(np.float32) / 255, labels.astype(np.int32)

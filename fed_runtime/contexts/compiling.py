@@ -4,7 +4,7 @@ import abc
 import contextlib
 import functools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -84,6 +84,10 @@ class CompilingContext(Context):
         count = self._default_num_clients if count is None else count
         results = self._run(program, leaves, count)
         return values.to_python(comp.type_signature.result, iter(results))
+
+    def _with_notes(self, description: str, backends: Iterable[Backend]) -> str:
+        notes = dict.fromkeys([*self._notes, *(note for each in backends for note in each.notes())])
+        return description + "".join(f". On the CPU: {note}" for note in notes)
 
     def _at_server(self, function: Callable[..., Any], *args: Any) -> Any:
         cancellation = threads.Cancellation()

@@ -10,6 +10,7 @@ from fed_core.checks import check_whole
 from fed_runtime.backends.interface import Backend, Columns, Outcome, Program
 from fed_runtime.backends.tf_graph.backend import CpuBackend
 from fed_runtime.backends.tf_graph.compiler import Sizes
+from fed_runtime.backends.xla.backend import XlaBackend
 from fed_runtime.contexts import devices as known_devices
 from fed_runtime.contexts.compiling import CompilingContext, RunPhase
 from fed_runtime.execution.splitting import Chunk
@@ -25,15 +26,28 @@ class LocalContext(CompilingContext):
         devices: Sequence[Any] | str | None = None,
         *,
         threads: int | None = None,
+        tf32: bool = True,
+        cache_bytes: int | None = None,
         default_num_clients: int = 0,
         sizes: Sizes = Sizes(),  # noqa: B008
     ) -> None:
         if threads is not None:
             threads = check_whole("threads", threads, 1, _MAX_THREADS)
-        self.devices = known_devices.resolve(devices)
+        if cache_bytes is not None:
+            cache_bytes = check_whole("cache_bytes", cache_bytes, 4)
+        options = {"tf32": bool(tf32), "cache_bytes": cache_bytes}
+        if devices is None:
+            self.xla_devices = known_devices.start_every_gpu(**options)
+            self.devices = [device.name for device in self.xla_devices] or ["CPU:0"]
+        else:
+            self.devices = known_devices.names(devices)
+            on_xla = [name for name in self.devices if not name.startswith("CPU")]
+            self.xla_devices = known_devices.start(on_xla, **options)
         cores = threads or min(len(os.sched_getaffinity(0)), _MAX_THREADS)
         each = max(1, cores // len(self.devices))
-        self.backends: Sequence[Backend] = [CpuBackend(name, sizes) for name in self.devices] * each
+        self.backends: list[Backend] = [XlaBackend(device, each) for device in self.xla_devices]
+        if not self.backends:
+            self.backends += [CpuBackend(name, sizes) for name in self.devices] * each
         super().__init__(self.backends[0], cores, default_num_clients)
 
     @property
@@ -42,7 +56,10 @@ class LocalContext(CompilingContext):
         return len(self.backends)
 
     def describe(self) -> str:
-        """Says what the context runs on."""
+        """Says what the context runs on, and which work so far has stayed on the CPU, and why."""
+        if self.xla_devices:
+            names = ", ".join(device.describe() for device in self.xla_devices)
+            return self._with_notes(f"local runtime: XLA on {names}", self.backends)
         shards = "1 shard" if self.num_shards == 1 else f"{self.num_shards} shards"
         return f"local runtime: {shards} on {', '.join(self.devices)}"
 
@@ -76,10 +93,13 @@ def set_local_context(devices: Sequence[Any] | str | None = None, **options: Any
     """Runs TFF computations on this machine from now on, or within a `with` block.
 
     Args:
-        devices: Names such as "GPU:1" or "CPU:0". By default every visible GPU, or else the CPU.
+        devices: Names such as "GPU:1", "CPU:0", or "XLA_CPU:0", which is the GPU's code on the
+            processor. By default every visible GPU, or else the CPU.
 
     Options:
         threads: The cores to use; all that this process may, by default.
+        tf32: Whether a GPU's float32 products round their inputs to 10 bits; True by default.
+        cache_bytes: How much client data stays on each GPU; an eighth of its memory by default.
         default_num_clients: The cohort's size where no argument tells it.
     """
     return LocalContext(devices, **options).set_default()

@@ -150,11 +150,13 @@ class _Sequences:
                 f"Expected batches of exactly {min(self._fixed_sizes)} rows. Declare the batch "
                 f"size as None to allow others."
             )
-        return Batched(None, leaves, value.bounds, value.rows)
+        return Batched(None, leaves, value.bounds, value.rows, value.batch_size)
 
     def _joined(self, batches: list[list[np.ndarray]]) -> Batched | None:
         if any(len(leaf) != len(batch[0]) for batch in batches for leaf in batch):
             return None
         empty = [np.empty((0, *shape), dtype) for shape, dtype in self._rows]
         bounds = (0, *np.cumsum([len(batch[0]) for batch in batches], dtype=int).tolist())
-        return Batched(None, [np.concatenate(parts) for parts in zip(empty, *batches)], bounds)
+        leaves = [np.concatenate(parts) for parts in zip(empty, *batches)]
+        is_regular = len(bounds) > 2 and bounds[1] == np.diff(bounds).max()
+        return Batched(None, leaves, bounds, None, bounds[1] if is_regular else None)

@@ -20,7 +20,7 @@ def sliced_batches(dataset: tf.data.Dataset) -> Batched | None:
     size -= size % step if dataset._drop_remainder.numpy() else 0
     leaves = [leaf[:size] for leaf in leaves]
     arrays = tf.nest.pack_sequence_as(source.element_spec, leaves)
-    return Batched(arrays, leaves, (*range(0, size, step), size))
+    return Batched(arrays, leaves, (*range(0, size, step), size), None, step)
 
 
 def from_the_start(dataset: tf.data.Dataset) -> tf.data.Dataset:

@@ -1,6 +1,7 @@
 """Runs one shard's part of each phase on the CPU, a chunk at a time."""
 
 import itertools
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -41,6 +42,15 @@ class CpuShard(Shard):
 
     def close(self) -> None:
         self._cancellation.start_cancel()
+
+    def read(self, key: Key, form: Any) -> list[Any]:
+        """Returns a value that the clients hold, by chunk."""
+        return [form.unpack([held[key]]) for held in self._held]
+
+    def release(self, keys: Sequence[Key]) -> None:
+        """Lets go of values."""
+        for held, key in itertools.product(self._held, keys):
+            held.pop(key, None)
 
     def run_loop(self, loop: Loop, shared: Tensors, starts: Tensors) -> Outcome:
         """Returns the loop's accumulators after these clients, and what is fetched, by chunk."""

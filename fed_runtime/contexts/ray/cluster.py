@@ -1,6 +1,5 @@
 """Starts or joins Ray, and stores clients' data once."""
 
-import hashlib
 import logging
 import os
 import signal
@@ -9,7 +8,6 @@ import threading
 from typing import Any
 
 import cachetools
-import numpy as np
 import ray
 
 from fed_core.errors import UserError
@@ -66,12 +64,8 @@ class DataStore:
         """Returns what to send a worker in place of one client's value."""
         if not isinstance(value, Batched):
             return portable(value)
-        digest = hashlib.sha256()  # By content, as arrays may be changed in place between rounds.
-        for leaf in value.leaves:
-            leaf = leaf.astype(bytes) if leaf.dtype.hasobject else leaf
-            digest.update(f"{leaf.dtype}{leaf.shape}".encode())
-            digest.update(np.ascontiguousarray(leaf).reshape(-1).view(np.uint8).data)
-        entry = self._stored.get(key := digest.digest())
+        # By content, as arrays may be changed in place between rounds.
+        entry = self._stored.get(key := value.content())
         if entry is None:
             entry = ray.put(value.leaves), sum(leaf.nbytes for leaf in value.leaves)
             self.bytes_sent += entry[1]

@@ -1,0 +1,108 @@
+"""The host's handle on a worker process."""
+
+import os
+import subprocess
+import tempfile
+import weakref
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import IO
+
+import numpy as np
+
+from fed_xla.channel import Channel, Header, Section
+
+# Autotuning picks kernels by their timing, and so would give each process other bits.
+_REPEATABLE = "--xla_gpu_exclude_nondeterministic_ops=true --xla_gpu_autotune_level=0"
+
+
+class WorkerError(Exception):
+    """The worker has ended, or could not serve a request."""
+
+
+class DeviceFullError(WorkerError):
+    """The worker's device has too little free memory."""
+
+
+class Worker:
+    """A running worker.
+
+    Args:
+        python: An interpreter that has JAX.
+        gpu: Its entry for CUDA_VISIBLE_DEVICES, or None for the processor.
+        tf32: Whether float32 products may round their inputs to TF32, on a GPU.
+        cache_bytes: The room for clients' data; by default it follows the device's memory.
+
+    Attributes:
+        device: Its `kind`, its `memory_bytes`, the `cache_words` for data, and JAX's `version`.
+        seconds: The time that it has spent on requests.
+        compilations: How many programs of lanes it has compiled.
+    """
+
+    def __init__(
+        self, python: str | Path, gpu: str | None, *, tf32: bool, cache_bytes: int | None = None
+    ) -> None:
+        environment = {
+            **os.environ,
+            "CUDA_VISIBLE_DEVICES": gpu or "",
+            "JAX_PLATFORMS": "cpu" if gpu is None else "cuda",
+            "XLA_FLAGS": f"{_REPEATABLE} {os.environ.get('XLA_FLAGS', '')}",
+            "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
+        }
+        (requests, to_worker), (from_worker, replies) = os.pipe(), os.pipe()
+        memory = os.memfd_create("fedlean")
+        self._channel = Channel(from_worker, to_worker, memory)
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115
+        command = [python, "-I", Path(__file__).with_name("__main__.py")]
+        try:
+            self.process = subprocess.Popen(
+                [*command, *map(str, (os.getpid(), requests, replies, memory))],
+                pass_fds=(requests, replies, memory),
+                stdin=subprocess.DEVNULL,
+                stdout=self._log,
+                stderr=self._log,
+                env=environment,
+                start_new_session=True,  # Ctrl-C is for Python, which may want to finish the round.
+            )
+        finally:
+            os.close(requests)
+            os.close(replies)
+        self.close = weakref.finalize(self, _stop, self.process, self._channel, self._log)
+        self.seconds, self.compilations = 0.0, 0
+        self.device, _ = self.call({"request": "start", "tf32": tf32, "cache_bytes": cache_bytes})
+
+    def call(
+        self, header: Header, sections: Sequence[Section] = (), meanwhile: Callable | None = None
+    ) -> tuple[Header, list[np.ndarray]]:
+        """Returns the reply to a request. Its sections last until the next call.
+
+        `meanwhile` is called while the worker is busy.
+        """
+        try:
+            self._channel.send(header, sections)
+            if meanwhile:
+                meanwhile()
+            reply, words = self._channel.receive()
+        except (EOFError, BrokenPipeError):
+            raise WorkerError(self._cause_of_death()) from None
+        if "error" in reply:
+            is_full = any(s in reply["error"] for s in ("RESOURCE_EXHAUSTED", "Out of memory"))
+            raise (DeviceFullError if is_full else WorkerError)(reply["error"])
+        self.seconds += reply.pop("seconds")
+        self.compilations = reply.pop("compilations")
+        return reply, words
+
+    def _cause_of_death(self) -> str:
+        status = self.process.wait()
+        if status < 0 or self._log.closed:
+            return f"it was ended by signal {-status}"
+        self._log.seek(0)
+        lines = self._log.read().decode(errors="replace").strip().splitlines()
+        return f"it ended with status {status}" + "".join(f": {line}" for line in lines[-1:])
+
+
+def _stop(process: subprocess.Popen, channel: Channel, log: IO[bytes]) -> None:
+    process.kill()
+    process.wait()
+    channel.close()
+    log.close()
