@@ -13,7 +13,11 @@ import numpy as np
 from fed_xla.channel import Channel, Header, Section
 
 # Autotuning picks kernels by their timing, and so would give each process other bits.
-_REPEATABLE = "--xla_gpu_exclude_nondeterministic_ops=true --xla_gpu_autotune_level=0"
+# Untuned, cuBLAS is faster than Triton.
+_REPEATABLE = (
+    "--xla_gpu_exclude_nondeterministic_ops=true --xla_gpu_autotune_level=0 "
+    "--xla_gpu_enable_triton_gemm=false"
+)
 
 
 class WorkerError(Exception):

@@ -2,7 +2,6 @@
 
 import functools
 import math
-import os
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -80,10 +79,7 @@ def convolve(
 
     positions = window.positions([value.shape[axis] for axis in layout.lhs_spec[2:]])
     shifts = min(math.prod(window.sizes), math.prod(positions))
-    mode = os.environ.get("FEDLEAN_TUNE", "")
-    if groups != (1, 1) or shifts > MAX_SHIFTS or "grouped" in mode:
-        return plain(value, kernel)
-    if "first" in mode and min(value.shape[layout.lhs_spec[0]], value.shape[layout.lhs_spec[1]]) > 4:
+    if groups != (1, 1) or shifts > MAX_SHIFTS:
         return plain(value, kernel)
     convolution = jax.custom_batching.custom_vmap(plain)
 

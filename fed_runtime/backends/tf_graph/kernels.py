@@ -52,13 +52,16 @@ def _is_usual(node: Node) -> bool:
 
 
 def _is_dense(node: Node, images: tf.Tensor, kernel: tf.Tensor) -> bool:
-    """Tells whether a convolution is known to have neither dilation nor groups."""
+    """Tells whether a convolution is known to have no dilation or groups, and to suit oneDNN."""
     if set(node.attrs["dilations"].list.i) != {1}:
         return False
+    is_sizes = node.op == "Conv2DBackpropFilter"
+    shape = tf.TensorShape(tf.get_static_value(kernel)) if is_sizes else kernel.shape
+    *window, channels, _ = shape.with_rank(4).as_list()
+    if {*window} <= {1, None} and set(node.attrs["strides"].list.i) != {1}:
+        return False  # oneDNN's own kernel for a strided 1x1 window can give a wrong gradient.
     if node.op == "Conv2DBackpropInput":  # Groups would stop the filter's gradient, on the CPU.
         return True
-    shape = kernel.shape if node.op == "Conv2D" else tf.TensorShape(tf.get_static_value(kernel))
-    channels = shape.with_rank(4)[2]
     return channels is not None and channels == images.shape.with_rank(4)[3]
 
 
