@@ -1,3 +1,4 @@
+import contextlib
 import os
 import subprocess
 import sys
@@ -66,3 +67,10 @@ def local_context():
 def on_native(native_context):
     """`with on_native():` runs a block on TFF's own executor; all else runs on the local one."""
     return lambda: tff.framework.get_context_stack().install(native_context)
+
+
+@pytest.fixture(params=["local", "native"])
+def on_each_runtime(request):
+    """Like `on_native`, after a run on the local runtime that needs no network namespace."""
+    native = request.param == "native"
+    return request.getfixturevalue("on_native") if native else contextlib.nullcontext

@@ -1,5 +1,7 @@
 """The optimizers inside our FedAvg and TFF's, on both runtimes."""
 
+import functools
+
 import numpy as np
 import pytest
 import sklearn.datasets
@@ -47,19 +49,26 @@ def flat(nest):
     return np.concatenate([np.ravel(leaf) for leaf in tf.nest.flatten(nest)])
 
 
-@each_replay
-def test_our_fed_avg_agrees_with_stock_fed_avg_on_the_native_executor(replay, on_native):
-    def result(process):
-        state = train(process)
-        return flat([state.global_model_weights, block_replay.averaged_weights(process, state)])
+def weights_after_training(process):
+    state = train(process)
+    return flat([state.global_model_weights, block_replay.averaged_weights(process, state)])
 
+
+@functools.cache
+def stock_process_and_our_weights(replay):
     server = block_replay.CycleAverage(4, replay())
     stock_line = lambda: tff.learning.models.from_keras_model(line(), LOSS, SPEC)
     stock = tff.learning.algorithms.build_weighted_fed_avg(stock_line, sgd(0.1), server)
-    with on_native():
-        expected = result(stock)
+    return stock, weights_after_training(fed_avg(server))
+
+
+@each_replay
+def test_our_fed_avg_agrees_with_stock_fed_avg(replay, on_each_runtime):
+    stock, ours = stock_process_and_our_weights(replay)
+    with on_each_runtime():
+        expected = weights_after_training(stock)
     assert np.all(expected != 0)
-    np.testing.assert_allclose(result(fed_avg(server)), expected, atol=1e-5)
+    np.testing.assert_allclose(ours, expected, atol=1e-5)
 
 
 @each_replay

@@ -1,5 +1,4 @@
 import collections
-import contextlib
 import math
 
 import numpy as np
@@ -71,13 +70,12 @@ def test_bad_clients_are_left_out_and_counted(uniform):
     assert (nobody.result.tolist(), nobody.state) == ([0, 0, 0], 1)
 
 
-@pytest.mark.parametrize("native", [False, True])
-def test_without_a_seed_identical_updates_draw_independently(native, request):
+def test_without_a_seed_identical_updates_draw_independently(on_each_runtime):
     tf.keras.utils.set_random_seed(0)
     process = create(compression.build_aggregator("drive", measure_error=True))
     error = lambda: run(process, [X] * 32).measurements["aggregate_error"]
     expected = pytest.approx((math.pi / 2 - 1) / 32, rel=6 * math.sqrt(2 / X.size))
-    with request.getfixturevalue("on_native")() if native else contextlib.nullcontext():
+    with on_each_runtime():
         assert error() == expected
 
 
@@ -110,10 +108,10 @@ def test_shared_step_rounds_to_one_step_and_large_updates_send_more(shared_step)
     assert not run(shared_step, [0 * X]).result.any()
 
 
-def test_shared_step_is_the_same_on_the_native_executor(shared_step, on_native):
+def test_shared_step_repeats_on_each_runtime(shared_step, on_each_runtime):
     clients = [X, X[::-1], 1e-9 * X, math.nan * X], [9.0, 1.0, 2.0, 5.0]
     output = run(shared_step, *clients)
-    with on_native():
+    with on_each_runtime():
         np.testing.assert_allclose(run(shared_step, *clients).result, output.result, 1e-5)
 
 

@@ -73,9 +73,9 @@ def test_scalars_are_counted_until_the_iterations_stop():
     assert measured["downlink_bytes"] == 4 * (4 + 2 * 4)
 
 
-def test_the_native_executor_flips_the_same_coins(on_native):
+def test_each_runtime_flips_the_same_coins(on_each_runtime):
     measured = measure_four_clients()
-    with on_native():
+    with on_each_runtime():
         np.testing.assert_equal(dict(measure_four_clients()), dict(measured))
 
 
