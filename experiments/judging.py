@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from fed_core.errors import UserError
-from fed_core.metrics import METRICS
+from fed_core.metrics import METRICS, sign
 
 if TYPE_CHECKING:
     from fed_data import FederatedData
@@ -76,12 +76,10 @@ def chances(data: "FederatedData") -> dict[str, float]:
 def at_chance(manifest: dict[str, Any], summary: dict[str, Any]) -> bool:
     """Returns whether a run's final score is no better than a constant prediction's."""
     name = manifest["score"]
-    error, constant = (
-        abs(METRICS[name].perfect - score)
-        for score in (summary[f"test_{name}"], manifest["chance"])
-    )
-    noise = manifest.get("chances", {}).get(f"{name}_noise", 0.0)
-    return not error < constant - max(_CHANCE_MARGIN * constant, noise)
+    known, chance = manifest.get("chances", {}), manifest["chance"]
+    error = abs(known.get(f"{name}_perfect", METRICS[name].perfect) - chance)
+    gain = sign(name) * (summary[f"test_{name}"] - chance)
+    return not gain > max(_CHANCE_MARGIN * error, known.get(f"{name}_noise", 0.0))
 
 
 def check_target(target: float | None, name: str) -> None:

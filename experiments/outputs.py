@@ -8,7 +8,16 @@ from typing import Any
 import numpy as np
 
 import simple_fedavg
-from experiments import history, judging, models, plugins, run_folder, scoring, trained_rows
+from experiments import (
+    constant_loss,
+    history,
+    judging,
+    models,
+    plugins,
+    run_folder,
+    scoring,
+    trained_rows,
+)
 from experiments.train_flags import Settings
 from fed_core import files, metrics, tables
 from fed_core.imports import tf, tff
@@ -25,7 +34,7 @@ def manifest(
 ) -> dict[str, Any]:
     """Returns the content of run.json; `derived` names the flags that followed the data."""
     codec = plugins.digest(settings.compression) if ":" in settings.compression else ""
-    name, chances = str(settings.metric), judging.chances(data)
+    name, chances = str(settings.metric), judging.chances(data) | constant_loss.chances(data, model)
     return {
         "flags": settings.values(),
         "defaulted": sorted(settings.values().keys() - settings.given),

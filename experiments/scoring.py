@@ -34,6 +34,12 @@ def build_evaluation(data: FederatedData, model: models.Choice) -> tff.Computati
     )
 
 
+def pieces(rows: Rows) -> list[Any]:
+    """Returns a central set as the clients that score it."""
+    count = min(_PIECES, math.ceil(len(rows[1]) / BATCH_SIZE))
+    return list(zip(*(np.array_split(part, count) for part in rows)))
+
+
 class Scorer:
     """Scores the states of one run.
 
@@ -109,8 +115,7 @@ class Scorer:
         return float(self._central(weights, rows)["pooled"][name])
 
     def _central(self, weights: Any, rows: Rows) -> Mapping[str, Any]:
-        pieces = min(_PIECES, math.ceil(len(rows[1]) / BATCH_SIZE))
-        return self._on(weights, list(zip(*(np.array_split(part, pieces) for part in rows))))
+        return self._on(weights, pieces(rows))
 
     def _on(self, weights: Any, clients: list[Any]) -> Mapping[str, Any]:
         return self._evaluation(weights, [fed_runtime.batched(c, BATCH_SIZE) for c in clients])

@@ -22,10 +22,10 @@ def of_logits(data: FederatedData) -> tuple[Any, Callable]:
 
 def of_model(model: tf.keras.Model, data: FederatedData) -> tuple[Any, Callable]:
     """Returns both for any model, by what it ends in."""
-    return _objective(_ending(model, data), model(data.test[0][:1]).shape[-1], data)
+    return _objective(ending(model, data), model(data.test[0][:1]).shape[-1], data)
 
 
-def _ending(model: tf.keras.Model, data: FederatedData) -> str:
+def ending(model: tf.keras.Model, data: FederatedData) -> str:
     """Returns the last operation that changes the values, however the layers are nested."""
     traced = tf.function(lambda x: model(x, training=False), autograph=False)
     operation = traced.get_concrete_function(data.input_spec[0]).outputs[0].op

@@ -6,7 +6,7 @@ import pytest
 import fed_data
 import fed_runtime
 import simple_fedavg
-from experiments import models, plugins
+from experiments import constant_loss, judging, models, plugins
 from fed_core.errors import UserError
 from fed_core.imports import tf, tff
 
@@ -100,3 +100,67 @@ def test_a_file_whose_loss_is_unknown_is_refused(tmp_path):
     compiled(1, cubic).save(tmp_path / "m.keras")
     with pytest.raises(UserError, match="a loss that Keras cannot load"):
         models.choose(str(tmp_path / "m.keras"), load("two"))
+
+
+def entropy(shares):
+    return -np.sum(shares * np.log(shares))
+
+
+def shares(labels):
+    return np.bincount(labels) / len(labels)
+
+
+def penalized_softmax():
+    model = tf.keras.Sequential([layers.Dense(3, "softmax", kernel_regularizer="l1", input_dim=4)])
+    model.compile(loss="mse")
+    return model
+
+
+class AbsoluteError(tf.keras.Sequential):
+    def compute_loss(self, x, y, y_pred, sample_weight):
+        return tf.reduce_mean(tf.abs(tf.reshape(y, [-1, 1]) - y_pred))
+
+
+@pytest.mark.parametrize(
+    ("labels", "model_fn", "best"),
+    [
+        (
+            "numbers",
+            lambda: compiled(1, "mae", loss_weights=[20.0]),
+            lambda y: 20 * np.abs(y - np.median(y)).mean(),
+        ),
+        (
+            "numbers",
+            lambda: AbsoluteError([layers.Flatten(input_shape=(2, 2)), layers.Dense(1)]),
+            lambda y: np.abs(y - np.median(y)).mean(),
+        ),
+        (
+            "numbers",
+            lambda: compiled(1, losses.MeanSquaredError("sum")),
+            lambda y: y.var() * len(y),
+        ),
+        ("two", lambda: compiled(1, "hinge"), lambda y: 2 * shares(y).min()),
+        (
+            "three",
+            lambda: compiled(3, losses.CategoricalCrossentropy(True, 0.3)),
+            lambda y: entropy(0.7 * shares(y) + 0.1),
+        ),
+        ("three", penalized_softmax, lambda y: np.mean(shares(y) * (1 - shares(y)))),
+    ],
+)
+def test_chance_is_the_best_constant_under_the_model_s_own_loss(choose, labels, model_fn, best):
+    data = load(labels)
+    found = constant_loss.chances(data, choose(model_fn(), data))
+    assert found["loss"] == pytest.approx(best(data.test[1]), rel=2e-3)
+
+
+def test_a_loss_that_is_negative_is_judged_by_its_distance_from_the_perfect_one(choose):
+    counts = np.round(1000 + 50 * X[:, 0, 0])
+    data = fed_data.load((X, counts), task="regression", partition="iid", standardize=False)
+    chances = constant_loss.chances(data, choose(compiled(1, "poisson"), data))
+    y = np.float64(data.test[1])
+    constant, perfect = (np.mean(rate - y * np.log(rate)) for rate in (y.mean(), y))
+    manifest = {"score": "loss", "chance": chances["loss"], "chances": chances}
+    at_chance = lambda loss: judging.at_chance(manifest, {"test_loss": loss})
+    assert at_chance(constant) and at_chance(constant + 9) and at_chance(np.nan)
+    assert not at_chance((constant + perfect) / 2)

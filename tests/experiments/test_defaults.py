@@ -11,6 +11,7 @@ from sklearn.metrics import roc_auc_score
 from experiments import cli, compare, judging, report_tables, results, run, train, train_flags
 from experiments.schedule import Schedule
 from fed_core.errors import UserError
+from fed_core.imports import tf
 
 
 @pytest.fixture(autouse=True)
@@ -132,3 +133,12 @@ def test_a_full_run_does_not_inherit_a_short_trial_s_blocks():
     with trial.folder.claimed(""):
         assert job("--num_blocks=5").settings.rounds_per_block == 5
         assert job("--num_blocks=5", "--total_rounds=5").folder.path == trial.folder.path
+
+
+def test_a_model_that_learns_under_its_compiled_loss_is_not_at_chance(tmp_path):
+    model = tf.keras.Sequential([tf.keras.layers.Dense(1, None, True, "zeros", input_dim=1)])
+    model.compile(loss="mae", loss_weights=[1000.0])
+    model.save(tmp_path / "m.keras")
+    args = [*table(rows=200), "--model=m.keras", "--metric=loss", "--total_rounds=2"]
+    summary = job(*args, "--client_learning_rate=1e-4").train()
+    assert summary["test_r2"] > 0.5 and summary["test_loss"] > 10 and not summary["at_chance"]

@@ -1,0 +1,89 @@
+"""What a constant prediction scores under a loss that the user's model brings."""
+
+from collections.abc import Callable
+
+import numpy as np
+import scipy.optimize
+
+import fed_runtime
+from experiments import models, scoring
+from experiments.models import objectives
+from fed_core.imports import tf
+from fed_data import FederatedData
+from fed_data.data import Rows
+from simple_fedavg import keras_loss
+
+_FITTED_LABELS = 2_000  # The constant is fitted to about this many test labels, and scored on all.
+_MAX_STEPS = 50
+_ACTIVATIONS = {
+    "LogSoftmax": tf.nn.log_softmax,
+    "Sigmoid": tf.sigmoid,
+    "Softmax": tf.nn.softmax,
+    "Tanh": tf.tanh,
+}
+
+
+def chances(data: FederatedData, choice: models.Choice) -> dict[str, float]:
+    """Returns what replaces `judging.chances`, if the model is compiled or has a `compute_loss`.
+
+    `loss` is the test loss of the best constant that is found. For regression, `loss_perfect` is
+    that of the targets themselves, which is not 0 for a loss such as Poisson's.
+    """
+    if not choice.digest:
+        return {}
+    model = choice.model_fn()
+    own_method = keras_loss.overrides(model, "compute_loss")
+    if model.compiled_loss is None and not own_method:
+        return {}
+    example = model(data.test[0][:1])
+    compute = keras_loss.KerasLoss(model, choice.loss)
+    penalty = 0 if own_method else float(sum(model.losses))  # A constant needs no weights.
+    ending = objectives.ending(model, data) if data.num_classes else ""
+    activation = _ACTIVATIONS.get(ending, tf.identity)
+
+    def loss(rows: Rows, prediction: tf.Tensor) -> tf.Tensor:
+        x, y = map(tf.constant, rows)
+        outputs = tf.broadcast_to(tf.cast(prediction, example.dtype), [len(y), *example.shape[1:]])
+        return tf.cast(tf.reduce_mean(compute(x, y, outputs)), tf.float64) - penalty
+
+    def test_loss(predict: Callable[[Rows], tf.Tensor]) -> float:
+        batches = [
+            batch
+            for piece in scoring.pieces(data.test)
+            for batch in fed_runtime.batched(piece, scoring.BATCH_SIZE)
+        ]
+        sizes = [len(y) for _, y in batches]
+        return float(np.average([loss(batch, predict(batch)) for batch in batches], weights=sizes))
+
+    stride = -(-data.test[1].size // _FITTED_LABELS)
+    sample = data.test[0][::stride], data.test[1][::stride]
+    starts = _usual_constants(data, example.shape[-1])
+    fitted = [_minimize(lambda c: loss(sample, activation(c)), start) for start in starts]
+    predictions = [activation(constant) for constant in (*starts, *fitted)]
+    found = {"loss": float(np.nanmin([test_loss(lambda _, p=p: p) for p in predictions]))}
+    if data.task == "regression":
+        perfect = test_loss(lambda batch: tf.reshape(batch[1], [-1, 1]))
+        found |= {"loss_perfect": perfect} if perfect < found["loss"] else {}
+    return found
+
+
+def _usual_constants(data: FederatedData, width: int) -> list[np.ndarray]:
+    """Returns the targets' mean, or the classes' shares both as logits and as they are."""
+    labels = data.test[1].ravel()
+    if data.task == "regression":
+        return [labels.mean(dtype=float, keepdims=True)]
+    shares = np.maximum(np.bincount(labels, minlength=data.num_classes) / len(labels), 1e-9)
+    return [np.log(shares), shares] if width > 1 else [np.diff(np.log(shares)), shares[1:]]
+
+
+def _minimize(function: Callable[[tf.Tensor], tf.Tensor], start: np.ndarray) -> np.ndarray:
+    def value_and_gradient(point: np.ndarray) -> tuple[float, np.ndarray]:
+        variable = tf.Variable(point)
+        with tf.GradientTape() as tape:
+            value = function(variable)
+        return float(value), tape.gradient(value, variable, unconnected_gradients="zero").numpy()
+
+    options = {"maxfun": _MAX_STEPS}
+    return scipy.optimize.minimize(
+        value_and_gradient, start, jac=True, method="L-BFGS-B", options=options
+    ).x
