@@ -5,6 +5,7 @@ as its weight. That is the same as its absence to a weighted aggregator, to a su
 mean, whose count of valid clients must stay hidden. An unweighted mean is corrected afterwards.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ import numpy as np
 from fed_core import validity, weights
 from fed_core.errors import UserError
 from fed_core.imports import tf, tff
+from simple_fedavg import foreign_quantiles
 
 _SUMS = (
     tff.aggregators.EncodedSumFactory,
@@ -49,6 +51,7 @@ class _Foreign(validity.ScreeningFactory):
         # These are what TFF's private aggregator and unweighted mean report, however deep they lie.
         private = _measures(inner, "dp_query_metrics")
         counts_clients = _measures(inner, "mean_count") and not private
+        adapts = foreign_quantiles.has_estimator(inner.state_type)
         if not (weighted or counts_clients or private or isinstance(self._factory, _SUMS)):
             raise UserError(
                 f"{type(self._factory).__name__} takes no weights, so an empty or diverged client "
@@ -57,22 +60,30 @@ class _Foreign(validity.ScreeningFactory):
             )
 
         def aggregate(state: tff.Value, value: tff.Value, verdict: tff.Value) -> Any:
-            output = inner.next(state, value, *[verdict.weight] * weighted)
-            result = _over_valid(output.result, verdict) if counts_clients else output.result
-            return tff.templates.MeasuredProcessOutput(output.state, result, output.measurements)
+            counts = _counts(verdict) if counts_clients or adapts else None
+            start = _map(foreign_quantiles.for_valid_clients, state, counts) if adapts else state
+            output = inner.next(start, value, *[verdict.weight] * weighted)
+            end = _map(foreign_quantiles.restored, output.state, state) if adapts else output.state
+            result = _map(_over_valid, output.result, counts) if counts_clients else output.result
+            return tff.templates.MeasuredProcessOutput(end, result, output.measurements)
 
         return validity.Aggregation(inner.initialize, aggregate, private)
 
 
-def _over_valid(mean: tff.Value, verdict: tff.Value) -> tff.Value:
-    """Turns a mean over all clients into the mean over the valid ones."""
+def _map(function: Callable[..., Any], *values: Any) -> tff.Value:
+    return tff.federated_map(tff.tensorflow.computation(function), values)
+
+
+def _counts(verdict: tff.Value) -> tff.Value:
+    """Returns the number of all clients, and of the valid ones."""
 
     @tff.tensorflow.computation(validity.VERDICT_TYPE)
     def count(verdict: validity.Verdict) -> tuple[tf.Tensor, tf.Tensor]:
         return tf.constant(1), tf.cast(verdict.valid, tf.int32)
 
-    @tff.tensorflow.computation
-    def correct(mean: Any, counts: Any) -> Any:
-        return weights.scale(mean, counts[0] / tf.maximum(counts[1], 1))
+    return tff.federated_sum(tff.federated_map(count, verdict))
 
-    return tff.federated_map(correct, (mean, tff.federated_sum(tff.federated_map(count, verdict))))
+
+def _over_valid(mean: Any, counts: Any) -> Any:
+    """Turns a mean over all clients into the mean over the valid ones."""
+    return weights.scale(mean, counts[0] / tf.maximum(counts[1], 1))

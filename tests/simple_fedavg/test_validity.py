@@ -4,6 +4,7 @@ import collections
 
 import numpy as np
 import pytest
+import tensorflow_privacy
 
 import compression
 import fed_runtime
@@ -58,6 +59,30 @@ def test_the_result_is_that_of_the_good_clients_alone(name):
     if "clients_dropped" in output.measurements:
         assert output.measurements["clients_dropped"] == len(bad)
         assert list(np.flatnonzero(output.measurements["client_valid"])) == [3, 4, 5]
+
+
+def clipping_by_arithmetic_steps():
+    query = tensorflow_privacy.NoPrivacyQuantileEstimatorQuery(2.0, 0.5, 0.7)
+    bound = aggregators.PrivateQuantileEstimationProcess(query)
+    return aggregators.clipping_factory(bound, aggregators.UnweightedMeanFactory())
+
+
+@pytest.mark.parametrize("factory", [tff.learning.robust_aggregator, clipping_by_arithmetic_steps])
+def test_adaptive_bounds_follow_the_good_clients_alone(factory):
+    stock = factory()
+    weighted = isinstance(stock, aggregators.WeightedAggregationFactory)
+    stock = stock.create(VECTOR, *[WEIGHT] * weighted)
+    process = foreign.screening(factory()).create(VECTOR, WEIGHT)
+    columns = lambda clients: ([np.float32(v) for v, _ in clients], [w for _, w in clients])
+    state, expected = process.initialize(), stock.initialize()
+    for bad in (BAD, [], BAD[:1]):
+        output = process.next(state, *columns(GOOD + bad))
+        alone = stock.next(expected, *columns(GOOD)[: 1 + weighted])
+        state, expected = output.state, alone.state
+        np.testing.assert_allclose(output.result, alone.result, rtol=1e-5)
+        np.testing.assert_allclose(tf.nest.flatten(state), tf.nest.flatten(expected), rtol=1e-5)
+    after_nobody = process.next(state, *columns(BAD)).state
+    assert tf.nest.flatten(after_nobody) == tf.nest.flatten(state)
 
 
 def test_any_structure_is_screened():
