@@ -40,6 +40,7 @@ def manifest(
         "defaulted": sorted(settings.values().keys() - settings.given),
         "derived": sorted(derived),
         "digests": {"data": data.digest, "model's file": model.digest, "codec's source": codec},
+        "own_loss": settings.own_loss,
         "held_out": data.held_out,
         "description": data.description,
         "score": name,

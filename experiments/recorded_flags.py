@@ -71,7 +71,8 @@ def resuming(given: Settings, saved: Manifest) -> Settings:
     """Gives a flag that was unset then, and is now, the value that the saved run has."""
     fixed = given.given | train_flags.free_flags() | {"dataset"}
     names = (given.values().keys() & saved["defaulted"]) - fixed
-    return given.with_values({name: saved["flags"][name] for name in names})
+    kept = {name: saved["flags"][name] for name in names}
+    return given.with_values(kept | {"own_loss": saved.get("own_loss", False)})
 
 
 def joining(given: Settings, other: Manifest) -> Settings:

@@ -82,8 +82,10 @@ class Run:
         self._trained = self._reuse.get("trained", (asked.model, asked.source), read)
         source = asked.source, asked.random_seed, self._trained if asked.keep_split else ()
         self.data = data = self._reuse.get("data", source, lambda: data_flags.load(*source))
-        choose = lambda: models.choose(asked.model, data)
-        self._model = model = self._reuse.get("model", (source, asked.model), choose)
+        choose = lambda: models.choose(asked.model, data, own_loss=asked.own_loss)
+        self._model = model = self._reuse.get(
+            "model", (source, asked.model, asked.own_loss), choose
+        )
         self.settings = methods.resolve(asked, data, model)
         # A run that an earlier release began with idle blocks may go on.
         if not saved or self.settings.total_rounds < saved["flags"]["total_rounds"]:
@@ -139,12 +141,14 @@ class Run:
 
     def _build(self) -> tuple[Any, Any, scoring.Scorer]:
         settings, data, model = self.settings, self.data, self._model
-        shared = methods.process_key(settings)
+        shared = methods.process_key(settings), settings.own_loss
         process = self._reuse.get("process", shared, lambda: methods.build(settings, data, model))
         # A plug-in may be given the data, so only a built-in model is the same for other seeds.
         key = model.name, model.digest and data.digest, data.input_spec, data.num_classes
         evaluation = self._reuse.get(
-            "evaluation", (key, data.target_scale), lambda: scoring.build_evaluation(data, model)
+            "evaluation",
+            (key, data.target_scale, settings.own_loss),
+            lambda: scoring.build_evaluation(data, model),
         )
         state = methods.first_state(process, settings)
         by_block = self.folder.manifest["block_score"]

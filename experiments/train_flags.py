@@ -58,6 +58,7 @@ class Settings:
 
     source: data_flags.DataConfig
     given: frozenset[str] = frozenset()  # The flags that the command named.
+    own_loss: bool = True  # Whether a model's own loss counts. Release 0.1.0 ignored it.
 
     model: str | None = _flag(
         str,
@@ -185,7 +186,7 @@ class Settings:
     def values(self) -> dict[str, Any]:
         """Returns every flag's value by name, as JSON would hold it."""
         own = dataclasses.asdict(self)
-        source, _ = own.pop("source"), own.pop("given")
+        source, *_ = map(own.pop, ("source", "given", "own_loss"))
         options = source.pop("options")
         plain = lambda value: list(value) or None if isinstance(value, tuple) else value
         return {name: plain(value) for name, value in (source | options | own).items()}

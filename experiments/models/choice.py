@@ -41,8 +41,11 @@ class Choice:
     digest: str
 
 
-def choose(name: str | None, data: FederatedData) -> Choice:
-    """Returns the model of that name, or the data's default. Refuses one that does not fit."""
+def choose(name: str | None, data: FederatedData, *, own_loss: bool = True) -> Choice:
+    """Returns the model of that name, or the data's default. Refuses one that does not fit.
+
+    Without `own_loss`, the loss follows the last layer even if the model brings another.
+    """
     default = "gru" if data.kind == "text" else "mlp"
     name = default if name is None else name
     if name in zoo.MODELS:
@@ -61,6 +64,7 @@ def choose(name: str | None, data: FederatedData) -> Choice:
             f"not {name!r}."
         )
     if digest:
+        model_fn = model_fn if own_loss else compiled_loss.removed(model_fn)
         model = model_fn()
         loss, probabilities = objectives.of_model(model, data)
         loss = compiled_loss.of_model(name, model, data) or loss

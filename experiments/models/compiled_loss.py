@@ -1,5 +1,7 @@
 """The loss that a user's model was compiled with, fitted to the data's labels."""
 
+import types
+from collections.abc import Callable
 from typing import Any
 
 from experiments.models import user_models
@@ -60,3 +62,15 @@ def of_model(name: str, model: tf.keras.Model, data: FederatedData) -> tf.keras.
             f"{outputs.shape} ({user_models.cause(error)}). Compile with another, or with none."
         ) from error
     return loss
+
+
+def removed(model_fn: Callable[[], tf.keras.Model]) -> Callable[[], tf.keras.Model]:
+    """Returns a function that builds the model without its compiled loss and `compute_loss`."""
+
+    def build() -> tf.keras.Model:
+        model = model_fn()
+        model.compiled_loss = None
+        model.compute_loss = types.MethodType(tf.keras.Model.compute_loss, model)
+        return model
+
+    return build

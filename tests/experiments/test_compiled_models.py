@@ -164,3 +164,16 @@ def test_a_loss_that_is_negative_is_judged_by_its_distance_from_the_perfect_one(
     at_chance = lambda loss: judging.at_chance(manifest, {"test_loss": loss})
     assert at_chance(constant) and at_chance(constant + 9) and at_chance(np.nan)
     assert not at_chance((constant + perfect) / 2)
+
+
+def test_a_compute_loss_can_be_set_aside_for_the_last_layer_s_loss(monkeypatch, tmp_path):
+    make = lambda: AbsoluteError([layers.Flatten(input_shape=(2, 2)), layers.Dense(1)])
+    monkeypatch.setattr(plugins, "resolve", lambda name: make)
+    data = load("numbers")
+    choice = models.choose("os:model", data, own_loss=False)
+    model, (x, y) = choice.model_fn(), data.test
+    evaluate = simple_fedavg.build_fed_eval(lambda: model, choice.loss, data.input_spec)
+    weights = tff.learning.models.ModelWeights.from_model(model)
+    found = evaluate(weights, [fed_runtime.batched((x, y), 5)])["pooled"]["loss"]
+    assert found == pytest.approx(np.mean((np.ravel(model(x)) - y.ravel()) ** 2), rel=1e-5)
+    models.exportable(model, data).save(tmp_path / "out.keras")

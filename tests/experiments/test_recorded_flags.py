@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import math
 import pathlib
 import shutil
 
@@ -9,8 +10,19 @@ import pandas as pd
 import pytest
 from absl import flags
 
-from experiments import cli, compare, compare_plan, methods, results, run, run_folder, train_flags
+from experiments import (
+    cli,
+    compare,
+    compare_plan,
+    methods,
+    recorded_flags,
+    results,
+    run,
+    run_folder,
+    train_flags,
+)
 from fed_core.errors import UserError
+from fed_core.imports import tf
 
 SAMPLE = pathlib.Path(__file__).parent / "run_v1"
 COMMAND = [
@@ -113,3 +125,22 @@ def test_a_comparison_keeps_its_folder_and_its_defaults(later_release):
     compare.main([*COMMAND, "--variant=a:", "--seeds=0,1"])
     (variant,) = results.load([folder]).variants
     assert [(r.flags["better"], r.flags["weight_decay"]) for r in variant.runs] == [(False, 0)] * 2
+
+
+def test_a_run_of_the_first_release_goes_on_without_its_model_s_compiled_loss(tmp_path):
+    layers = tf.keras.layers
+    model = tf.keras.Sequential([layers.Dense(10, None, True, "zeros", input_dim=64)])
+    model.compile(loss="categorical_hinge", loss_weights=[50.0])
+    model.save(tmp_path / "m.keras")
+    command = [*COMMAND, "--model=m.keras", "--output_dir=old"]
+    folder = begun(*command)
+    saved = run_folder.read(folder / "run.json")
+    assert saved.pop("own_loss")
+    run_folder.write(folder / "run.json", saved)
+    job(*command).train()
+    cross_entropy_of_equal_logits = pytest.approx(math.log(10), rel=1e-5)
+    assert pd.read_csv(folder / "metrics.csv").test_loss[0] == cross_entropy_of_equal_logits
+    assert not job(*command, "--total_rounds=3").settings.own_loss
+    new = job(*command, "--output_dir=new").settings
+    assert new.own_loss
+    assert not recorded_flags.joining(new, run_folder.read_manifest(folder)).own_loss
