@@ -59,8 +59,11 @@ def chances(data: FederatedData, choice: models.Choice) -> dict[str, float]:
     sample = data.test[0][::stride], data.test[1][::stride]
     starts = _usual_constants(data, example.shape[-1])
     fitted = [_minimize(lambda c: loss(sample, activation(c)), start) for start in starts]
-    predictions = [activation(constant) for constant in (*starts, *fitted)]
-    found = {"loss": float(np.nanmin([test_loss(lambda _, p=p: p) for p in predictions]))}
+
+    def constant_loss(constant: np.ndarray) -> float:
+        return test_loss(lambda _: activation(constant))
+
+    found = {"loss": float(np.nanmin([constant_loss(each) for each in (*starts, *fitted)]))}
     if data.task == "regression":
         perfect = test_loss(lambda batch: tf.reshape(batch[1], [-1, 1]))
         found |= {"loss_perfect": perfect} if perfect < found["loss"] else {}
