@@ -20,7 +20,9 @@ def main() -> None:
     parent, *descriptors = map(int, sys.argv[1:])
     threading.Thread(target=_end_with, args=(parent,), daemon=True).start()
     # The folder above may hold the host's NumPy, so it must stay off the path.
-    spec = importlib.util.spec_from_file_location("fed_xla", Path(__file__).with_name("__init__.py"))
+    spec = importlib.util.spec_from_file_location(
+        "fed_xla", Path(__file__).with_name("__init__.py")
+    )
     assert spec is not None
     sys.modules["fed_xla"] = importlib.util.module_from_spec(spec)
     from fed_xla import channel, server

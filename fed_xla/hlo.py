@@ -82,7 +82,9 @@ class Module:
             elif op["opcode"] in _ELEMENTWISE:
                 values[op["id"]] = _ELEMENTWISE[op["opcode"]](*operands)
             else:
-                values[op["id"]] = getattr(self, f"_{op['opcode'].replace('-', '_')}")(op, *operands)
+                values[op["id"]] = getattr(self, f"_{op['opcode'].replace('-', '_')}")(
+                    op, *operands
+                )
         return values[computation["root"]]
 
     def _called(self, op: Instruction) -> list[Callable]:
@@ -96,7 +98,8 @@ class Module:
 
     def _is_costly(self, number: int) -> bool:
         return any(
-            op["opcode"] in _COSTLY or any(map(self._is_costly, op.get("called_computation_ids", ())))
+            op["opcode"] in _COSTLY
+            or any(map(self._is_costly, op.get("called_computation_ids", ())))
             for op in self._computations[number]["instructions"]
         )
 

@@ -33,9 +33,11 @@ class Program:
         program: The three functions as HLO, `batch_rows`, and the specs of the records `shared`,
             `inputs`, `row`, `state`, `sums`, `small`, `large` and `constants`.
         constants: The record of the HLO's constants.
+        near_host: The sharding in which results are left for the host.
     """
 
-    def __init__(self, program: dict[str, Any], constants: np.ndarray) -> None:
+    def __init__(self, program: dict[str, Any], constants: np.ndarray, near_host: Any) -> None:
+        self._near_host = near_host
         self._layouts = {name: Layout(specs) for name, specs in program["records"].items()}
         literals = self._layouts["constants"].views(constants)
         self._functions = {k: hlo.Module(v, literals) for k, v in program["functions"].items()}
@@ -50,7 +52,11 @@ class Program:
         if is_new:
             fields = self._layouts["state"].fields
             empty = lambda: [jnp.zeros((slots, *shape), dtype) for dtype, shape, *_ in fields]
-            advance = jax.jit(functools.partial(self._advance, lanes), donate_argnums=0)
+            advance = jax.jit(
+                functools.partial(self._advance, lanes),
+                donate_argnums=0,
+                out_shardings=(None, self._near_host, None),
+            )
             self._compiled[lanes, slots] = jax.jit(empty), advance
         if (lanes, slots) != (self._lanes, self._slots):
             self._lanes, self._slots, self._states = lanes, slots, []
@@ -69,7 +75,11 @@ class Program:
         blocks = -(-clients // self._lanes)
         for first in firsts:
             part = table[first : first + room]
-            counts = [blocks * (first == 0), len(part) // step_words, blocks * (first == firsts[-1])]
+            counts = [
+                blocks * (first == 0),
+                len(part) // step_words,
+                blocks * (first == firsts[-1]),
+            ]
             plan = np.empty(4 + room, np.int32)
             plan[:4], plan[4 : 4 + len(part)] = [clients, *counts], part
             advance = self._compiled[self._lanes, self._slots][1]

@@ -18,6 +18,11 @@ _REPEATABLE = (
     "--xla_gpu_exclude_nondeterministic_ops=true --xla_gpu_autotune_level=0 "
     "--xla_gpu_enable_triton_gemm=false"
 )
+# Whole loops become CUDA graphs, so that no step waits for the processor.
+_GRAPHS = (
+    "--xla_gpu_enable_command_buffer=FUSION,CUBLAS,CUBLASLT,CUSTOM_CALL,WHILE,CONDITIONAL "
+    "--xla_gpu_graph_min_graph_size=1"
+)
 
 
 class WorkerError(Exception):
@@ -50,7 +55,7 @@ class Worker:
             **os.environ,
             "CUDA_VISIBLE_DEVICES": gpu or "",
             "JAX_PLATFORMS": "cpu" if gpu is None else "cuda",
-            "XLA_FLAGS": f"{_REPEATABLE} {os.environ.get('XLA_FLAGS', '')}",
+            "XLA_FLAGS": f"{_REPEATABLE} {_GRAPHS} {os.environ.get('XLA_FLAGS', '')}",
             "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
         }
         (requests, to_worker), (from_worker, replies) = os.pipe(), os.pipe()

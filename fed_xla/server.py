@@ -56,7 +56,7 @@ class Server:
 
     def load(self, constants: np.ndarray, *, name: str, program: Any) -> Reply:
         """Takes in a program."""
-        self._programs[name] = lanes.Program(program, constants.copy())
+        self._programs[name] = lanes.Program(program, constants.copy(), self._near_host)
         return {}, ()
 
     def write(self, words: np.ndarray, *, offset: int) -> Reply:
@@ -89,7 +89,7 @@ class Server:
         results, large = program.run(self._cache, shared, inputs, table.view(np.int32), clients)
         if hold is not None:
             self._held[hold] = large
-        return {}, [np.asarray(jax.device_put(results, self._near_host))]
+        return {}, [np.asarray(results)]
 
     def fetch(self, *, hold: int, rows: list[int]) -> Reply:
         """Returns the large values of some clients of a chunk."""
@@ -115,8 +115,9 @@ def serve(channel: Channel) -> None:
             try:
                 reply, results = getattr(server, header.pop("request"))(*sections, **header)
             except Exception as error:  # The host reports it, and ends this process.
-                import traceback; open("/tmp/w.log","a").write(traceback.format_exc())  # DEBUG
                 channel.send({"error": f"{type(error).__name__}: {error}".splitlines()[0]})
                 continue
             seconds = time.perf_counter() - start
-            channel.send({**reply, "seconds": seconds, "compilations": server.compilations}, results)
+            channel.send(
+                {**reply, "seconds": seconds, "compilations": server.compilations}, results
+            )

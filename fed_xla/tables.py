@@ -15,7 +15,9 @@ def num_steps(batches: np.ndarray, lanes: int) -> int:
     return max(int(batches.max(initial=0)), -(-int(batches.sum()) // lanes))
 
 
-def build(batches: np.ndarray, counts: np.ndarray, rows: np.ndarray, lanes: int, slots: int) -> np.ndarray:
+def build(
+    batches: np.ndarray, counts: np.ndarray, rows: np.ndarray, lanes: int, slots: int
+) -> np.ndarray:
     """Returns a table of `num_steps` steps, by McNaughton's wrap-around rule (1959).
 
     The clients fill one lane after another. One that passes a lane's end takes its first batches

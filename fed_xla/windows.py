@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-MAX_SHIFTS = 64  # A larger window would make too large a program of shifted slices.
+_MAX_SHIFTS = 64  # A larger window would make too large a program of shifted slices.
 
 
 class Window(NamedTuple):
@@ -42,7 +42,7 @@ def max_pool_gradient(value: jax.Array, gradient: jax.Array, window: Window) -> 
     XLA's own op scatters, which on a GPU is either slow or not repeatable.
     """
     pooled, backward = jax.vjp(lambda x: reduce(x, "maximum", window), value)
-    if math.prod(window.sizes) > MAX_SHIFTS:
+    if math.prod(window.sizes) > _MAX_SHIFTS:
         return backward(gradient)[0]
     axes = range(value.ndim)
     padded = _padded(value, window, axes, -np.inf)
@@ -58,7 +58,7 @@ def max_pool_gradient(value: jax.Array, gradient: jax.Array, window: Window) -> 
             )
         ]
         total += lax.pad(share, np.array(0, share.dtype), edges)
-    return total
+    return lax.optimization_barrier(total)  # Fused into a bias's sum, it would run on few threads.
 
 
 def convolve(
@@ -78,8 +78,7 @@ def convolve(
         return lax.conv_general_dilated(value, kernel, *window[1:], layout, *groups)
 
     positions = window.positions([value.shape[axis] for axis in layout.lhs_spec[2:]])
-    shifts = min(math.prod(window.sizes), math.prod(positions))
-    if groups != (1, 1) or shifts > MAX_SHIFTS:
+    if groups != (1, 1):
         return plain(value, kernel)
     convolution = jax.custom_batching.custom_vmap(plain)
 
@@ -97,31 +96,70 @@ def _by_product(
 ) -> jax.Array:
     """Convolves by one matrix product, with whichever shifted copies take the least memory."""
     (batch, feature, *axes), (outputs, inputs, *taps) = layout.lhs_spec, layout.rhs_spec
-    dilated = lambda offset, steps: [shift * step for shift, step in zip(offset, steps)]
-    offsets = [dilated(offset, window.dilation) for offset in np.ndindex(window.sizes)]
-    kernel = kernel.transpose(*taps, inputs, outputs)
-    to_front = lambda patches: patches.transpose(batch, *axes, feature)
-
-    if math.prod(window.sizes) > math.prod(positions):  # As for a kernel's gradient.
-        padded = _padded(value, window, axes, 0)
-        starts = [dilated(position, window.strides) for position in np.ndindex(*positions)]
-        slices = [_shifted(padded, axes, start, window.sizes, window.dilation) for start in starts]
-        contracted = [*axes, feature], list(range(kernel.ndim - 1))
-        result = lax.dot_general(jnp.concatenate(slices, batch), kernel, (contracted, ((), ())))
-        result = jnp.moveaxis(result.reshape(*positions, value.shape[batch], -1), -2, 0)
-    elif kernel.shape[-1] * math.prod(window.strides) < kernel.shape[-2] * math.prod(window.input_dilation):
-        # As for an input's gradient: multiply first, and add the shifted products.
-        products = to_front(value) @ jnp.moveaxis(kernel, -2, 0).reshape(kernel.shape[-2], -1)
-        spatial = range(1, len(axes) + 1)
-        parts = [_padded(p, window, spatial, 0) for p in jnp.split(products, len(offsets), -1)]
-        shifted = [_shifted(p, spatial, o, positions, window.strides) for p, o in zip(parts, offsets)]
-        result = functools.reduce(jnp.add, shifted)
+    narrows = kernel.shape[outputs] * math.prod(window.strides)
+    if math.prod(window.sizes) > math.prod(positions):
+        value, kernel = (
+            value.transpose(feature, *axes, batch),
+            kernel.transpose(inputs, *taps, outputs),
+        )
+        result = _by_position(window, positions, value, kernel)
     else:
-        padded = _padded(value, window, axes, 0)
-        slices = [_shifted(padded, axes, offset, positions, window.strides) for offset in offsets]
-        result = to_front(jnp.concatenate(slices, feature)) @ kernel.reshape(-1, kernel.shape[-1])
+        value, kernel = (
+            value.transpose(batch, *axes, feature),
+            kernel.transpose(*taps, inputs, outputs),
+        )
+        is_narrower = narrows < kernel.shape[-2] * math.prod(window.input_dilation)
+        is_narrower &= math.prod(window.sizes) <= _MAX_SHIFTS
+        result = (_product_first if is_narrower else _patches_first)(
+            window, positions, value, kernel
+        )
     out_batch, out_feature, *out_axes = layout.out_spec
     return result.transpose(np.argsort([out_batch, *out_axes, out_feature]))
+
+
+def _patches_first(window: Window, positions: list[int], value: Any, kernel: Any) -> jax.Array:
+    patches = _patches(value, window, (window.sizes, window.dilation), (positions, window.strides))
+    return patches @ kernel.reshape(-1, kernel.shape[-1])
+
+
+def _product_first(window: Window, positions: list[int], value: Any, kernel: Any) -> jax.Array:
+    """Suits an input's gradient: multiplies by every tap at once, and adds the shifted products."""
+    products = value @ jnp.moveaxis(kernel, -2, 0).reshape(kernel.shape[-2], -1)
+    axes, offsets = range(1, value.ndim - 1), _offsets(window.sizes, window.dilation)
+    shifted = [
+        _shifted(_padded(product, window, axes, 0), axes, offset, positions, window.strides)
+        for product, offset in zip(jnp.split(products, len(offsets), -1), offsets)
+    ]
+    return functools.reduce(jnp.add, shifted)
+
+
+def _by_position(window: Window, positions: list[int], value: Any, kernel: Any) -> jax.Array:
+    """Suits a kernel's gradient, in which the examples are the features, and come first.
+
+    Its patches are those of the forward pass, so XLA makes them once.
+    """
+    patches = _patches(value, window, (positions, window.strides), (window.sizes, window.dilation))
+    # A small result of a long sum would leave most of a GPU idle, so each example gets its own.
+    parts = len(value) if 2 * kernel.shape[-1] <= math.prod(window.sizes) else 1
+    left, right = (each.reshape(parts, -1, each.shape[-1]) for each in (patches, kernel))
+    result = jnp.einsum("pni,pno->pio", left, right).sum(0)
+    return jnp.moveaxis(result.reshape(*positions, value.shape[-1], -1), -2, 0)
+
+
+def _offsets(counts: Sequence[int], steps: Sequence[int]) -> list[list[int]]:
+    return [[n * step for n, step in zip(index, steps)] for index in np.ndindex(*counts)]
+
+
+def _patches(value: jax.Array, window: Window, shifts: Any, each: Any) -> jax.Array:
+    """Joins shifted copies along the last axis. Both `shifts` and `each` are (counts, steps).
+
+    One gather is several times faster than joining slices.
+    """
+    padded = _padded(value, window, range(1, value.ndim - 1), 0)
+    flat = lambda grid: np.ravel_multi_index(np.transpose(_offsets(*grid)), padded.shape[1:-1])
+    places = np.add.outer(flat(each), flat(shifts)).astype(np.int32)
+    pixels = padded.reshape(len(value), -1, value.shape[-1])
+    return pixels.at[:, places].get(mode="promise_in_bounds").reshape(len(value), *each[0], -1)
 
 
 def _padded(value: jax.Array, window: Window, axes: Sequence[int], fill: float) -> jax.Array:

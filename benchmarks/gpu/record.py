@@ -1,6 +1,7 @@
 """Records what the host sends the XLA worker over some rounds, and the CPU back end's answers.
 
-It also measures the host's own share of a round. To keep the recording small, every round starts
+Training magnifies rounding, so it also records how far those answers move when the weights are
+rounded, as a yardstick for a device's. And it measures the host's own share of a round. To keep the recording small, every round starts
 from the same weights and images have 16 shades; neither changes the work. No GPU is needed: the
 lanes are planned as for one of --device_gb, and a stand-in gives the CPU back end's answers.
 """
@@ -17,7 +18,7 @@ import numpy as np
 
 import fed_runtime
 import simple_fedavg
-from fed_core.imports import tff
+from fed_core.imports import tf, tff
 from fed_runtime.backends.xla import shard
 from fed_xla import channel, process
 
@@ -28,6 +29,7 @@ import recording
 import workloads
 
 TIMED_PASSES = 4
+ROUNDING = {"float32": 2.0**-23, "TF32": 2.0**-11}
 
 
 class StandIn:
@@ -66,16 +68,30 @@ class StandIn:
         return {}, [reply]
 
 
-def answer_from_the_cpu(worker: StandIn, answers: list[list[str]]) -> Any:
+def _disturbed(shared: dict[Any, tf.Tensor], size: float) -> dict[Any, tf.Tensor]:
+    """Returns the weights with a random relative error, such as rounding gives."""
+    rng = np.random.default_rng(0)
+    disturb = lambda w: w * np.float32(1 + size * rng.uniform(-1, 1, w.shape))
+    is_weight = lambda w: w.dtype == tf.float32 and w.shape.rank
+    return {key: disturb(w) if is_weight(w) else w for key, w in shared.items()}
+
+
+def answer_from_the_cpu(worker: StandIn, answers: list[dict[str, Any]]) -> Any:
     """Returns a patch under which the CPU first computes what each part on the device should."""
     on_device = shard._Wave._on_device
 
     def run(wave: Any, work: Any, shared: Any, starts: Any) -> Any:
         (part,) = work.parts
         layouts, contents = part.lanes.layouts, part.lanes.contents
-        totals = wave._on_host(part, work.forms, shared, starts)
-        sums = [sum(total[key].numpy() for total in totals) for key in contents["sums"]]
-        answers.append([worker.arrays.add(recording.sample(total)) for total in sums])
+
+        def on_cpu(rounding: float) -> list[np.ndarray]:
+            totals = wave._on_host(part, work.forms, _disturbed(shared, rounding), starts)
+            return [sum(total[key].numpy() for total in totals) for key in contents["sums"]]
+
+        sums = on_cpu(0)
+        samples = [recording.sample(total) for total in sums]
+        moved = {name: recording.error(on_cpu(size), samples) for name, size in ROUNDING.items()}
+        answers.append({"answers": list(map(worker.arrays.add, samples)), "sensitivity": moved})
         worker.sums = np.zeros(layouts["sums"].words, np.uint32)
         worker.small_words = layouts["small"].words
         for view, total in zip(layouts["sums"].views(worker.sums), sums):
@@ -120,7 +136,7 @@ def main() -> None:
         for cohort in cohorts:
             worker.requests = []
             run_round(cohort)
-            rounds.append({"requests": worker.requests, "answers": answers[-1]})
+            rounds.append({"requests": worker.requests, **answers[-1]})
     (device,), worker.requests = context.xla_devices, None
     times = [run_round(cohort) for cohort in cohorts * TIMED_PASSES]
     host, beside = (statistics.median(column) for column in zip(*times))

@@ -20,6 +20,12 @@ def sample(array: Any) -> np.ndarray:
     return flat[np.linspace(0, flat.size - 1, min(flat.size, SAMPLE)).astype(int)]
 
 
+def error(arrays: Any, samples: Any) -> float:
+    """Returns the largest relative distance between some arrays and samples of the right ones."""
+    pairs = zip(map(sample, arrays), samples, strict=True)
+    return float(np.max([np.linalg.norm(a - b) / (np.linalg.norm(b) or 1) for a, b in pairs]))
+
+
 class Arrays(dict):
     """Arrays by the hash of their content."""
 
@@ -51,5 +57,7 @@ def load(folder: Path) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
     facts = json.loads(stored.pop("facts").tobytes())
     if facts["version"] != VERSION:
         raise SystemExit(f"{folder} is of version {facts['version']}. Record it again.")
-    whole = lambda name, array: stored[f"{name}.palette"][array] if f"{name}.palette" in stored else array
+    whole = lambda name, array: (
+        stored[f"{name}.palette"][array] if f"{name}.palette" in stored else array
+    )
     return facts, {name: whole(name, array) for name, array in stored.items()}

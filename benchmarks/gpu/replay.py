@@ -26,8 +26,8 @@ ROOT = Path(__file__).resolve().parents[2]
 sys.path.append(str(ROOT))
 from fed_xla import process, records  # noqa: E402
 
-# Of the norm of each sum. A ReLU that flips by rounding changes an update by more than rounding.
-TOLERANCES = {"float32": 5e-3, "TF32": 5e-2}
+# An answer may be this many times as far off as rounding the weights moves the CPU's own, plus this.
+MARGIN, FLOOR = 3, 1e-5
 
 
 def replay(folder: Path, gpu: str | None, tf32: bool, passes: int) -> dict[str, Any]:
@@ -45,17 +45,19 @@ def replay(folder: Path, gpu: str | None, tf32: bool, passes: int) -> dict[str, 
             is_training = request["header"]["request"] == "run"
             if is_training or not only_training:
                 sent = lambda: waits.append(-time.perf_counter())  # The copy is the host's share.
-                _, words = worker.call(request["header"], [arrays[n] for n in request["sections"]], sent)
+                _, words = worker.call(
+                    request["header"], [arrays[n] for n in request["sections"]], sent
+                )
                 waits.append(time.perf_counter())
                 parts += [layout.views(words[0].copy())] if is_training else []
         return sum(waits), [sum(column) for column in zip(*parts)]
 
     first = [run(each, only_training=False) for each in facts["rounds"]]
     errors = [
-        np.linalg.norm(recording.sample(found) - arrays[name]) / (np.linalg.norm(arrays[name]) or 1)
+        recording.error(sums, [arrays[name] for name in each["answers"]])
         for each, (_, sums) in zip(facts["rounds"], first)
-        for found, name in zip(sums, each["answers"], strict=True)
     ]
+    products = "TF32" if tf32 and gpu else "float32"
     digest = lambda rounds: hashlib.sha256(b"".join(s.tobytes() for _, r in rounds for s in r))
     later = [[run(each, only_training=True) for each in facts["rounds"]] for _ in range(passes)]
     waits = [seconds for rounds in later for seconds, _ in rounds]
@@ -64,8 +66,9 @@ def replay(folder: Path, gpu: str | None, tf32: bool, passes: int) -> dict[str, 
     return {
         "workload": facts["workload"],
         "device": f"{worker.device['kind']}, JAX {worker.device['version']}",
-        "products": "TF32" if tf32 and gpu else "float32",
+        "products": products,
         "error": float(np.max(errors)),
+        "sensitivity": max(each["sensitivity"][products] for each in facts["rounds"]),
         "bits": digest(first).hexdigest()[:8],
         "repeats": all(digest(rounds).digest() == digest(first).digest() for rounds in later),
         "compilations": worker.compilations,
@@ -103,7 +106,7 @@ def main() -> None:
             result["times_faster"] = result["fedjax_ms"] / result["round_ms"]
         shown = {k: float(f"{v:.3g}") if isinstance(v, float) else v for k, v in result.items()}
         print(json.dumps(shown), flush=True)
-        if not (result["error"] <= TOLERANCES[result["products"]] and result["repeats"]):
+        if not (result["error"] <= MARGIN * result["sensitivity"] + FLOOR and result["repeats"]):
             wrong.append(result["workload"])
     if wrong:
         sys.exit(f"These differ from the CPU back end, or do not repeat: {', '.join(wrong)}.")

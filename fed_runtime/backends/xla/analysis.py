@@ -199,13 +199,17 @@ class Analysis:
         self._memo[key] = [Known.of(*pair) for pair in zip(node.dtypes, zip(*table))]
         return self._memo[key]
 
-    def _by_rule(self, node: Node, rule: Rule, inputs: Sequence[Fact], arrays: list[Array]) -> Outputs:
+    def _by_rule(
+        self, node: Node, rule: Rule, inputs: Sequence[Fact], arrays: list[Array]
+    ) -> Outputs:
         known: dict[int, Known] = {}
         for place in (place % len(inputs) for place in rule.known):
             if not isinstance(fact := inputs[place], Known):
                 return Refusal(f"the op {node.op} has a shape that depends on the data")
             known[place] = fact
-        mixing = Refusal(f"the op {node.op} mixes a batch's rows in a way that padding would change")
+        mixing = Refusal(
+            f"the op {node.op} mixes a batch's rows in a way that padding would change"
+        )
         constants = {place: fact.at(self.batch_rows) for place, fact in known.items()}
         call = Call(node, arrays, constants, self.batch_rows)
         mixed = [axis in arrays[p].padded for p, axes in rule.mixes(call).items() for axis in axes]

@@ -37,7 +37,9 @@ class XlaBackend(Backend):
 
         That is the clients' common batch size, unless all their batches are much shorter.
         """
-        data = [c for column in columns if isinstance(column.form, PackedForm) for c in column.clients]
+        data = [
+            c for column in columns if isinstance(column.form, PackedForm) for c in column.clients
+        ]
         sizes = {client.batch_size for client in data} - {None}
         rows, longest = _MIN_STEP_ROWS, max((client.longest_batch for client in data), default=0)
         while rows < longest:
@@ -46,7 +48,9 @@ class XlaBackend(Backend):
         common = sizes.pop() if len(sizes) == 1 else None
         return max(2, min(common, rows)) if common and common >= longest else rows
 
-    def compile(self, computation: Computation, forms: Sequence[Form | None], variant: int) -> Program:
+    def compile(
+        self, computation: Computation, forms: Sequence[Form | None], variant: int
+    ) -> Program:
         compiler = Compiler(computation, forms, Sizes())
         analysis = Analysis(compiler.inference, variant)
         placement = Placement(analysis, compiler.forms)

@@ -65,7 +65,9 @@ class Device:
     def _start(self) -> None:
         python, gpu = environment.worker_for(self.name)
         try:
-            self.worker = process.Worker(python, gpu, tf32=self._tf32, cache_bytes=self._cache_bytes)
+            self.worker = process.Worker(
+                python, gpu, tf32=self._tf32, cache_bytes=self._cache_bytes
+            )
         except process.WorkerError as error:
             fix = f"Check the driver with nvidia-smi, or run {environment.INSTALL_COMMAND} again"
             raise self._error(error, "did not start", fix) from None
@@ -99,7 +101,9 @@ class Device:
         if words.max() > self._cache.capacity:
             return None
         batches = np.array([len(client.bounds) for client in clients]) - 1
-        return lane_plan.choose(program, batches, words, self.memory_bytes // 2, self._cache.capacity)
+        return lane_plan.choose(
+            program, batches, words, self.memory_bytes // 2, self._cache.capacity
+        )
 
     def train(
         self,
@@ -173,7 +177,9 @@ class Device:
         except BaseException as error:
             self.close()  # What it holds is no longer known.
             if isinstance(error, process.WorkerError):
-                raise self._error(error, "failed", "Or train on the CPU, with devices CPU:0") from None
+                raise self._error(
+                    error, "failed", "Or train on the CPU, with devices CPU:0"
+                ) from None
             raise
 
     def _error(self, error: Exception, event: str, fix: str) -> DeviceError:

@@ -125,7 +125,9 @@ class Padding:
             total *= tf.cast(self.length(fact, axis), dtype)
         return total
 
-    def masked(self, tensor: tf.Tensor, fact: Array, axes: Sequence[int], fill: object) -> tf.Tensor:
+    def masked(
+        self, tensor: tf.Tensor, fact: Array, axes: Sequence[int], fill: object
+    ) -> tf.Tensor:
         """Returns a tensor with `fill` in the padding of some axes."""
         for axis in sorted(set(axes) & set(fact.padded)):
             block = fact.shape[axis] // fact.padded[axis]

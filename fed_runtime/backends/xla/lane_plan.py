@@ -29,7 +29,11 @@ class Plan(NamedTuple):
 
 
 def choose(
-    program: LaneProgram, batches: np.ndarray, words: np.ndarray, memory_bytes: int, cache_words: int
+    program: LaneProgram,
+    batches: np.ndarray,
+    words: np.ndarray,
+    memory_bytes: int,
+    cache_words: int,
 ) -> Plan:
     """Returns the quickest plan with a power of two of lanes; few sizes mean few compilations.
 

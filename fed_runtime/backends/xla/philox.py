@@ -44,7 +44,9 @@ def integers(
     return low + tf.bitcast(offsets, low.dtype)
 
 
-def uniform(shape: tuple[int, ...], key: tf.Tensor, counter: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
+def uniform(
+    shape: tuple[int, ...], key: tf.Tensor, counter: tf.Tensor, dtype: tf.DType
+) -> tf.Tensor:
     """`StatelessRandomUniformV2`: random low bits of the mantissa of a number from 1 to 2."""
     unsigned, mantissa, one = _FLOATS[dtype]
     words = _words(math.prod(shape) * (2 if dtype.size == 8 else 1), key, counter)
@@ -54,7 +56,9 @@ def uniform(shape: tuple[int, ...], key: tf.Tensor, counter: tf.Tensor, dtype: t
     return tf.reshape(tf.bitcast(number, dtype) - 1, shape)
 
 
-def normal(shape: tuple[int, ...], key: tf.Tensor, counter: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
+def normal(
+    shape: tuple[int, ...], key: tf.Tensor, counter: tf.Tensor, dtype: tf.DType
+) -> tf.Tensor:
     """`StatelessRandomNormalV2`, by the Box-Muller transform."""
     size = math.prod(shape)
     pairs = uniform((-(-size // 2), 2), key, counter, dtype if dtype.size == 8 else tf.float32)
@@ -79,7 +83,12 @@ def _block(counter: list[tf.Tensor], key: list[tf.Tensor]) -> list[tf.Tensor]:
             _halves(tf.cast(word, tf.uint64) * tf.constant(factor, tf.uint64))
             for word, factor in zip(counter[::2], _MULTIPLIERS)
         )
-        counter = [xor(xor(high1, counter[1]), key[0]), low1, xor(xor(high0, counter[3]), key[1]), low0]
+        counter = [
+            xor(xor(high1, counter[1]), key[0]),
+            low1,
+            xor(xor(high0, counter[3]), key[1]),
+            low0,
+        ]
         key = [word + tf.constant(step, tf.uint32) for word, step in zip(key, _KEY_STEPS)]
     return counter
 

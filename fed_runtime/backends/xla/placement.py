@@ -37,7 +37,9 @@ def batch_facts(form: PackedForm, batch_rows: int) -> list[Array]:
     """Returns the leaves of one batch, which is padded unless its type fixes its size."""
     fixed = max(leaf.shape[0] or 0 for leaf in form.leaves)
     padded = {} if fixed else {0: 1}
-    return [Array(leaf.dtype, (fixed or batch_rows, *leaf.shape[1:]), padded) for leaf in form.leaves]
+    return [
+        Array(leaf.dtype, (fixed or batch_rows, *leaf.shape[1:]), padded) for leaf in form.leaves
+    ]
 
 
 class Placement:
@@ -70,7 +72,9 @@ class Placement:
             if on_host := [Ref(node, -1) for node in before if node in self._analysis.refused]:
                 parts.append(Part(schedule.claim_phase([], [], on_host, done)))
             following = self._following(loop, phase.nodes, done)
-            sums = [n for n in folds if isinstance(n.kind, ir.Sum) and n.inputs[1].node in following]
+            sums = [
+                n for n in folds if isinstance(n.kind, ir.Sum) and n.inputs[1].node in following
+            ]
             folds = [node for node in folds if node not in sums]
             work = schedule.claim_phase(sums, [], [Ref(node, -1) for node in following], done)
             parts.append(Part(work, loop))
@@ -142,7 +146,11 @@ class Placement:
             ungated = node.needs
             if isinstance(cond := node.kind, ir.Cond):
                 args = node.inputs[1:]
-                ungated = (node.inputs[0], *(args[place] for place in cond.no.used), *cond.no.outside)
+                ungated = (
+                    node.inputs[0],
+                    *(args[place] for place in cond.no.used),
+                    *cond.no.outside,
+                )
                 for ref in [*(args[place] for place in cond.yes.used), *cond.yes.outside]:
                     predicates.setdefault(ref, set()).add(node.inputs[0])
             for ref in ungated:

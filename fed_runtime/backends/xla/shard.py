@@ -190,7 +190,9 @@ class _Wave:
         if (plan := self._device.plan(program, data)) is None:
             self._host.note("clients with more data than cache_bytes, and those drawn with them")
             return None
-        common = Records.of_one(layouts["shared"], [shared[key]._numpy() for key in contents["shared"]])
+        common = Records.of_one(
+            layouts["shared"], [shared[key]._numpy() for key in contents["shared"]]
+        )
         columns = [self.values(key, forms[key]) for key in contents["inputs"]]
         sums: list[np.ndarray] = []
         small, held = [], []
@@ -211,7 +213,9 @@ class _Wave:
         for key, pieces in zip(contents["small"], zip(*small)):
             self._columns[key] = splitting.in_cohort_order(list(pieces), places)
         return {
-            key: values.to_tensor(total if total.shape == starts[key].shape else starts[key] + total)
+            key: values.to_tensor(
+                total if total.shape == starts[key].shape else starts[key] + total
+            )
             for key, total in zip(contents["sums"], sums)
         }
 

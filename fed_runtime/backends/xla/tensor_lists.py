@@ -111,4 +111,6 @@ def emit(node: Node, facts: TensorList, inputs: Sequence[Any]) -> tuple[list[Any
             value = private.xla.dynamic_slice(items, start, [1, *item.shape])
             value = tf.reshape(value, item.shape)
     changed = Buffer(items, length + change if change else length)
-    return [value] if node.op == "TensorListGetItem" else [changed, value][: len(node.dtypes)], fails
+    return [value] if node.op == "TensorListGetItem" else [changed, value][
+        : len(node.dtypes)
+    ], fails

@@ -85,7 +85,7 @@ DENSE = {
     ],
     "cross_entropy": lambda x, w: [
         *raw.SoftmaxCrossEntropyWithLogits(features=x[:, 0], labels=nn.softmax(x[:, 1] * w[0])),
-        *raw.SoftmaxCrossEntropyWithLogits(features=x[:, 0], labels=nn.softmax(w[:1])),
+        *raw.SoftmaxCrossEntropyWithLogits(features=x[:, 0], labels=positive(x[:, 1, :1])),
         *raw.SparseSoftmaxCrossEntropyWithLogits(features=x[:, 0], labels=ints(x[:, 1, 0], 6)),
     ],
     "gather": lambda x, w: [tf.gather(w, ints(x)), tf.gather(np.float32([1, 5, 2, 7]), ints(x))],
@@ -109,7 +109,10 @@ DIFFERENTIATED = {
         **each("Acos Asin Atanh Tan", unary(unit)),
         "Acosh": functools.partial(unary(positive), raw.Acosh),
         **each("Atan2 Div Xdivy Xlog1py Xlogy", binary(positive)),
-        **each("BitwiseAnd BitwiseOr BitwiseXor LeftShift Mod RightShift", binary(lambda x: ints(x) + 1)),
+        **each(
+            "BitwiseAnd BitwiseOr BitwiseXor LeftShift Mod RightShift",
+            binary(lambda x: ints(x) + 1),
+        ),
         "Lgamma": lambda x, w: tf.stop_gradient(tm.lgamma(positive(x))),
         "Invert": lambda x, w: raw.Invert(x=ints(x)),
         "clip": lambda x, w: tf.stop_gradient(called(raw.ClipByValue, x, -0.5, positive(w[0, 0]))),
@@ -168,7 +171,9 @@ DIFFERENTIATED = {
         "volume": lambda x, w: nn.conv3d(volume(x), kernel(w, 2, 2, 1, 2, 2), [1] * 5, "VALID"),
         "pools": lambda x, w: [
             nn.max_pool2d(image(x), 3, 2, "SAME"),
-            nn.max_pool2d(tf.round(image(x)) + image(x) - tf.stop_gradient(image(x)), 2, 2, "VALID"),
+            nn.max_pool2d(
+                tf.round(image(x)) + image(x) - tf.stop_gradient(image(x)), 2, 2, "VALID"
+            ),
             nn.avg_pool2d(image(x), 3, 2, "SAME"),
             nn.max_pool3d(volume(x * w), [2, 1, 1], [2, 1, 1], "VALID"),
             nn.avg_pool3d(volume(x), 2, 1, "VALID"),
