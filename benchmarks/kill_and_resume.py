@@ -18,7 +18,8 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from experiments import run, train  # noqa: F401  (`run` brings in what takes seconds to import.)
+from experiments import train
+from experiments.runs import run  # noqa: F401  (`run` brings in what takes seconds to import.)
 
 ROUNDS = 200
 FLAGS = f"""--model=linear --train_clients_per_round=12 --expected_clients_per_round=4

@@ -21,7 +21,7 @@ import fed_data
 import fed_runtime
 import simple_fedavg
 from fed_core.imports import tf, tff
-from fed_data import partitions
+from fed_data.partitioning import partitions
 
 Arrays = tuple[np.ndarray, np.ndarray]
 layers, optimizers = tf.keras.layers, tff.learning.optimizers

@@ -13,7 +13,8 @@ from collections.abc import Callable
 from typing import Any
 from unittest import mock
 
-from experiments import scoring, train
+from experiments import train
+from experiments.runs import scoring
 from fed_core.imports import tff
 
 WORKLOADS = {

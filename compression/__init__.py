@@ -1,20 +1,22 @@
 """Codecs that make real bytes, the aggregators and distributor that use them, weights as bytes."""
 
-from compression.baselines import Qsgd, RandK, ScaledSign, TopK
 from compression.codec import Codec
+from compression.codecs.drive import Drive
+from compression.codecs.eden import Eden
+from compression.codecs.floats import Float
+from compression.codecs.low_rank import LowRank
+from compression.codecs.qsgd import Qsgd
+from compression.codecs.scaled_sign import ScaledSign
+from compression.codecs.sparse import RandK, TopK
+from compression.codecs.terngrad import TernGrad
+from compression.codecs.uniform import Binary, RotatedUniform, Uniform
 from compression.contract import check_codec
-from compression.downlink import CompressedDistributor
-from compression.drive import Drive
-from compression.eden import Eden
-from compression.entropy import arithmetic_coding_bound
-from compression.floats import Float
-from compression.low_rank import LowRank
-from compression.mean import CompressedMeanFactory
-from compression.shared_step import SharedStepFactory
+from compression.processes.downlink import CompressedDistributor
+from compression.processes.shared_step import SharedStepFactory
+from compression.processes.uplink import CompressedMeanFactory
 from compression.table import METHODS, build_aggregator, build_downlink
-from compression.terngrad import TernGrad
-from compression.uniform import Binary, RotatedUniform, Uniform
 from compression.weight_bytes import RunningSum, from_bytes, to_bytes
+from compression.wire.entropy import arithmetic_coding_bound
 from fed_core import weights
 
 __all__ = [

@@ -8,13 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from compression import payload as payloads
+from compression.vectors import Shapes, Tensors
+from compression.wire import payload as payloads
 from fed_core import weights
 from fed_core.errors import UserError
 from fed_core.imports import tf
-
-Tensors = list[tf.Tensor]
-Shapes = list[tf.TensorShape]
 
 MAX_COORDINATES = 2**28  # Positions and lengths are int32.
 MIN_BITS = 0.01  # The lowest budget per coordinate; side information would eat a lower one.
@@ -29,6 +27,9 @@ class Codec:
 
     A subclass defines `write` and `read`, and is best a frozen dataclass, whose settings then go
     into the payload's signature. Input with NaN or infinity decodes to NaN throughout.
+
+    The signature names the codec by its class's own `payload_name`, so that renaming the class
+    changes no payload. A class that sets none goes by its name.
     """
 
     @property
@@ -102,14 +103,14 @@ class Codec:
         ]
 
     def signature(self) -> str:
-        """Returns the class's name with the settings that are not defaults; payloads hash it."""
+        """Returns the codec's name with the settings that are not defaults; payloads hash it."""
         if dataclasses.is_dataclass(self):
             fields = dataclasses.fields(self)
             given = {f.name: v for f in fields if (v := getattr(self, f.name)) != f.default}
         else:
             given = {k: v for k, v in vars(self).items() if isinstance(v, numbers.Real | str)}
-        text = lambda v: f"{float(v):.12g}" if isinstance(v, numbers.Real) else str(v)
-        return f"{type(self).__name__}({', '.join(f'{k}={text(v)}' for k, v in given.items())})"
+        name = vars(type(self)).get("payload_name", type(self).__name__)
+        return f"{name}({', '.join(f'{k}={_setting_text(v)}' for k, v in given.items())})"
 
     def _range(self, norm: tf.Tensor) -> tf.Tensor:
         """Returns e such that the input is coded in units of 256ᵉ, or one of the two markers."""
@@ -119,6 +120,13 @@ class Codec:
         return tf.cast(
             tf.where(tf.equal(norm, 0), tf.constant(_ZERO, tf.float64), exponent), tf.int32
         )
+
+
+def checked_codec(codec: Any) -> Codec:
+    """Returns a user's codec, which must be an instance of `Codec`."""
+    if not isinstance(codec, Codec):
+        raise UserError(f"codec must be a compression.Codec, such as Drive(), not {codec!r}.")
+    return codec
 
 
 def checked_specs(specs: Sequence[Any]) -> list[tf.TensorSpec]:
@@ -143,6 +151,10 @@ def checked_tensors(values: Sequence[Any]) -> tuple[Tensors, list[tf.TensorSpec]
         raise UserError(f"A codec takes a list of tensors, not one {type(values).__name__}.")
     tensors = [tf.convert_to_tensor(value) for value in values]
     return tensors, checked_specs(tensors)
+
+
+def _setting_text(value: Any) -> str:
+    return f"{float(value):.12g}" if isinstance(value, numbers.Real) else str(value)
 
 
 def _narrowed(values: tf.Tensor, dtype: tf.DType) -> tf.Tensor:

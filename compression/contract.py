@@ -10,8 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from compression.codec import Codec
-from compression.nests import checked_codec
+from compression.codec import Codec, checked_codec
 from fed_core.errors import UserError
 from fed_core.imports import tf, tff
 

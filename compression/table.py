@@ -3,23 +3,31 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from compression.baselines import Qsgd, RandK, ScaledSign, TopK
-from compression.downlink import CompressedDistributor
-from compression.drive import Drive
-from compression.eden import Eden
-from compression.floats import Float
-from compression.low_rank import LowRank
-from compression.mean import CompressedMeanFactory
-from compression.shared_step import SharedStepFactory
-from compression.terngrad import TernGrad
-from compression.uniform import Binary, RotatedUniform, Uniform
+from compression.codecs.drive import Drive
+from compression.codecs.eden import Eden
+from compression.codecs.floats import Float
+from compression.codecs.low_rank import LowRank
+from compression.codecs.qsgd import Qsgd
+from compression.codecs.scaled_sign import ScaledSign
+from compression.codecs.sparse import RandK, TopK
+from compression.codecs.terngrad import TernGrad
+from compression.codecs.uniform import Binary, RotatedUniform, Uniform
+from compression.processes.downlink import CompressedDistributor
+from compression.processes.shared_step import SharedStepFactory
+from compression.processes.uplink import CompressedMeanFactory
 from fed_core.checks import check_whole
 from fed_core.errors import UserError
 from fed_core.imports import tff
 
 
 class Method(NamedTuple):
-    """Makes a codec, or an aggregation factory, from the options it takes; these are defaults."""
+    """A row of `METHODS`.
+
+    Attributes:
+        make: Takes the options as keywords, and returns a codec or an aggregation factory.
+        options: The name and the default of each option.
+        is_codec: Whether `make` returns a codec. If not, it also takes `seed` and `measure_error`.
+    """
 
     make: Callable[..., Any]
     options: dict[str, Any] = {}
@@ -46,23 +54,24 @@ METHODS = {
 def build_aggregator(
     name: str,
     *,
-    bits: float | None = None,
-    num_levels: int | None = None,
-    density: float | None = None,
-    entropy_coding: bool = False,
     measure_error: bool = False,
     seed: int | None = None,
+    **options: Any,
 ) -> tff.aggregators.WeightedAggregationFactory:
-    """Returns the aggregation factory of a method in `METHODS`; unset options take its defaults."""
+    """Returns the aggregation factory of a method in `METHODS`.
+
+    Its row names the `options` that it takes. One that is None or False takes the row's default.
+    """
     if name not in METHODS:
         raise UserError(f"Unknown compression {name!r}. The known ones are {', '.join(METHODS)}.")
     make, defaults, is_codec = METHODS[name]
-    given = {"bits": bits, "num_levels": num_levels, "density": density}
-    given["entropy_coding"] = entropy_coding or None
-    given = {option: value for option, value in given.items() if value is not None}
+    given = {
+        key: value for key, value in options.items() if value is not None and value is not False
+    }
     for option in sorted(given.keys() - defaults.keys()):
         takers = ", ".join(other for other, row in METHODS.items() if option in row.options)
-        raise UserError(f"Compression {name} takes no {option}: leave it out, or use {takers}.")
+        instead = f", or use {takers}" if takers else ""
+        raise UserError(f"Compression {name} takes no {option}: leave it out{instead}.")
     common: dict[str, Any] = {"seed": seed, "measure_error": measure_error}
     if is_codec:
         return CompressedMeanFactory(make(**defaults | given), **common)

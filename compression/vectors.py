@@ -1,7 +1,9 @@
 """A list of tensors as one vector, and back."""
 
-from compression.codec import Shapes, Tensors
 from fed_core.imports import tf
+
+Tensors = list[tf.Tensor]
+Shapes = list[tf.TensorShape]
 
 
 def size(items: Tensors | Shapes) -> int:

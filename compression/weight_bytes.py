@@ -3,10 +3,9 @@
 import math
 from typing import Any
 
-from compression import payload as payloads
-from compression.codec import Codec, checked_specs, checked_tensors
-from compression.floats import DTYPES, Float
-from compression.nests import checked_codec
+from compression.codec import Codec, checked_codec, checked_specs, checked_tensors
+from compression.codecs.floats import DTYPES, Float
+from compression.wire import payload as payloads
 from fed_core import weights as arithmetic
 from fed_core.errors import UserError
 from fed_core.imports import tf

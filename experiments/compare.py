@@ -13,8 +13,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn
 
-from experiments import cli, compare_plan, recorded_flags, run_folder, train, train_flags
+from experiments import cli, compare_plan, train
 from experiments.compare_plan import Entry
+from experiments.config import recorded_flags, train_flags
+from experiments.folders import run_folder
 from fed_core import files
 from fed_core.errors import UserError
 
@@ -32,14 +34,9 @@ def main(args: list[str]) -> None:
     kept = _kept(folder, earlier, entries)
     settings = _with_earlier_defaults(folder, earlier, entries, settings)
 
-    from experiments import (
-        judging,
-        methods,
-        report_page,
-        report_text,
-        results,
-        run,
-    )  # They take seconds.
+    from experiments.folders import judging
+    from experiments.reporting import report_page, report_text, results
+    from experiments.runs import methods, run
 
     reuse = run.Reuse()
 

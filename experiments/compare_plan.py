@@ -8,7 +8,9 @@ from typing import NamedTuple
 
 from absl import flags
 
-from experiments import cli, report, run_folder, train_flags
+from experiments import cli, report
+from experiments.config import train_flags
+from experiments.folders import run_folder
 from fed_core.errors import UserError
 
 _SEEDS = ["0", "1", "2"]

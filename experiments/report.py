@@ -12,7 +12,8 @@ from typing import NoReturn
 
 from absl import flags
 
-from experiments import cli, run_folder
+from experiments import cli
+from experiments.folders import run_folder
 from fed_core.errors import UserError
 from fed_core.metrics import METRICS
 
@@ -43,7 +44,8 @@ def main(args: list[str]) -> None:
     if not folders:
         raise UserError("Name the runs to report on: fedlean-report DIR...")
 
-    from experiments import judging, report_page, report_text, results  # --help need not wait.
+    from experiments.folders import judging  # --help need not wait.
+    from experiments.reporting import report_page, report_text, results
 
     study = results.load(folders, values.metric)
     judging.check_target(values.target, study.score)

@@ -9,7 +9,9 @@ from typing import Any, NoReturn
 
 from absl import flags
 
-from experiments import cli, run_folder, train_flags
+from experiments import cli
+from experiments.config import train_flags
+from experiments.folders import run_folder
 from fed_core.metrics import METRICS
 from fed_core.tables import format_bytes
 
@@ -21,7 +23,10 @@ def main(args: list[str]) -> None:
     cli.parse(values, args)
     settings = train_flags.settings(values)
 
-    from experiments import methods, run  # They take seconds, so the flags are checked first.
+    from experiments.runs import (
+        methods,  # They take seconds, so the flags are checked first.
+        run,
+    )
 
     job = run.Run(settings)
     settings, path = job.settings, job.folder.path

@@ -1,9 +1,9 @@
 """Readers, partitions, blocks and federated standardization."""
 
-from fed_data.data import Block, FederatedData
+from fed_data.federated_data import Block, FederatedData
+from fed_data.loading import load, load_dataset
 from fed_data.options import Options
-from fed_data.sources import load, load_dataset
-from fed_data.standardization import Statistics, build_standardization
+from fed_data.preprocessing.standardization import Statistics, build_standardization
 
 __all__ = [
     "Block",

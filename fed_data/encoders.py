@@ -1,15 +1,31 @@
 """Raw features into a model's input: in NumPy for training, in stock Keras layers for export."""
 
 import dataclasses
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from fed_core.imports import tf
-from fed_data.outliers import Limits
 
 _CHUNK = 1 << 16  # Values converted to float64 at a time; they stay in the cache.
+
+
+class Limits(NamedTuple):
+    """A value below `floor` or above `ceiling` is stray. All others seen lie in `low` to `high`."""
+
+    floor: float
+    low: float
+    high: float
+    ceiling: float
+
+    def strays(self, values: np.ndarray) -> np.ndarray:
+        """Marks the stray values."""
+        return (values < self.floor) | (values > self.ceiling)
+
+    def applied(self, values: np.ndarray) -> np.ndarray:
+        """Returns the values, with each stray one replaced by the nearer of `low` and `high`."""
+        return np.where(self.strays(values), np.clip(values, self.low, self.high), values)
 
 
 @dataclasses.dataclass(frozen=True)

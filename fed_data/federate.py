@@ -7,13 +7,14 @@ import numpy as np
 import pandas as pd
 
 from fed_core.errors import UserError
-from fed_data import blocks, fingerprints, fitting, labels, splits
-from fed_data.data import Block, FederatedData, Rows, TrainedRows
 from fed_data.encoders import Encoder
-from fed_data.examples import Examples
+from fed_data.federated_data import Block, FederatedData, Rows, TrainedRows
 from fed_data.options import Options
+from fed_data.partitioning import blocks, fingerprints, splits
+from fed_data.partitioning.splits import TEST, TRAIN, VALIDATION
 from fed_data.phrases import counted, listing
-from fed_data.splits import TEST, TRAIN, VALIDATION
+from fed_data.preprocessing import fitting, labels
+from fed_data.raw_examples import Examples
 
 
 def federate(

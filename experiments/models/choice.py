@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from experiments import plugins
+from experiments.config import plugins
 from experiments.models import compiled_loss, keras_files, objectives, user_models, zoo
 from fed_core.errors import UserError
 from fed_core.imports import tf

@@ -9,9 +9,9 @@ from experiments.models import objectives
 from fed_core.errors import UserError
 from fed_core.imports import tf
 from fed_data import FederatedData
-from fed_data.columns import key
 from fed_data.encoders import TableEncoder, Tokenizer
 from fed_data.phrases import as_text
+from fed_data.tables.columns import key
 from simple_fedavg import keras_loss
 
 _TRAINED = "fedlean_trained"  # The name of the trained model inside an exported one.

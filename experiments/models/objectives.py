@@ -16,12 +16,12 @@ class _BinaryCrossentropy(tf.keras.losses.BinaryCrossentropy):
 
 
 def of_logits(data: FederatedData) -> tuple[Any, Callable]:
-    """Returns both for a model that has an output for each class, and ends in no activation."""
+    """Returns the loss, and the function to probabilities, of a model that outputs logits."""
     return _objective("", data.num_classes, data)
 
 
 def of_model(model: tf.keras.Model, data: FederatedData) -> tuple[Any, Callable]:
-    """Returns both for any model, by what it ends in."""
+    """Returns the loss, and the function to probabilities, that match the last activation."""
     return _objective(_ending(model, data), model(data.test[0][:1]).shape[-1], data)
 
 

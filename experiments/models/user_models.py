@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from experiments import plugins
+from experiments.config import plugins
 from experiments.models import zoo
 from fed_core.errors import UserError
 from fed_core.imports import tf

@@ -7,7 +7,7 @@ import pytest
 
 import compression
 from compression import contract
-from compression.payload import seal
+from compression.wire.payload import seal
 from fed_core.errors import UserError
 from fed_core.imports import tf
 

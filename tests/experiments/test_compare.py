@@ -10,7 +10,9 @@ import pandas as pd
 import pytest
 
 import simple_fedavg
-from experiments import compare, compare_plan, report, report_tables, results, train_flags
+from experiments import compare, compare_plan, report
+from experiments.config import train_flags
+from experiments.reporting import report_tables, results
 from fed_core.errors import UserError
 
 SAMPLE = pathlib.Path(__file__).parent / "run_v1"

@@ -13,8 +13,10 @@ from absl import flags
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import simple_fedavg
-from experiments import cli, compare_plan, run, train, train_flags
-from experiments.schedule import Schedule
+from experiments import cli, compare_plan, train
+from experiments.config import train_flags
+from experiments.runs import run
+from experiments.runs.schedule import Schedule
 from fed_core import files
 from fed_core.errors import UserError
 from fed_core.imports import tf

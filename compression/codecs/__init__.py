@@ -1,0 +1,1 @@
+"""The codecs, one method in each file."""

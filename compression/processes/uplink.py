@@ -1,0 +1,153 @@
+"""The weighted mean of payloads."""
+
+import collections
+from typing import Any
+
+import numpy as np
+
+from compression.codec import Codec, checked_codec
+from compression.processes import round_counter
+from compression.processes.nests import Nest
+from compression.vectors import Tensors
+from compression.wire import payload as payloads
+from fed_core import measurements, random_ops, seeds, validity, weights
+from fed_core.imports import tf, tff
+
+SCALAR_BYTES = 4
+
+
+class CompressedMeanFactory(validity.ScreeningFactory):
+    """Each client sends `codec`'s payload and its weight; the server decodes and averages.
+
+    An all-zero update sends its weight alone. A client with NaN or infinity, with values that the
+    codec cannot hold, or with no positive weight, is left out and counted under `clients_dropped`;
+    if all are, the mean is zero.
+
+    Args:
+        codec: Any `Codec`.
+        seed: Makes a run repeatable. With None, even identical updates draw independently.
+        measure_error: Also reports `aggregate_error`, against the exact mean.
+    """
+
+    def __init__(self, codec: Codec, *, seed: int | None = None, measure_error: bool = False):
+        self.codec = checked_codec(codec)
+        self._seed = seeds.check(seed)
+        self._measure_error = measure_error
+
+    @property
+    def uses_keys(self) -> bool:
+        return self._seed is not None
+
+    def can_send(self, value: Any, norm: tf.Tensor) -> tf.Tensor:
+        return self.codec.holds(tf.nest.flatten(value), norm)
+
+    def create_screened(self, value_type: tff.Type) -> validity.Aggregation:
+        nest, initialize = Nest(value_type), round_counter.initializer()
+
+        @tff.tensorflow.computation(nest.type, validity.VERDICT_TYPE)
+        def prepare(value: Any, verdict: validity.Verdict) -> collections.OrderedDict:
+            return collections.OrderedDict(
+                tensors=nest.flatten(value),
+                weight=verdict.weight,
+                key=verdict.key,
+                valid=verdict.valid,
+                sends=verdict.norm > self.codec.least_norm,
+            )
+
+        @tff.tensorflow.computation(nest.flat_type, np.float32)
+        def divide(total: Tensors, weight: tf.Tensor) -> Any:
+            return nest.restore(weights.mean(total, weight))
+
+        def aggregate(state: tff.Value, value: tff.Value, verdict: tff.Value) -> Any:
+            clients = tff.federated_map(prepare, (value, verdict))
+            total, measured = self._weighted_sum(nest, tff.federated_broadcast(state), clients)
+            if self._measure_error:
+                measured = tff.federated_map(
+                    tff.tensorflow.computation(_with_error),
+                    (measured, _error(nest, total, clients)),
+                )
+            return tff.templates.MeasuredProcessOutput(
+                state=round_counter.advance(state),
+                result=tff.federated_map(divide, (total, tff.federated_sum(clients.weight))),
+                measurements=measured,
+            )
+
+        return validity.Aggregation(initialize, aggregate)
+
+    def _weighted_sum(
+        self, nest: Nest, round_number: tff.Value, clients: tff.Value
+    ) -> tuple[tff.Value, tff.Value]:
+        """Returns the estimate of Σ weight·update and the traffic, both at the server."""
+        payload = self._encode(nest, round_number, clients.key, clients.tensors, clients.sends)
+        traffic = payload_traffic(payload, clients.valid)
+        return self._decode_sum(nest, payload, clients.weight), traffic
+
+    def _encode(
+        self,
+        nest: Nest,
+        round_number: tff.Value,
+        key: tff.Value,
+        tensors: tff.Value,
+        sends: tff.Value,
+    ) -> tff.Value:
+        @tff.tensorflow.computation(np.int64, np.int64, nest.flat_type, np.bool_)
+        def encode(
+            number: tf.Tensor, key: tf.Tensor, update: Tensors, sends: tf.Tensor
+        ) -> tf.Tensor:
+            def coded() -> tf.Tensor:
+                seed = seeds.derive(self._seed, "compression", number, key)
+                with random_ops.seeded(seed):
+                    return self.codec.encode(update, seed)
+
+            return tf.cond(sends, coded, payloads.empty)
+
+        return tff.federated_map(encode, (round_number, key, tensors, sends))
+
+    def _decode_sum(self, nest: Nest, payload: tff.Value, factor: tff.Value) -> tff.Value:
+        message = tff.federated_zip((payload, factor))
+
+        @tff.tensorflow.computation(nest.flat_type, message.type_signature.member)
+        def accumulate(total: Tensors, message: tuple[tf.Tensor, tf.Tensor]) -> Tensors:
+            data, factor = message
+            decoded = lambda: weights.scale(self.codec.decode(data, nest.specs), factor)
+            added = lambda: weights.add(total, decoded())
+            result = tf.cond(tf.size(data) > 0, added, lambda: total)
+            return [tf.ensure_shape(t, spec.shape) for t, spec in zip(result, nest.specs)]
+
+        zero = tff.tensorflow.computation(lambda: weights.zeros_like(nest.specs))
+        merge = tff.tensorflow.computation(weights.add, nest.flat_type, nest.flat_type)
+        report = tff.federated_computation(lambda total: total, nest.flat_type)
+        return tff.federated_aggregate(message, zero(), accumulate, merge, report)
+
+
+def payload_traffic(
+    payload: tff.Value, valid: tff.Value, scalars_up: int = 1, scalars_down: int = 0
+) -> tff.Value:
+    """Returns the measurements of a round in which each client also trades some scalars."""
+
+    @tff.tensorflow.computation
+    def count(data: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        return tf.size(data, tf.int64) + SCALAR_BYTES * scalars_up, tf.size(data) > 0
+
+    counted = tff.federated_map(count, payload)
+    return measurements.traffic(counted[0], counted[1], valid, SCALAR_BYTES * scalars_down)
+
+
+def _with_error(measured: Any, error: tf.Tensor) -> collections.OrderedDict:
+    return collections.OrderedDict(measured, **{measurements.AGGREGATE_ERROR: error})
+
+
+def _error(nest: Nest, estimate: tff.Value, clients: tff.Value) -> tff.Value:
+    """Returns ‖estimate - exact‖²/‖exact‖², a diagnostic whose traffic is not counted."""
+
+    @tff.tensorflow.computation(nest.flat_type, np.float32)
+    def weighted(tensors: Tensors, weight: tf.Tensor) -> Tensors:
+        return weights.scale(tensors, weight)
+
+    @tff.tensorflow.computation(nest.flat_type, nest.flat_type)
+    def compare(found: Tensors, exact: Tensors) -> tf.Tensor:
+        miss = weights.norm(weights.subtract(found, exact))
+        return tf.cast(tf.math.xdivy(miss, weights.norm(exact)) ** 2, tf.float32)
+
+    exact = tff.federated_sum(tff.federated_map(weighted, (clients.tensors, clients.weight)))
+    return tff.federated_map(compare, (estimate, exact))

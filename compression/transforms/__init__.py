@@ -1,0 +1,1 @@
+"""The arithmetic that codecs share: random draws, rotations and quantizers."""

@@ -1,0 +1,1 @@
+"""The bytes of a payload: its frame, bit packing and lossless codes."""

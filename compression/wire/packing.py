@@ -1,0 +1,92 @@
+"""Packs symbols of any number of levels into bytes, within 2% of log₂(levels) bits each.
+
+Several symbols are the digits of one word, and a word is cut into pieces that fill bytes. Digits
+lie in planes, all first digits and then all second ones, so that every step is a vector operation.
+Symbols are floats, on which TensorFlow's kernels are fastest.
+"""
+
+import functools
+import math
+from typing import TypeAlias
+
+import numpy as np
+
+from compression.wire.payload import Reader
+from fed_core.imports import tf
+
+MAX_LEVELS = 2**16
+Count: TypeAlias = int | tf.Tensor
+
+
+def pack(symbols: tf.Tensor, levels: int) -> tf.Tensor:
+    """Returns the bytes of whole numbers from 0 to levels - 1, in row-major order."""
+    per_word, piece, pieces, dtype = _layout(levels)
+    words = _combine(tf.cast(symbols, dtype), levels, per_word)
+    return tf.cast(_combine(_digits(words, 2**piece, pieces), 2**piece, 8 // piece), tf.uint8)
+
+
+def unpack(reader: Reader, count: Count, levels: int) -> tf.Tensor:
+    """Takes `count` symbols, as a float32 vector."""
+    per_word, piece, pieces, dtype = _layout(levels)
+    num_pieces = -(-count // per_word) * pieces
+    data = tf.cast(reader.take(tf.uint8, -(-num_pieces // (8 // piece))), dtype)
+    words = _combine(_digits(data, 2**piece, 8 // piece)[:num_pieces], 2**piece, pieces)
+    return tf.cast(_digits(words, levels, per_word)[:count], tf.float32)
+
+
+def pack_bits(values: tf.Tensor, width: Count) -> tf.Tensor:
+    """Returns the low `width` bits of an int32 vector; the width may be 0, or a tensor."""
+    planes = tf.bitwise.right_shift(values, tf.range(width)[:, tf.newaxis])
+    return pack(tf.bitwise.bitwise_and(planes, 1), 2)
+
+
+def unpack_bits(reader: Reader, count: Count, width: Count) -> tf.Tensor:
+    """Takes `count` int32 values of `width` bits."""
+    planes = tf.cast(tf.reshape(unpack(reader, count * width, 2), [width, count]), tf.int32)
+    return tf.reduce_sum(tf.bitwise.left_shift(planes, tf.range(width)[:, tf.newaxis]), 0)
+
+
+def bit_length(value: Count) -> tf.Tensor:
+    """Returns the bits that an int32 from 0 to `value` needs."""
+    return tf.reduce_sum(tf.cast(value >= 2 ** np.arange(31, dtype=np.int32), tf.int32))
+
+
+def pack_number(value: tf.Tensor, most: Count) -> tf.Tensor:
+    """Returns an int32 from 0 to `most` in the fewest whole bytes."""
+    return tf.bitcast(value, tf.uint8)[: (bit_length(most) + 7) // 8]
+
+
+def unpack_number(reader: Reader, most: Count) -> tf.Tensor:
+    """Takes a number, and refuses one above `most`: so a payload cannot ask for much memory."""
+    data = reader.take(tf.uint8, (bit_length(most) + 7) // 8)
+    value = tf.bitcast(tf.reshape(tf.pad(data, [[0, 4]])[:4], [4]), tf.int32)
+    return reader.expect((value >= 0) & (value <= most), value)
+
+
+@functools.cache
+def _layout(levels: int) -> tuple[int, int, int, tf.DType]:
+    """Returns the symbols in a word, the bits in a piece, a word's pieces, and a type for words."""
+    bits = {k: (levels**k - 1).bit_length() for k in range(1, 49) if levels**k <= 2**48}
+    per_word = min(bits, key=lambda k: max(bits[k] / k, 1.02 * math.log2(levels)))
+    piece = math.gcd(bits[per_word], 8)
+    dtype = tf.float32 if bits[per_word] <= 20 else tf.float64
+    return per_word, piece, bits[per_word] // piece, dtype
+
+
+def _combine(digits: tf.Tensor, base: int, planes: int) -> tf.Tensor:
+    digits = tf.reshape(digits, [-1])
+    if planes == 1:
+        return digits
+    digits = tf.pad(digits, [[0, -tf.size(digits) % planes]])
+    powers = tf.constant([[base**j for j in range(planes)]], digits.dtype)
+    return tf.reshape(powers @ tf.reshape(digits, [planes, -1]), [-1])
+
+
+def _digits(words: tf.Tensor, base: int, planes: int) -> tf.Tensor:
+    if planes == 1:
+        return words
+    # The half keeps a product with a rounded reciprocal on the right side of a whole number.
+    inverses = tf.constant([[base**-j] for j in range(planes + 1)], words.dtype)
+    quotients = tf.reshape(tf.floor(inverses * (words + 0.5)), [-1])
+    size = tf.size(words)
+    return quotients[: planes * size] - base * quotients[size:]

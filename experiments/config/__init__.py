@@ -1,0 +1,1 @@
+"""From flags to settings. Importing these modules imports nothing heavy."""

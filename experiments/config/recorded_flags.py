@@ -1,0 +1,92 @@
+"""The flags that a folder records, read by a release that has more flags and other defaults.
+
+run.json has every flag's value in `flags`. `defaulted` names those that the command left unset,
+and `derived` those of them that were then filled in from the data.
+"""
+
+from typing import Any
+
+from experiments.config import train_flags
+from experiments.config.train_flags import Settings
+
+Manifest = dict[str, Any]
+
+# The flags of release 0.1.0, with its defaults. This is a record of that release: never change it.
+_UNSET_IN_FIRST_RELEASE = """
+    data_dir data test_data client_column label_column column_names drop_columns categorical_columns
+    missing decimal encoding skip_rows task label_threshold split test_fraction validation_fraction
+    partition num_clients dirichlet_alpha labels_per_client size_skew num_blocks block_column blocks
+    model rounds_per_eval train_clients_per_round client_epochs_per_round client_steps_per_round
+    batch_size client_learning_rate server_learning_rate clip_norm baseline
+    expected_clients_per_round bits num_levels density downlink_bits rounds_per_block ray_address
+    output_dir checkpoint_seconds"""
+_FIRST_RELEASE: dict[str, Any] = dict.fromkeys(_UNSET_IN_FIRST_RELEASE.split()) | {
+    "standardize": True,
+    "total_rounds": 100,
+    "random_seed": 0,
+    "client_optimizer": "sgd",
+    "client_momentum": 0.9,
+    "server_optimizer": "sgd",
+    "server_momentum": 0.9,
+    "client_weighting": "examples",
+    "proximal_strength": 0.0,
+    "weight_decay": 0.0,
+    "importance_sampling": True,
+    "j_max_iter_greedy_alg": 4,
+    "compression": "none",
+    "entropy_coding": False,
+    "measure_error": False,
+    "replay": "none",
+    "cycle_average": False,
+    "runtime": "local",
+    "progress": True,
+}
+# What that release filled in for an unset flag, where it was a constant.
+_DERIVED_BY_FIRST_RELEASE = {
+    "rounds_per_eval": 10,
+    "train_clients_per_round": 32,
+    "client_epochs_per_round": 1,
+    "batch_size": 10,
+    "rounds_per_block": 5,
+}
+_BLOCKS = ("num_blocks", "block_column", "blocks")
+
+
+def upgraded(saved: Manifest) -> Manifest:
+    """Returns a run.json with all of today's flags: one that it lacks keeps the old behaviour."""
+    flags = saved["flags"]
+    if "defaulted" not in saved:  # Release 0.1.0 did not record which flags were given.
+        at = lambda defaults: [n for n, value in defaults.items() if flags.get(n, ()) == value]
+        derived = at(_DERIVED_BY_FIRST_RELEASE)
+        saved = saved | {"defaulted": at(_FIRST_RELEASE) + derived, "derived": derived}
+    lacking = {
+        name: before(saved) if callable(before) else before
+        for name, before in train_flags.values_before().items()
+        if name not in flags
+    }
+    return saved | {"flags": flags | lacking, "defaulted": [*saved["defaulted"], *lacking]}
+
+
+def resuming(given: Settings, saved: Manifest) -> Settings:
+    """Gives a flag that was unset then, and is now, the value that the saved run has."""
+    fixed = given.given | train_flags.free_flags() | {"dataset"}
+    names = (given.values().keys() & saved["defaulted"]) - fixed
+    return given.with_values({name: saved["flags"][name] for name in names})
+
+
+def joining(given: Settings, other: Manifest) -> Settings:
+    """Gives a new run of a comparison the defaults of one that is there, so that they compare.
+
+    What follows the data is chosen afresh, but the same blocks keep the same schedule.
+    """
+    values = given.values()
+    same_blocks = all(values[name] == other["flags"][name] for name in _BLOCKS)
+    afresh = set(other["derived"]) - ({"rounds_per_block"} if same_blocks else set())
+    return resuming(given, other | {"defaulted": set(other["defaulted"]) - afresh})
+
+
+def command(given: Settings) -> dict[str, Any]:
+    """Returns a JSON value for the flags, which no new flag and no change of a default alters."""
+    values = given.values()
+    names = given.given - (train_flags.free_flags() - _FIRST_RELEASE.keys())
+    return _FIRST_RELEASE | {name: values[name] for name in {"dataset", *names}}

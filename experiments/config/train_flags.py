@@ -1,0 +1,308 @@
+"""The flags of one run, and the settings that they become. Defining them imports nothing heavy."""
+
+import dataclasses
+import math
+import os
+from collections.abc import Callable
+from typing import Any
+
+from absl import flags
+
+from experiments.config import data_flags
+from fed_core.errors import UserError
+from fed_core.metrics import METRICS
+
+_Rule = tuple[Callable[[Any], bool], str]
+_COUNT: _Rule = (lambda v: 1 <= v <= 10**9, "from 1 to 1,000,000,000")
+_LOCAL_WORK: _Rule = (lambda v: 1 <= v <= 10**5, "from 1 to 100,000")
+_POSITIVE: _Rule = (lambda v: 0 < v < math.inf, "above 0")
+_NOT_NEGATIVE: _Rule = (lambda v: 0 <= v < math.inf, "0 or more")
+_SHARE: _Rule = (lambda v: 0 < v < 1, "above 0 and below 1")
+_OPTIMIZERS = ["sgd", "momentum", "adam", "yogi", "adagrad"]
+_DEFINE = {
+    bool: flags.DEFINE_bool,
+    float: flags.DEFINE_float,
+    int: flags.DEFINE_integer,
+    str: flags.DEFINE_string,
+}
+
+
+def _flag(
+    kind: type | list[str],
+    default: Any,
+    text: str,
+    rule: _Rule | None = None,
+    *,
+    before: Any = ...,
+    free: bool = False,
+    of_codec: bool = False,
+) -> Any:
+    """Declares a setting and its flag. Run folders and comparisons need nothing more.
+
+    Args:
+        kind: Its type, or the names that it may take.
+        default: Its value when unset. It may change: a run that has begun keeps the one it had.
+        text: Its help.
+        rule: What a value must meet, and that in words.
+        before: The value that behaves as fedlean did before it had this flag, or a function from
+            an old run.json to that value. Needed where that is not `default`.
+        free: Whether it decides no result, so that it may change when a run resumes.
+        of_codec: Whether it is an option of `--compression`, which is given it by this name.
+    """
+    before = default if before is ... else before
+    metadata = {"kind": kind, "text": text, "rule": rule, "before": before}
+    metadata |= {"free": free, "of_codec": of_codec}
+    return dataclasses.field(default=default, metadata=metadata)
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    """Everything about one run. None leaves the choice to the data, or turns the feature off."""
+
+    source: data_flags.DataConfig
+    given: frozenset[str] = frozenset()  # The flags that the command named.
+
+    model: str | None = _flag(
+        str,
+        None,
+        "linear, mlp, cnn, lenet, gru, a .keras file or module:function. Unset, mlp or gru.",
+    )
+    keep_split: bool = _flag(
+        bool,
+        True,
+        "With a run's model.keras as --model, holds out only rows that it was not trained on.",
+        before=lambda run: not run["flags"]["model"].endswith(".keras"),
+    )
+    metric: str | None = _flag(
+        list(METRICS),
+        None,
+        "The score that warnings, grids and targets go by. Unset, rmse for regression, auc where a "
+        "class is rare, and otherwise accuracy.",
+        before=lambda run: run["score"],
+    )
+    total_rounds: int = _flag(
+        int,
+        100,
+        "Rounds to train; unset, more if the blocks need them. A larger number extends a run.",
+        _COUNT,
+        free=True,
+    )
+    rounds_per_eval: int | None = _flag(
+        int, None, "Rounds between evaluations. Unset, 10, or --rounds_per_block if less.", _COUNT
+    )
+    train_clients_per_round: int | None = _flag(
+        int, None, "The cohort's size. Unset, 32, or everyone where there are fewer.", _COUNT
+    )
+    client_epochs_per_round: int | None = _flag(
+        int,
+        None,
+        "Passes over a client's rows in a round, each shuffled afresh. Unset, 1.",
+        _LOCAL_WORK,
+    )
+    client_steps_per_round: int | None = _flag(
+        int, None, "Batches for each client in a round, instead of epochs.", _LOCAL_WORK
+    )
+    batch_size: int | None = _flag(int, None, "Rows in a batch. Unset, follows the data.", _COUNT)
+    random_seed: int = _flag(
+        int,
+        0,
+        "Decides the split, the partition, the starting weights and every draw.",
+        (lambda v: 0 <= v < 2**32, "from 0 to 4,294,967,295"),
+    )
+
+    client_optimizer: str = _flag(_OPTIMIZERS, "sgd", "It starts afresh in each round.")
+    client_learning_rate: float | None = _flag(
+        float, None, "Unset, follows the data, the model and the optimizer.", _POSITIVE
+    )
+    client_momentum: float = _flag(float, 0.9, "For --client_optimizer=momentum.", _SHARE)
+    server_optimizer: str = _flag(
+        _OPTIMIZERS, "sgd", "These give FedAvg, FedAvgM, FedAdam, FedYogi and FedAdagrad."
+    )
+    server_learning_rate: float | None = _flag(
+        float, None, "Unset, 1 for sgd, 0.3 for momentum, and 0.01 for the others.", _POSITIVE
+    )
+    server_momentum: float = _flag(float, 0.9, "For --server_optimizer=momentum.", _SHARE)
+    client_weighting: str = _flag(
+        ["examples", "uniform"], "examples", "A client's share in the mean."
+    )
+    proximal_strength: float = _flag(float, 0.0, "FedProx's μ.", _NOT_NEGATIVE)
+    weight_decay: float = _flag(float, 0.0, "Adds this times w to each gradient.", _NOT_NEGATIVE)
+    clip_norm: float | None = _flag(float, None, "The largest L2 norm of an update.", _POSITIVE)
+    baseline: str | None = _flag(
+        ["centralized", "local_only"],
+        None,
+        "Trains without federation: one model on the pooled rows, or one for each client.",
+    )
+
+    expected_clients_per_round: float | None = _flag(
+        float, None, "How many of the cohort upload, on average. Unset, all do.", _POSITIVE
+    )
+    importance_sampling: bool = _flag(
+        bool, True, "Favours clients with large updates; otherwise all are equally likely."
+    )
+    j_max_iter_greedy_alg: int = _flag(
+        int, 4, "Rescalings of the probabilities.", (lambda v: 0 <= v <= 100, "from 0 to 100")
+    )
+
+    compression: str = _flag(
+        str,
+        "none",
+        "The uplink's codec: none, float16, binary, uniform, rotated, drive, terngrad, eden, "
+        "lowrank, shared_step, qsgd, topk, randk, scaled_sign, or module:function.",
+    )
+    bits: float | None = _flag(
+        float, None, "Bits a coordinate, for eden and lowrank.", _POSITIVE, of_codec=True
+    )
+    num_levels: int | None = _flag(
+        int, None, "Levels, for uniform, rotated and qsgd.", _COUNT, of_codec=True
+    )
+    density: float | None = _flag(
+        float, None, "For shared_step, topk and randk.", _POSITIVE, of_codec=True
+    )
+    entropy_coding: bool = _flag(
+        bool, False, "Codes a quantizer's symbols losslessly.", of_codec=True
+    )
+    measure_error: bool = _flag(bool, False, "Logs the codec's aggregate_error in each round.")
+    downlink_bits: int | None = _flag(
+        int, None, "Bits for each broadcast weight, such as 8. Unset, all 32.", _COUNT
+    )
+
+    rounds_per_block: int | None = _flag(
+        int, None, "Rounds before blocks switch. Unset, 5, or fewer so that all train.", _COUNT
+    )
+    replay: str = _flag(
+        ["none", "gaussian", "covariance"], "none", "The server's memory of inactive blocks."
+    )
+    cycle_average: bool = _flag(
+        bool, False, "Evaluates and exports the weights averaged over the last cycle of blocks."
+    )
+
+    runtime: str = _flag(["local", "native", "ray"], "local", "What executes the rounds.")
+    ray_address: str | None = _flag(
+        str, None, "A Ray cluster to join. Unset, a private one.", free=True
+    )
+    output_dir: str | None = _flag(
+        str, None, "The run folder; the same command resumes it. Unset, one under runs/.", free=True
+    )
+    checkpoint_seconds: float | None = _flag(
+        float,
+        None,
+        "Time between checkpoints; 0 saves every round. Unset, 5, or more for a large state.",
+        _NOT_NEGATIVE,
+        free=True,
+    )
+    progress: bool = _flag(bool, True, "Shows the progress bar.", free=True)
+
+    def values(self) -> dict[str, Any]:
+        """Returns every flag's value by name, as JSON would hold it."""
+        own = dataclasses.asdict(self)
+        source, _ = own.pop("source"), own.pop("given")
+        options = source.pop("options")
+        plain = lambda value: list(value) or None if isinstance(value, tuple) else value
+        return {name: plain(value) for name, value in (source | options | own).items()}
+
+    def with_values(self, values: dict[str, Any]) -> "Settings":
+        """Returns a copy in which these flags, or options of the data, have other values."""
+        options = self.source.options
+        of_data = {name: value for name, value in values.items() if hasattr(options, name)}
+        own = {name: value for name, value in values.items() if name not in of_data}
+        source = dataclasses.replace(self.source, options=dataclasses.replace(options, **of_data))
+        return dataclasses.replace(self, source=source, **own)
+
+
+def _fields() -> list[dataclasses.Field]:
+    return [field for field in dataclasses.fields(Settings) if field.metadata]
+
+
+def values_before() -> dict[str, Any]:
+    """Returns each flag's value for a run folder that is older than the flag."""
+    return data_flags.values_before() | {f.name: f.metadata["before"] for f in _fields()}
+
+
+def free_flags() -> set[str]:
+    """Returns the flags that decide no result. Files are known by their content, not their path."""
+    return {"data", "test_data", "data_dir"} | {f.name for f in _fields() if f.metadata["free"]}
+
+
+def codec_flags() -> list[str]:
+    """Returns the flags that are options of `--compression`."""
+    return [field.name for field in _fields() if field.metadata["of_codec"]]
+
+
+def define(values: flags.FlagValues) -> flags.FlagValues:
+    """Adds the flags of `fedlean-train` to `values`, and returns that."""
+    data_flags.define(values)
+    where = {"flag_values": values, "module_name": __name__}
+    for field in _fields():
+        kind, text = field.metadata["kind"], field.metadata["text"]
+        if isinstance(kind, list):
+            flags.DEFINE_enum(field.name, field.default, kind, text, **where)
+        else:
+            _DEFINE[kind](field.name, field.default, text, **where)
+    return values
+
+
+def settings(values: flags.FlagValues) -> Settings:
+    """Returns parsed flags as settings. Imports TensorFlow, but refuses what it can before that."""
+    own = {field.name: values[field.name].value for field in _fields()}
+    for field in _fields():
+        holds, rule = field.metadata["rule"] or (None, "")
+        if own[field.name] == "":  # Most likely an unset shell variable.
+            raise UserError(f"--{field.name} is empty; give it a value, or remove the flag.")
+        if holds and own[field.name] is not None and not holds(own[field.name]):
+            raise UserError(f"--{field.name} must be {rule}, not {own[field.name]}.")
+    _refuse_contradictions(values)
+    if own["output_dir"]:
+        own["output_dir"] = os.path.expanduser(own["output_dir"])
+    run = Settings(data_flags.config(values), **own)
+    return dataclasses.replace(run, given=frozenset(n for n in run.values() if values[n].present))
+
+
+def flagfile(run: Settings) -> str:
+    """Returns the flags that repeat a run from any folder, and write to a new one."""
+    lines = []
+    for name, value in run.values().items():
+        if isinstance(value, bool):
+            lines.append(f"--{'' if value else 'no'}{name}")
+        elif isinstance(value, list):
+            lines.append(f"--{name}={flags.CsvListSerializer(',').serialize(value)}")
+        elif value is not None and name != "output_dir":
+            lines.append(f"--{name}={_anchored(name, value)}")
+    return "\n".join([*lines, ""])
+
+
+def _anchored(name: str, value: Any) -> Any:
+    """Makes a path absolute, and the module of `module:function` if it is a file here."""
+    if name in ("data", "test_data", "data_dir") or (name == "model" and value.endswith(".keras")):
+        return os.path.abspath(os.path.expanduser(value))
+    if name in ("model", "compression") and ":" in value:
+        module, _, function = value.rpartition(":")
+        if os.path.isfile(path := f"{module.removesuffix('.py')}.py"):
+            return f"{os.path.abspath(path)}:{function}"
+    return value
+
+
+def _refuse_contradictions(values: flags.FlagValues) -> None:
+    def needs(holds: Any, what: str, *names: str) -> None:
+        for name in names:
+            if not holds and values[name].value != values[name].default:
+                raise UserError(f"--{name} needs {what}.")
+
+    by_column = values.block_column
+    blocks = "two or more blocks: add --num_blocks=2, or --block_column"
+    needs(by_column or (values.num_blocks or 1) > 1, blocks, "replay", "cycle_average")
+    needs(by_column or values.num_blocks, blocks, "rounds_per_block")
+    needs((values.model or "").endswith(".keras"), "--model=FILE.keras", "keep_split")
+    sampling = ("importance_sampling", "j_max_iter_greedy_alg")
+    needs(values.expected_clients_per_round, "--expected_clients_per_round", *sampling)
+    codec = (*codec_flags(), "measure_error")
+    needs(values.compression != "none", "a codec: add --compression", *codec)
+    needs(values.runtime == "ray", "--runtime=ray", "ray_address")
+    for side in ("client", "server"):
+        uses = values[f"{side}_optimizer"].value == "momentum"
+        needs(uses, f"--{side}_optimizer=momentum", f"{side}_momentum")
+    federated = not values.baseline, "a server, and --baseline has none; remove one of them"
+    needs(*federated, "expected_clients_per_round", "compression", "downlink_bits")
+    needs(*federated, "server_optimizer", "server_learning_rate", "replay", "cycle_average")
+    if values.client_epochs_per_round and values.client_steps_per_round:
+        raise UserError("Give --client_epochs_per_round or --client_steps_per_round, not both.")

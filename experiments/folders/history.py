@@ -1,0 +1,149 @@
+"""Reads a run's metrics.csv and clients.csv back, and refuses files that were cut or edited."""
+
+import csv
+import io
+import math
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from experiments.folders import run_folder
+from fed_core.errors import UserError
+
+_SAME = 1e-4  # A spreadsheet saves fewer digits.
+
+
+def so_far(folder: Path, manifest: dict[str, Any], rounds: int) -> pd.DataFrame:
+    """Returns those of rounds 0 to `rounds` that metrics.csv has, indexed by round."""
+    path = folder / run_folder.METRICS
+    needed = ["round", f"test_{manifest['score']}", "total_uplink_bytes", "total_downlink_bytes"]
+    rows: dict[int, tuple[int, dict[str, str]]] = {}
+    for line, cells in _rows(path, needed):
+        number = _number(path, line, "round", cells.pop("round"))
+        if not (number >= 0 and number.is_integer()) or number in rows:
+            raise _damaged(path, f"line {line} has no round of its own")
+        if number <= rounds:
+            rows[int(number)] = line, cells
+        if len(rows) > rounds:  # Whatever follows is from a later attempt to extend the run.
+            break
+    # A column that holds words and no number is the user's own.
+    filled = [(n, text) for _, cells in rows.values() for n, text in cells.items() if text.strip()]
+    remarks = {n for n, _ in filled} - {n for n, text in filled if is_number(text)} - {*needed}
+    found = {
+        number: {n: _number(path, line, n, text) for n, text in cells.items() if n not in remarks}
+        for number, (line, cells) in rows.items()
+    }
+    history = pd.DataFrame.from_dict(found, "index", float).sort_index().rename_axis("round")
+    if found:
+        # An extended run was also evaluated where it first ended, and other runs were not.
+        between = history.index % manifest["flags"]["rounds_per_eval"] > 0
+        scores = history.columns.str.match("test_|validation_")
+        history.loc[between & (history.index < rounds), scores] = np.nan
+    return history
+
+
+def to_the_end(folder: Path, manifest: dict[str, Any], rounds: int) -> pd.DataFrame:
+    """Returns rounds 0 to `rounds` of metrics.csv, which may lack any but the last."""
+    history = so_far(folder, manifest, rounds)
+    if rounds not in history.index:
+        end = f"ends at round {history.index[-1]} of {rounds}" if len(history) else "has no rounds"
+        raise _damaged(folder / run_folder.METRICS, f"it {end}")
+    return history
+
+
+def finished(folder: Path, manifest: dict[str, Any], summary: dict[str, Any]) -> pd.DataFrame:
+    """Returns the history of a finished run, once it is seen to be whole."""
+    path, rounds = folder / run_folder.METRICS, summary["rounds"]
+    history = to_the_end(folder, manifest, rounds)
+    lacking = sorted(set(range(rounds + 1)).difference(history.index))
+    if len(lacking) > summary.get("rounds_not_logged", 0):
+        raise _damaged(
+            path,
+            f"it lacks {len(lacking):,} of rounds 0 to {rounds:,}, the first being {lacking[0]}",
+        )
+    due = history.index % manifest["flags"]["rounds_per_eval"] == 0
+    name = f"test_{manifest['score']}"
+    if (blank := history[name][due].isna()).any():
+        raise _damaged(path, f"round {blank.idxmax()} has no {name}")
+    last = history.loc[rounds].filter(regex="^(test_|validation_|block_|worst_|forgetting)")
+    for name, value in last.items():
+        if summary.get(name) is not None and not math.isclose(value, summary[name], rel_tol=_SAME):
+            raise _damaged(path, f"its last {name} is {value:g}, not {summary[name]:g}")
+    for name in ("total_uplink_bytes", "total_downlink_bytes") if summary["uplink_bytes"] else ():
+        if not history[name].loc[1:].is_monotonic_increasing:
+            raise _damaged(path, f"{name} has an empty cell, or falls")
+    return history
+
+
+def clients(folder: Path, rounds: int, columns: Sequence[str]) -> pd.DataFrame:
+    """Returns `id` and these columns of clients.csv up to round `rounds`, with ids as they were."""
+    path, table, last = folder / run_folder.CLIENTS, [], 0.0
+    for line, cells in _rows(path, ["id", *columns]):
+        number = _number(path, line, "round", cells.get("round", str(rounds)))
+        if number > rounds:
+            continue
+        last = max(last, number)
+        values = (_number(path, line, name, cells[name]) for name in columns)
+        table.append((cells["id"].removeprefix("'"), *values))
+    if last < rounds:
+        raise _damaged(path, f"it ends at round {last:g} of {rounds}")
+    return pd.DataFrame(table, columns=["id", *columns])
+
+
+def is_number(cell: Any) -> bool:
+    """Returns whether a cell holds a number."""
+    try:
+        float(cell)
+    except (TypeError, ValueError):
+        return False
+    return True
+
+
+def _rows(path: Path, needed: Sequence[str]) -> Iterator[tuple[int, dict[str, str]]]:
+    """Yields each row with its line's number. A last row that was cut short is no row."""
+    try:
+        text = path.read_bytes().decode("utf-8-sig")
+    except FileNotFoundError:
+        raise _damaged(path, "it is missing") from None
+    except UnicodeDecodeError:
+        raise _damaged(path, "it is not UTF-8 text", "Save it as UTF-8") from None
+    reader = csv.reader(io.StringIO(text, newline=""), skipinitialspace=True)
+    rows = (row for row in reader if any(map(str.strip, row)))
+    try:
+        header = [name.strip().lower() for name in next(rows, [])]
+        if header and (lacking := [name for name in needed if name not in header]):
+            fix = "Save it with commas, under the header that it had"
+            raise _damaged(path, f"its first row names no column {lacking[0]}", fix)
+        if not header:
+            raise _damaged(path, "it is empty")
+        for row in rows:
+            line = reader.line_num
+            if any("\0" in cell for cell in row):
+                raise _damaged(path, f"line {line} has NUL bytes, as a crash leaves")
+            if len(row) < len(header) and not text.endswith("\n") and line > text.count("\n"):
+                return
+            if any(map(str.strip, row[len(header) :])):
+                raise _damaged(path, f"line {line} has more cells than the header")
+            row += [""] * (len(header) - len(row))
+            yield line, {name: cell for name, cell in zip(header, row) if name}
+    except csv.Error as error:
+        raise _damaged(path, f"line {reader.line_num} cannot be read ({error})") from None
+
+
+def _number(path: Path, line: int, column: str, text: str) -> float:
+    text = text.strip()
+    try:
+        return float({"": "nan", "true": "1", "false": "0"}.get(text.lower(), text))
+    except ValueError:
+        problem = f"line {line}, column {column!r}, has {text[:40]!r} where a number belongs"
+        raise _damaged(path, problem, "Correct that") from None
+
+
+def _damaged(path: Path, problem: str, fix: str = "Restore it") -> UserError:
+    return UserError(
+        f"{path} is not as the run wrote it: {problem}. {fix}, or remove the run's folder and "
+        f"train it again."
+    )

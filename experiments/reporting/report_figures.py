@@ -1,0 +1,209 @@
+"""The figures of a report."""
+
+import contextlib
+import textwrap
+import warnings
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import matplotlib
+import numpy as np
+import pandas as pd
+from matplotlib import ticker
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from experiments.reporting.results import Study, Variant
+from fed_core.metrics import METRICS
+
+_COLOURS = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#444444", "#7f3c8d"]
+_DASHES = ["-", "--", "-."]
+_WIDTH, _HEIGHT, _LEGEND_LINE = 5.0, 3.3, 0.21  # Inches.
+_MOST_NAMED = 24
+_MOST_LINES = 80  # More switches than this are marked by the coloured strip alone.
+_STYLE = {
+    "axes.spines.right": False,
+    "axes.spines.top": False,
+    "font.sans-serif": ["DejaVu Sans", "Verdana", "Helvetica", "Arial"],
+    "font.size": 10,
+    "grid.color": "#e6e6e6",
+    "pdf.fonttype": 42,
+    "savefig.dpi": 200,
+    "svg.fonttype": "none",
+    "svg.hashsalt": "fedlean",
+    "text.parse_math": False,  # Users' names are text.
+}
+
+
+class Drawing(NamedTuple):
+    """A figure, with its file name and what a reader needs to know of it."""
+
+    name: str
+    title: str
+    caption: str
+    figure: Figure
+
+
+@contextlib.contextmanager
+def style() -> Iterator[None]:
+    """Figures are drawn and saved inside this block."""
+    with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")  # The browser has more fonts.
+        yield
+
+
+def scores(study: Study, target: float) -> Iterator[Drawing]:
+    """Yields the main score against uplink bytes, where any were sent, and against rounds."""
+    spread = "Lines are means over seeds; bands span the lowest and highest. The target is dotted."
+    if all(len(variant.runs) == 1 for variant in study.variants):
+        spread = "The target is dotted."
+    axis = _axis_name(study.score)
+    if any(variant.runs[0].summary["uplink_bytes"] for variant in study.variants):
+        figure = _score_figure(study, target, by_bytes=True)
+        yield Drawing("score_by_bytes", f"{axis} against uplink bytes", spread, figure)
+    figure = _score_figure(study, target, by_bytes=False)
+    yield Drawing("score_by_round", f"{axis} against rounds", spread, figure)
+
+
+def blocks(study: Study) -> Iterator[Drawing]:
+    """Yields each block's score against rounds, for each variant that has blocks."""
+    caption = "The strip at the bottom has the active block's colour, and changes at each switch."
+    for number, variant in enumerate(study.variants, 1):
+        run = variant.runs[0]
+        if not run.manifest["blocks"]:
+            continue
+        score = run.manifest["block_score"]
+        axes = _score_axes(score, "Round")
+        lines, names = [], []
+        for index, name in enumerate(run.manifest["blocks"]):
+            if (column := f"block_{index}_{score}") in run.history:
+                lines += axes.plot(_by_seed(variant, column).mean(axis=1), **_pen(index))
+                names.append(name)
+        active = run.history["block"].dropna().astype(int)
+        starts = active[active.diff() != 0]
+        edges = [*(starts.index - 1), active.index[-1]]
+        bottom = axes.get_xaxis_transform()
+        colours = [_pen(index)["color"] for index in starts]
+        spans = list(zip(edges, np.diff(edges)))
+        axes.broken_barh(spans, (0, 0.035), facecolors=colours, transform=bottom)
+        if len(edges) <= _MOST_LINES:
+            axes.vlines(edges[1:-1], 0, 1, "#cccccc", lw=0.6, transform=bottom, zorder=0)
+        axes.grid(False, axis="x")
+        axes.margins(x=0, y=0.08)
+        figure = _with_legend(axes, lines, names)
+        yield Drawing(f"blocks_{number}", f"By block: {variant.name}", caption, figure)
+
+
+def clients(study: Study) -> Iterator[Drawing]:
+    """Yields sampling probability against client size, if there is sampling; and the labels."""
+    axes = _axes("Examples that the client trains on in a round", "Probability of uploading")
+    points, names = [], []
+    for index, variant in enumerate(study.variants):
+        if variant.runs[0].flags["expected_clients_per_round"]:
+            means = variant.runs[0].clients("examples", "probability").groupby("id").mean()
+            look = {"color": _pen(index)["color"], "rasterized": len(means) > 1000}
+            points.append(axes.scatter(*means.to_numpy().T, s=14, alpha=0.6, lw=0, **look))
+            names.append(variant.name)
+    if points:
+        _log_x(axes, ticker.EngFormatter(sep=""))
+        axes.set_ylim(0, 1.03)
+        caption = "A point is one client's mean over its rounds, in the first seed's run."
+        title = "Sampling probability against client size"
+        yield Drawing("sampling", title, caption, _with_legend(axes, points, names))
+    yield _partition(study)
+
+
+def _score_figure(study: Study, target: float, *, by_bytes: bool) -> Figure:
+    axes = _score_axes(study.score, "Uplink bytes, all clients together" if by_bytes else "Round")
+    lines = []
+    for index, variant in enumerate(study.variants):
+        table, pen = _by_seed(variant, f"test_{study.score}"), _pen(index)
+        x = table.index
+        if by_bytes and not variant.runs[0].summary["uplink_bytes"]:  # A baseline sends nothing.
+            lines.append(axes.axhline(table.iloc[-1].mean(), lw=1, **pen))
+            continue
+        if by_bytes:
+            table = table.loc[1:]
+            x = _by_seed(variant, "total_uplink_bytes").mean(axis=1)[table.index]
+        marker = "o" if len(table) <= 12 else ""
+        lines += axes.plot(x, table.mean(axis=1), marker=marker, markersize=3, **pen)
+        axes.fill_between(x, table.min(axis=1), table.max(axis=1), fc=pen["color"], alpha=0.18)
+    axes.axhline(target, color="#777777", linestyle=":", lw=1)
+    if by_bytes:
+        _log_x(axes, ticker.EngFormatter(unit="B"))
+    return _with_legend(axes, lines, [variant.name for variant in study.variants])
+
+
+def _partition(study: Study) -> Drawing:
+    partition = study.first.manifest["partition"]
+    counts, labels = np.array(partition["counts"], float), partition["labels"]
+    shares = counts / np.maximum(counts.sum(1, keepdims=True), 1)
+    axes = _axes("Clients, largest first", "Label" if study.first.manifest["classes"] else "Target")
+    image = axes.imshow(shares.T, "Blues", vmin=0, aspect="auto", interpolation="none")
+    shown = range(0, len(labels), -(-len(labels) // 12))
+    axes.set_yticks(shown, [_short(labels[i], 14) for i in shown])
+    few = partition["ids"] if len(counts) <= 10 else []
+    axes.set_xticks(range(len(few)), [_short(name, 14) for name in few], rotation=30, ha="right")
+    axes.grid(False)
+    figure = axes.get_figure()
+    figure.colorbar(image, label="Share of the client's rows", format=ticker.PercentFormatter(1, 0))
+    caption = (
+        f"{len(counts)} of {partition['population']:,} clients, from {counts[0].sum():,.0f} "
+        f"training labels down to {counts[-1].sum():,.0f}, in the first run."
+    )
+    return Drawing("partition", "The partition's labels", caption, figure)
+
+
+def _by_seed(variant: Variant, column: str) -> pd.DataFrame:
+    """Returns a column for each seed, in the rounds for which all have a value."""
+    columns = [run.history[column] for run in variant.runs if column in run.history]
+    return pd.concat(columns, axis=1).dropna()
+
+
+def _pen(index: int) -> dict[str, Any]:
+    dashes, colour = divmod(index, len(_COLOURS))
+    return {"color": _COLOURS[colour], "linestyle": _DASHES[dashes % len(_DASHES)]}
+
+
+def _axes(x_label: str, y_label: str) -> Axes:
+    axes = Figure((_WIDTH, _HEIGHT), layout="constrained").subplots()
+    axes.set(xlabel=x_label, ylabel=y_label, axisbelow=True)
+    axes.grid(True)
+    return axes
+
+
+def _axis_name(score: str) -> str:
+    return f"Test {METRICS[score].title}"
+
+
+def _score_axes(score: str, x_label: str) -> Axes:
+    axes = _axes(x_label, _axis_name(score))
+    axes.xaxis.set_major_locator(ticker.MaxNLocator(6, integer=True, steps=[1, 2, 5, 10]))
+    if METRICS[score].form.endswith("%"):
+        axes.yaxis.set_major_formatter(ticker.PercentFormatter(1))
+    return axes
+
+
+def _log_x(axes: Axes, formatter: ticker.Formatter) -> None:
+    axes.set_xscale("log")
+    low, high = axes.get_xlim()
+    ticks = ticker.LogLocator(subs=(1,) if high > 100 * low else (1, 2, 5), numticks=7)
+    axes.xaxis.set(major_locator=ticks, major_formatter=formatter)
+    axes.xaxis.set_minor_locator(ticker.NullLocator())
+
+
+def _with_legend(axes: Axes, handles: Sequence[Any], names: Sequence[str]) -> Figure:
+    """The legend goes below, where it hides no curve; the figure grows to hold it."""
+    figure = axes.get_figure()
+    if 0 < len(names) <= _MOST_NAMED:
+        labels = [textwrap.fill(_short(name, 150), 52) for name in names]
+        columns = max(1, min(4, 58 // (max(map(len, labels)) + 7)))
+        lines = sum(label.count("\n") + 1 for label in labels)
+        figure.set_figheight(_HEIGHT + _LEGEND_LINE * -(-lines // columns))
+        figure.legend(handles, labels, loc="outside lower center", ncols=columns, frameon=False)
+    return figure
+
+
+def _short(text: str, length: int) -> str:
+    text = text if text.isprintable() and text.strip() else repr(text)
+    return text if len(text) <= length else f"{text[: length - 1]}…"

@@ -1,0 +1,85 @@
+"""What a run writes in each round: metrics.csv, clients.csv and TensorBoard's events."""
+
+import csv
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from tensorboard.summary.writer.record_writer import RecordWriter
+
+from experiments.folders import history, run_folder
+from fed_core import measurements
+from fed_core.imports import tf
+from fed_core.tables import open_csv
+from simple_fedavg import CsvSink, Record, Sink
+from simple_fedavg.sinks import Row
+
+_TRAFFIC = ("clients_uploaded", "clients_dropped", "uplink_bytes", "downlink_bytes")
+_TOTALS = ("total_uplink_bytes", "total_downlink_bytes")
+_CLIENT = ("examples", "loss", "probability", "uplink_bytes", "valid")
+
+
+def sinks(folder: Path, score: str, *, blocks: bool, federated: bool) -> list[Sink]:
+    """Returns the sinks of a run whose main score has this name."""
+    first = ["train_loss", "test_loss", f"test_{score}", *_TRAFFIC, "seconds", *_TOTALS]
+    sent = [name for name in _CLIENT if federated or name not in ("probability", "uplink_bytes")]
+
+    def client_rows(record: Record) -> list[Row]:
+        each = record.metrics.get("clients", {})
+        columns = {"id": record.ids} | {name: each.get(name, ()) for name in sent}
+        number = record.row["round"]
+        return [dict(zip(columns, values), round=number) for values in zip(*columns.values())]
+
+    return [
+        CsvSink(folder / run_folder.METRICS, [*first, *(["block"] if blocks else [])]),
+        CsvSink(folder / run_folder.CLIENTS, ["id", *_CLIENT], client_rows),
+        TensorBoard(folder),
+    ]
+
+
+def reduce(metrics: Mapping[str, Any], *, federated: bool) -> Row:
+    """Returns a round's cells of metrics.csv. A baseline sends nothing, so it has no bytes."""
+    names = (*_TRAFFIC, *_TOTALS) if federated else ("clients_dropped",)
+    row = {"train_loss": metrics["train"]["loss"]} | {name: metrics[name] for name in names}
+    layer = metrics.get("aggregator")
+    while isinstance(layer, Mapping):  # A sampler nests the codec's measurements.
+        if measurements.AGGREGATE_ERROR in layer:
+            return row | {measurements.AGGREGATE_ERROR: layer[measurements.AGGREGATE_ERROR]}
+        layer = layer.get("inner")
+    return row
+
+
+class TensorBoard(Sink):
+    """Mirrors metrics.csv, which must be opened first: a resumed run's events are made from it."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder, self._metrics = folder / "tensorboard", folder / run_folder.METRICS
+
+    def open(self, first_round: int) -> None:
+        self._folder.mkdir(exist_ok=True)
+        for old in self._folder.glob("events.out.tfevents.*.fedlean"):
+            old.unlink()
+        path = self._folder / f"events.out.tfevents.{time.time_ns()}.fedlean"
+        self._writer = RecordWriter(path.open("wb"))
+        self._write(tf.compat.v1.Event(file_version="brain.Event:2"))
+        with open_csv(self._metrics, "r") as file:
+            for row in csv.DictReader(file):
+                self(Record(row, (), {}))
+
+    def __call__(self, record: Record) -> None:
+        event = tf.compat.v1.Event(step=int(record.row["round"]))
+        for name, value in record.row.items():
+            if name != "round" and history.is_number(value):
+                event.summary.value.add(tag=name, simple_value=float(value))
+        self._write(event)
+
+    def sync(self) -> None:
+        self._writer.flush()
+
+    def close(self) -> None:
+        self._writer.close()
+
+    def _write(self, event: Any) -> None:
+        event.wall_time = time.time()
+        self._writer.write(event.SerializeToString())

@@ -1,0 +1,213 @@
+"""Turns settings into a process: optimizers, sampling, compression and replay."""
+
+import inspect
+import logging
+import math
+from typing import Any
+
+import block_replay
+import compression
+import fed_runtime
+import simple_fedavg
+from experiments import models
+from experiments.config import plugins, train_flags
+from experiments.config.train_flags import Settings
+from experiments.folders import judging
+from fed_core.errors import UserError
+from fed_core.imports import tf, tff
+from fed_data import FederatedData
+from fed_data.phrases import listing
+
+_COHORT = 32
+_ROUNDS_PER_EVAL = 10
+_ROUNDS_PER_BLOCK = 5
+_SERVER_RATES = {"sgd": 1.0, "momentum": 0.3, "adam": 0.01, "yogi": 0.01, "adagrad": 0.01}
+_ADAPTIVE_CLIENT_RATE = 0.003
+_OUTSIDE_THE_PROCESS = (
+    "total_rounds",
+    "rounds_per_eval",
+    "output_dir",
+    "client_learning_rate",
+    "metric",
+)
+
+_log = logging.getLogger(__name__)
+
+
+def context(settings: Settings) -> tff.framework.SyncContext:
+    """Starts the runtime, for a `with` block."""
+    if settings.runtime == "ray":
+        return fed_runtime.set_ray_context(settings.ray_address)
+    if settings.runtime == "native":
+        return fed_runtime.set_native_context()
+    return fed_runtime.set_local_context()
+
+
+def resolve(given: Settings, data: FederatedData, model: models.Choice) -> Settings:
+    """Fills in the defaults that follow the data, and refuses what it cannot supply."""
+    settings = given.with_values(derived(given, data, model))
+    judging.check_metric(str(settings.metric), data)
+    cohort, population = settings.train_clients_per_round or 1, len(data.clients)
+    if cohort > population:
+        raise UserError(
+            f"--train_clients_per_round is {cohort}, but there are only {population} clients with "
+            f"training rows."
+        )
+    if (given.expected_clients_per_round or 0) > cohort:
+        _log.warning("--expected_clients_per_round is above the cohort of %d: all upload.", cohort)
+    return settings
+
+
+def derived(given: Settings, data: FederatedData, model: models.Choice) -> dict[str, Any]:
+    """Returns the values of the unset flags whose defaults follow the data."""
+    client_rate = {
+        "momentum": float(f"{model.learning_rate * (1 - given.client_momentum) ** 0.5:.3g}"),
+        "adam": _ADAPTIVE_CLIENT_RATE,
+        "yogi": _ADAPTIVE_CLIENT_RATE,
+    }.get(given.client_optimizer, model.learning_rate)
+    blocks, rounds, visit = len(data.blocks), given.total_rounds, None
+    if blocks:
+        if "total_rounds" not in given.given:
+            rounds = max(rounds, blocks * (given.rounds_per_block or 1))
+        visit = given.rounds_per_block or max(1, min(_ROUNDS_PER_BLOCK, rounds // blocks))
+    defaults: dict[str, Any] = {
+        "model": model.name,
+        "metric": given.metric or judging.default_metric(data),
+        "train_clients_per_round": min(_COHORT, len(data.clients)),
+        "client_epochs_per_round": None if given.client_steps_per_round else 1,
+        "batch_size": model.batch_size,
+        "client_learning_rate": client_rate,
+        "server_learning_rate": None if given.baseline else _SERVER_RATES[given.server_optimizer],
+        "rounds_per_block": visit,
+        "rounds_per_eval": min(_ROUNDS_PER_EVAL, visit or _ROUNDS_PER_EVAL),
+    }
+    unset = {name: value for name, value in defaults.items() if getattr(given, name) is None}
+    return unset | ({"total_rounds": rounds} if rounds != given.total_rounds else {})
+
+
+def check_blocks_train(settings: Settings, data: FederatedData) -> None:
+    """Refuses a run that would end before every block has had a round."""
+    visit, count = settings.rounds_per_block or 1, len(data.blocks)
+    if idle := data.blocks[math.ceil(settings.total_rounds / visit) :]:
+        fewer = "lower --rounds_per_block" if visit > 1 else "use fewer blocks"
+        raise UserError(
+            f"In --total_rounds={settings.total_rounds}, with --rounds_per_block={visit}, "
+            f"{len(idle)} of the {count} blocks would never train: "
+            f"{listing(block.name for block in idle)}. Give --total_rounds={count * visit} or "
+            f"more, or {fewer}."
+        )
+
+
+def build(
+    settings: Settings, data: FederatedData, model: models.Choice
+) -> tff.learning.templates.LearningProcess:
+    """Returns the process. `first_state` sets the clients' rate, so one serves a grid of rates."""
+    return simple_fedavg.build_fed_avg(
+        model.model_fn,
+        model.loss,
+        data.input_spec,
+        client_optimizer=_optimizer(settings.client_optimizer, 1.0, settings.client_momentum),
+        server_optimizer=_server_optimizer(settings, len(data.blocks)),
+        aggregator=_aggregator(settings),
+        distributor=_distributor(settings),
+        client_weighting=settings.client_weighting,
+        proximal_strength=settings.proximal_strength,
+        weight_decay=settings.weight_decay,
+        clip_norm=settings.clip_norm,
+        seed=settings.random_seed,
+    )
+
+
+def process_key(settings: Settings) -> dict[str, Any]:
+    """Returns the settings that decide the process, so that runs with equal ones share it."""
+    return settings.values() | dict.fromkeys(_OUTSIDE_THE_PROCESS)
+
+
+def first_state(process: tff.learning.templates.LearningProcess, settings: Settings) -> Any:
+    """Returns the state at round 0."""
+    state = process.initialize()
+    hparams = process.get_hparams(state)
+    hparams["client_work"]["learning_rate"] = settings.client_learning_rate
+    return process.set_hparams(state, hparams)
+
+
+def check(settings: Settings) -> None:
+    """Refuses compression that cannot work. It needs no data."""
+    _aggregator(settings)
+    _distributor(settings)
+
+
+def _distributor(settings: Settings) -> compression.CompressedDistributor | None:
+    bits = settings.downlink_bits
+    return compression.build_downlink(bits, seed=settings.random_seed) if bits else None
+
+
+def _aggregator(settings: Settings) -> tff.aggregators.WeightedAggregationFactory | None:
+    """Returns the codec's factory inside the sampler's; None for the plain mean."""
+    inner, seed = _compression(settings), settings.random_seed
+    expected = settings.expected_clients_per_round
+    if expected is None:
+        return inner
+    if not settings.importance_sampling:
+        return simple_fedavg.UniformSamplingFactory(expected, inner, seed=seed)
+    return simple_fedavg.ImportanceSamplingFactory(
+        expected, inner, max_iterations=settings.j_max_iter_greedy_alg, seed=seed
+    )
+
+
+def _compression(settings: Settings) -> tff.aggregators.WeightedAggregationFactory | None:
+    name = settings.compression
+    options: dict[str, Any] = {
+        option: value
+        for option in train_flags.codec_flags()
+        if (value := getattr(settings, option))
+    }
+    common: dict[str, Any] = {"seed": settings.random_seed, "measure_error": settings.measure_error}
+    if name == "none":
+        return None
+    if ":" not in name:
+        return compression.build_aggregator(name, **options, **common)
+    function = plugins.resolve(name)
+    try:
+        inspect.signature(function).bind(**options)
+    except TypeError as error:
+        raise UserError(f"--compression={name} does not fit the codec's flags: {error}.") from None
+    factory = compression.CompressedMeanFactory(function(**options), **common)
+    codec, sample = factory.codec, [tf.reshape(tf.range(6.0), [2, 3])]
+    try:
+        tf.function(lambda x: codec.decode(codec.encode(x, [0, 0]), x), autograph=False)(sample)
+    except Exception as error:
+        cause = f"{type(error).__name__}: {str(error).strip().splitlines()[0]}"
+        raise UserError(
+            f"--compression={name} fails on a 2 x 3 tensor, in a graph ({cause}). "
+            f"compression.check_codec(codec) shows where."
+        ) from None
+    return factory
+
+
+def _server_optimizer(settings: Settings, num_blocks: int) -> tff.learning.optimizers.Optimizer:
+    rate = settings.server_learning_rate or 1.0
+    optimizer = _optimizer(settings.server_optimizer, rate, settings.server_momentum, server=True)
+    if settings.replay == "gaussian":
+        optimizer = block_replay.GaussianReplay(num_blocks, optimizer, seed=settings.random_seed)
+    elif settings.replay == "covariance":
+        optimizer = block_replay.CovarianceReplay(num_blocks, optimizer)
+    if settings.cycle_average:
+        cycle = num_blocks * (settings.rounds_per_block or 1)
+        optimizer = block_replay.CycleAverage(cycle, optimizer)
+    return optimizer
+
+
+def _optimizer(
+    name: str, rate: float, momentum: float, *, server: bool = False
+) -> tff.learning.optimizers.Optimizer:
+    optimizers = tff.learning.optimizers
+    if name in ("sgd", "momentum"):
+        return optimizers.build_sgdm(rate, momentum if name == "momentum" else None)
+    build = getattr(optimizers, f"build_{name}")
+    if not server:
+        return build(rate)
+    # An update is far smaller than a gradient, and often exactly 0 under sampling.
+    if name == "adagrad":
+        return build(rate, initial_preconditioner_value=1e-6)
+    return build(rate, beta_2=0.99, epsilon=1e-3)

@@ -1,0 +1,126 @@
+"""What a run writes once: its description at the start; its model and summary at the end."""
+
+import platform
+from collections.abc import Iterable, Sequence
+from importlib import metadata
+from typing import Any
+
+import numpy as np
+
+import simple_fedavg
+from experiments import models
+from experiments.config import plugins
+from experiments.config.train_flags import Settings
+from experiments.folders import history, judging, run_folder
+from experiments.runs import scoring, trained_rows
+from fed_core import files, metrics, tables
+from fed_core.imports import tf, tff
+from fed_data import FederatedData
+from fed_data.federated_data import TrainedRows
+from simple_fedavg.scores import client_scores
+
+_SHOWN = 100  # The report draws the labels of at most this many clients, and this many classes.
+_RECENT_ROUNDS = 5
+
+
+def manifest(
+    settings: Settings, derived: Iterable[str], data: FederatedData, model: models.Choice
+) -> dict[str, Any]:
+    """Returns the content of run.json; `derived` names the flags that followed the data."""
+    codec = plugins.digest(settings.compression) if ":" in settings.compression else ""
+    name, chances = str(settings.metric), judging.chances(data)
+    return {
+        "flags": settings.values(),
+        "defaulted": sorted(settings.values().keys() - settings.given),
+        "derived": sorted(derived),
+        "digests": {"data": data.digest, "model's file": model.digest, "codec's source": codec},
+        "held_out": data.held_out,
+        "description": data.description,
+        "score": name,
+        "block_score": judging.block_metric(name, data),
+        "chance": chances[name],
+        "chances": chances,
+        "classes": data.class_names,
+        "blocks": [block.name for block in data.blocks],
+        "partition": _partition(data),
+    }
+
+
+def finish(
+    run: run_folder.RunFolder,
+    settings: Settings,
+    data: FederatedData,
+    model: models.Choice,
+    scorer: scoring.Scorer,
+    state: Any,
+    earlier: Sequence[TrainedRows],
+) -> dict[str, Any]:
+    """Writes model.keras, client_test.csv and, as the sign that all is there, summary.json.
+
+    `earlier` are the rows that the model had been trained on before this run.
+    """
+    folder = run.path
+    if settings.baseline != "local_only":
+        trained = simple_fedavg.to_keras_model(model.model_fn, scorer.weights(state))
+        with files.replacing(folder / run_folder.MODEL) as partial:
+            models.exportable(trained, data).save(partial)
+            trained_rows.write(partial, [*earlier, data.trained])
+    scores = dict(scorer(state))
+    if data.client_test and (result := scorer.by_client(state)):
+        each = dict(result["clients"])
+        table = {"id": data.client_test, "examples": each.pop("num_examples"), **each}
+        rows = [dict(zip(table, values)) for values in zip(*table.values())]
+        tables.write_csv(folder / "client_test.csv", rows)
+        scores |= client_scores(result)
+
+    logged = history.to_the_end(folder, run.manifest, settings.total_rounds)
+    name = run.manifest["score"]
+    if cycle := len(data.blocks) * (settings.rounds_per_block or 0):
+        scores[f"last_cycle_test_{name}"] = logged[f"test_{name}"].tail(cycle).mean()
+    curve = logged[f"test_{name}"]
+    scores[f"best_test_{name}"] = curve.max() if metrics.sign(name) > 0 else curve.min()
+    total = lambda column: None if settings.baseline else int(logged[f"total_{column}"].iloc[-1])
+    summary = {
+        "rounds": settings.total_rounds,
+        **(
+            {"rounds_not_logged": lost} if (lost := settings.total_rounds + 1 - len(logged)) else {}
+        ),
+        **scores,
+        "train_loss": logged["train_loss"].tail(_RECENT_ROUNDS).median(),
+        "metric": name,
+        "at_chance": judging.at_chance(run.manifest, scores),
+        "uplink_bytes": total("uplink_bytes"),
+        "downlink_bytes": total("downlink_bytes"),
+        "clients_dropped": int(logged["clients_dropped"].sum()),
+        "seconds_per_round": logged["seconds"].median(),
+        "runtime": tff.framework.get_context_stack().current.describe(),
+        "versions": {
+            "fedlean": metadata.version("fedlean"),
+            "python": platform.python_version(),
+            **{module.__name__: module.__version__ for module in (tf, tff, np)},
+        },
+    }
+    (folder / run_folder.PAGE).unlink(missing_ok=True)  # It would show fewer rounds.
+    run_folder.write(folder / run_folder.SUMMARY, summary)
+    (folder / run_folder.EARLIER_SUMMARY).unlink(missing_ok=True)
+    return summary
+
+
+def _partition(data: FederatedData) -> dict[str, Any]:
+    """Counts the labels of clients of all sizes, largest first. Targets count by their decile."""
+    ids = sorted(data.clients, key=lambda name: -len(data.clients[name][1]))
+    shown = np.unique(np.linspace(0, len(ids) - 1, _SHOWN).round().astype(int))
+    labels = [data.clients[ids[i]][1].ravel() for i in shown]
+    names = list(data.class_names)
+    if not names:
+        edges = np.unique(np.quantile(np.concatenate(labels), np.arange(10) / 10))
+        labels = [np.searchsorted(edges, targets, "right") - 1 for targets in labels]
+        names = [f"≥ {edge * data.target_scale + data.target_mean:.3g}" for edge in edges]
+    counts = np.array([np.bincount(own, minlength=len(names)) for own in labels])
+    commonest = np.sort(np.argsort(-counts.sum(0), kind="stable")[:_SHOWN])
+    return {
+        "population": len(ids),
+        "ids": [ids[i] for i in shown],
+        "labels": [names[i] for i in commonest],
+        "counts": counts[:, commonest].tolist(),
+    }

@@ -1,0 +1,193 @@
+"""One run, from its settings to a finished folder."""
+
+import logging
+import math
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import block_replay
+import simple_fedavg
+from experiments import models
+from experiments.config import data_flags, recorded_flags, train_flags
+from experiments.folders import history, run_folder
+from experiments.reporting import report_page, results
+from experiments.runs import local_only, logs, methods, outputs, scoring, trained_rows
+from experiments.runs.schedule import Schedule
+from fed_core.errors import UserError
+
+_T = TypeVar("_T")
+_log = logging.getLogger(__name__)
+
+
+class Reuse:
+    """Keeps the latest thing of each kind, so that a series of runs loads and compiles it once."""
+
+    def __init__(self) -> None:
+        self._latest: dict[str, tuple[Any, Any]] = {}
+
+    def get(self, kind: str, key: Any, make: Callable[[], _T]) -> _T:
+        """Returns what `make` gave for this key, or calls it now."""
+        if kind not in self._latest or self._latest[kind][0] != key:
+            self._latest.pop(kind, None)  # Frees the old before the new is made.
+            self._latest[kind] = key, make()
+        return self._latest[kind][1]
+
+
+class Run:
+    """Reads the data and checks the settings and the folder. Only `train` writes anything.
+
+    Attributes:
+        older_defaults: The unset flags that keep the folder's values, where a new run has others.
+    """
+
+    def __init__(self, given: train_flags.Settings, reuse: Reuse | None = None) -> None:
+        self._reuse = reuse or Reuse()
+        methods.check(given)  # An unknown codec is refused before any data is read.
+        if given.output_dir:
+            self._prepare(given, run_folder.read_manifest(Path(given.output_dir)))
+        elif not any(self._resumes(given, p) for p in run_folder.default_folders(given.values())):
+            self._prepare(given, None)
+
+    def _resumes(self, given: train_flags.Settings, path: Path) -> bool:
+        """Takes up the run in `path`, if this command would resume it."""
+        try:
+            if not (saved := run_folder.read_manifest(path)):
+                return False
+            asked = {"flags": recorded_flags.resuming(given, saved).values()}
+            then, now = run_folder.identity(saved), run_folder.identity(asked)
+            if any(value not in (None, then.get(name)) for name, value in now.items()):
+                return False  # This much is plain without reading the data.
+            self._prepare(given.with_values({"output_dir": str(path)}), saved)
+        except UserError:
+            return False
+        # A short trial squeezed its blocks. A longer run is not to inherit that unasked.
+        squeezed = self.older_defaults.get("rounds_per_block", math.inf) < self._usual_visit
+        return not (squeezed and self.settings.total_rounds > saved["flags"]["total_rounds"])
+
+    def _prepare(self, given: train_flags.Settings, saved: dict[str, Any] | None) -> None:
+        asked = recorded_flags.resuming(given, saved) if saved else given
+        read = lambda: trained_rows.read(asked)
+        self._trained = self._reuse.get("trained", (asked.model, asked.source), read)
+        source = asked.source, asked.random_seed, self._trained if asked.keep_split else ()
+        self.data = data = self._reuse.get("data", source, lambda: data_flags.load(*source))
+        choose = lambda: models.choose(asked.model, data)
+        self._model = model = self._reuse.get("model", (source, asked.model), choose)
+        self.settings = methods.resolve(asked, data, model)
+        # A run that an earlier release began with idle blocks may go on.
+        if not saved or self.settings.total_rounds < saved["flags"]["total_rounds"]:
+            methods.check_blocks_train(self.settings, data)
+        derived = methods.derived(given, data, model)
+        manifest = outputs.manifest(self.settings, derived, data, model)
+        self.folder = run_folder.RunFolder(manifest)
+        today = given.values() | derived
+        self._usual_visit = today["rounds_per_block"] or 0
+        self.older_defaults = {
+            name: value
+            for name, value in asked.values().items()
+            if value not in (None, today[name]) and name != "total_rounds"
+        }
+
+    def train(self, *, for_papers: bool = True) -> dict[str, Any]:
+        """Does what is left to do, on the current runtime, and returns the summary.
+
+        Args:
+            for_papers: Whether the report's figures and tables are also saved as files.
+        """
+        if self.older_defaults:
+            flags = " ".join(f"--{name}={value}" for name, value in self.older_defaults.items())
+            _log.info("This run keeps the defaults that it began with: %s.", flags)
+        summary, path = self.folder.summary() or self._train(), self.folder.path
+        if not (path / run_folder.PAGE).exists():
+            report_page.write(results.load([path]), path, None, for_papers=for_papers)
+        return summary
+
+    def _train(self) -> dict[str, Any]:
+        settings, path = self.settings, self.folder.path
+        process, state, scorer = self._build()
+        checkpoints = simple_fedavg.Checkpoints(
+            path / "checkpoints", seconds=settings.checkpoint_seconds
+        )
+        trainer = self._trainer(process, state, scorer, checkpoints)
+        if checkpoints.rounds() and (path / run_folder.METRICS).exists():
+            # A file that cannot be read is refused now, and not when the training is over.
+            history.so_far(path, self.folder.manifest, checkpoints.rounds()[-1])
+        with self.folder.claimed(train_flags.flagfile(settings)):
+            try:
+                state = trainer.run()
+                return outputs.finish(
+                    self.folder, settings, self.data, self._model, scorer, state, self._trained
+                )
+            except simple_fedavg.DivergedError as error:
+                raise UserError(f"{error} {_kept(checkpoints)}") from None
+            except OSError as error:
+                raise UserError(f"Cannot write to {path}: {error}. {_kept(checkpoints)}") from None
+            except (KeyboardInterrupt, SystemExit):
+                _log.info("Stopped. %s The same command resumes.", _kept(checkpoints))
+                raise
+
+    def _build(self) -> tuple[Any, Any, scoring.Scorer]:
+        settings, data, model = self.settings, self.data, self._model
+        shared = methods.process_key(settings)
+        process = self._reuse.get("process", shared, lambda: methods.build(settings, data, model))
+        # A plug-in may be given the data, so only a built-in model is the same for other seeds.
+        key = model.name, model.digest and data.digest, data.input_spec, data.num_classes
+        evaluation = self._reuse.get(
+            "evaluation", (key, data.target_scale), lambda: scoring.build_evaluation(data, model)
+        )
+        state = methods.first_state(process, settings)
+        by_block = self.folder.manifest["block_score"]
+        if settings.baseline == "local_only":
+            return (
+                local_only.Process(process, state, data),
+                None,
+                local_only.Scorer(data, evaluation, by_block, model),
+            )
+        averaged = lambda state: block_replay.averaged_weights(process, state)
+        weights = averaged if settings.cycle_average else lambda state: state.global_model_weights
+        return process, state, scoring.Scorer(data, evaluation, by_block, weights)
+
+    def _trainer(
+        self,
+        process: Any,
+        first: Any,
+        scorer: scoring.Scorer,
+        checkpoints: simple_fedavg.Checkpoints,
+    ) -> simple_fedavg.Trainer:
+        settings, blocks = self.settings, self.data.blocks
+        schedule, federated = Schedule(settings, self.data), not settings.baseline
+
+        def switch_blocks(state: Any, number: int) -> Any:
+            left, block = schedule.block(number - 1) if number > 1 else None, schedule.block(number)
+            if not blocks or block == left:
+                return state
+            scorer.switch(state, left, block)
+            if settings.replay == "none":
+                return state
+            return block_replay.change_block(process, state, block, blocks[block].size)
+
+        def reduce(metrics: Any) -> dict[str, Any]:
+            block = {"block": scorer.notes["block"]} if blocks else {}
+            return logs.reduce(metrics, federated=federated) | block
+
+        score = str(settings.metric)
+        return simple_fedavg.Trainer(
+            process,
+            schedule.cohort,
+            settings.total_rounds,
+            evaluate=scorer,
+            rounds_per_eval=settings.rounds_per_eval or 1,
+            before_round=switch_blocks,
+            reduce_metrics=reduce,
+            sinks=logs.sinks(self.folder.path, score, blocks=bool(blocks), federated=federated),
+            checkpoints=checkpoints,
+            notes=scorer.notes,
+            initial_state=first,
+            progress=settings.progress,
+            metric=score,
+        )
+
+
+def _kept(checkpoints: simple_fedavg.Checkpoints) -> str:
+    rounds, folder = checkpoints.rounds(), checkpoints.folder
+    return f"Round {rounds[-1]} is saved in {folder}." if rounds else "Nothing was trained yet."

@@ -1,0 +1,116 @@
+"""The scores of a run: on test and validation rows, by block and by client."""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+import fed_runtime
+import simple_fedavg
+from experiments import models
+from fed_core import metrics
+from fed_core.imports import tff
+from fed_data import FederatedData
+from fed_data.federated_data import Rows
+from simple_fedavg.scores import pooled_scores
+from simple_fedavg.sinks import Row
+
+BATCH_SIZE = 250
+_PIECES = 8  # A central set is scored as this many clients, which run side by side.
+
+
+def build_metrics(data: FederatedData, model: models.Choice) -> list[Any]:
+    """Returns the Keras metrics of the data's task."""
+    if data.task == "regression":
+        return simple_fedavg.regression_metrics(data.target_scale)
+    return simple_fedavg.classification_metrics(data.num_classes, model.probabilities)
+
+
+def build_evaluation(data: FederatedData, model: models.Choice) -> tff.Computation:
+    """Returns the evaluation with those metrics."""
+    return simple_fedavg.build_fed_eval(
+        model.model_fn, model.loss, data.input_spec, metrics_fn=lambda: build_metrics(data, model)
+    )
+
+
+class Scorer:
+    """Scores the states of one run.
+
+    Attributes:
+        notes: The active block, and each block's score when it was last left. Checkpoints keep it.
+    """
+
+    def __init__(
+        self,
+        data: FederatedData,
+        evaluation: tff.Computation,
+        block_metric: str,
+        weights: Callable[[Any], Any],
+    ) -> None:
+        self._block_metric = block_metric
+        self._data, self._evaluation, self.weights = data, evaluation, weights
+        self._latest: tuple[Any, Row] = (None, {})
+        self.notes: dict[str, Any] = {"block": None, "left": {}}
+
+    def __call__(self, state: Any) -> Row:
+        """Returns the columns of an evaluation."""
+        if self._latest[0] is not state:
+            weights, data = self.weights(state), self._data
+            row = self._test(weights)
+            if data.validation:
+                row |= pooled_scores(self._central(weights, data.validation), "validation")
+            self._latest = state, row | self._by_block(weights)
+        return self._latest[1]
+
+    def by_client(self, state: Any) -> Mapping[str, Any]:
+        """Returns the evaluation's result on `client_test`, in its order."""
+        return self._on(self.weights(state), list(self._data.client_test.values()))
+
+    def switch(self, state: Any, left: int | None, entered: int) -> None:
+        """Remembers how the block that is being left scored, to measure what is forgotten."""
+        if left is not None:
+            known = self._latest[1] if self._latest[0] is state else {}
+            score = known.get(f"block_{left}_{self._block_metric}")
+            score = self._block_score(self.weights(state), left) if score is None else score
+            self.notes["left"][str(left)] = score
+        self.notes["block"] = entered
+
+    def _test(self, weights: Any) -> Row:
+        return pooled_scores(self._central(weights, self._data.test))
+
+    def _by_block(self, weights: Any) -> Row:
+        name = self._block_metric
+        scores = {i: self._block_score(weights, i) for i in range(len(self._data.blocks))}
+        scores = {i: score for i, score in scores.items() if score is not None}
+        if not scores:
+            return {}
+        sign, left = metrics.sign(name), self.notes["left"]
+        forgotten = {
+            i: sign * (left[str(i)] - score)
+            for i, score in scores.items()
+            if str(i) in left and i != self.notes["block"]
+        }
+        return {
+            **{f"block_{i}_{name}": score for i, score in scores.items()},
+            f"worst_block_{name}": min(scores.values(), key=lambda score: sign * score),
+            "forgetting": float(np.mean(list(forgotten.values()))) if forgotten else None,
+            **{f"block_{i}_forgetting": forgotten.get(i) for i in scores},
+        }
+
+    def _block_score(self, weights: Any, index: int) -> Any:
+        """Is None for a block that has no test rows, or whose rows cannot give this score."""
+        rows = self._data.blocks[index].test
+        if not len(rows[1]):
+            return None
+        name = self._block_metric
+        if name in ("auc", "r2") and np.ptp(rows[1]) == 0:
+            return None
+        return float(self._central(weights, rows)["pooled"][name])
+
+    def _central(self, weights: Any, rows: Rows) -> Mapping[str, Any]:
+        pieces = min(_PIECES, math.ceil(len(rows[1]) / BATCH_SIZE))
+        return self._on(weights, list(zip(*(np.array_split(part, pieces) for part in rows))))
+
+    def _on(self, weights: Any, clients: list[Any]) -> Mapping[str, Any]:
+        return self._evaluation(weights, [fed_runtime.batched(c, BATCH_SIZE) for c in clients])

@@ -1,0 +1,102 @@
+"""The two ways in: a dataset by name, or the user's own data."""
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from fed_core.errors import UserError
+from fed_core.imports import tff
+from fed_data.federate import federate
+from fed_data.federated_data import FederatedData, TrainedRows
+from fed_data.options import Options
+from fed_data.phrases import as_text
+from fed_data.readers import array_files, arrays, files, named_datasets
+from fed_data.tables import sheets
+
+
+def load_dataset(
+    name: str,
+    *,
+    data_dir: Any = None,
+    seed: int = 0,
+    trained: Sequence[TrainedRows] = (),
+    **options: Any,
+) -> FederatedData:
+    """Returns `digits`, `fashion_mnist`, `emnist`, `emnist_all`, `cifar100` or `shakespeare`.
+
+    Files that `data_dir` lacks are downloaded into it. The other arguments are as for `load`.
+    """
+    settings = Options(**options)
+    return federate(named_datasets.read(name, data_dir, settings), settings, seed, trained)
+
+
+def load(
+    source: Any,
+    *,
+    test: Any = None,
+    seed: int = 0,
+    trained: Sequence[TrainedRows] = (),
+    **options: Any,
+) -> FederatedData:
+    """Reads, splits, partitions and encodes the user's own data.
+
+    Args:
+        source: The path of a file or a folder; a DataFrame; arrays `(x, y)` or `(x, y, ids)`; a
+            dict from client id to a DataFrame or to `(x, y)`; or a TFF `ClientData`.
+        test: A test set of the same kind. Without it, one is split off `source`.
+        seed: Decides the split and the partition.
+        trained: The `trained` of the data that a model has learned from. None of those rows is
+            held out.
+        **options: The fields of `Options`, which are the data flags of `fedlean-train`.
+    """
+    settings = Options(**options)
+    if test is not None and _kind(test) != _kind(source):
+        raise UserError(f"test must be of the source's kind, {_kind(source)}, not {_kind(test)}.")
+    if _kind(source) == "a path":
+        if "" in (source, test):
+            raise UserError("The path of the data is empty; name a file or a folder.")
+        try:
+            held = None if test is None else Path(test).expanduser()
+            found = files.read(Path(source).expanduser(), held, settings)
+        except OSError as error:
+            raise UserError(f"Cannot read {error.filename}: {error.strerror}.") from error
+    elif _kind(source) == "DataFrames":
+        settings.refuse("column_names", "encoding", "skip_rows", because="on a DataFrame")
+        train = _sheets("The DataFrame", source, settings)
+        tested = [] if test is None else _sheets("The test DataFrame", test, settings)
+        found = sheets.examples("The DataFrame", train, tested, settings)
+    else:
+        extra = [] if test is None else arrays.as_test(_parts("The test data", test))
+        found = arrays.examples("The data", _parts("The data", source) + extra, settings)
+    return federate(found, settings, seed, trained)
+
+
+def _kind(source: Any) -> str:
+    if isinstance(source, str | os.PathLike):
+        return "a path"
+    members = source.values() if isinstance(source, Mapping) and source else [source]
+    return "DataFrames" if all(isinstance(each, pd.DataFrame) for each in members) else "arrays"
+
+
+def _sheets(name: str, source: Any, options: Options) -> list[sheets.Sheet]:
+    decimal = options.decimal or "."
+    if isinstance(source, pd.DataFrame):
+        return [sheets.Sheet(name, source, None, decimal)]
+    return [sheets.Sheet(f"{name} {k!r}", v, as_text(k), decimal) for k, v in source.items()]
+
+
+def _parts(name: str, source: Any) -> list[arrays.Part]:
+    if isinstance(source, tff.simulation.datasets.ClientData):
+        return array_files.client_data(name, source)
+    clients = source if isinstance(source, Mapping) and source else {None: source}
+    for rows in clients.values():
+        if not (isinstance(rows, tuple) and len(rows) in (2, 3)):
+            raise UserError(
+                f"{name} must be a path, a DataFrame, a tuple (x, y) or (x, y, ids), a dict of "
+                f"those by client, or a ClientData; found {type(rows).__name__}."
+            )
+    fields = lambda rows: dict(zip(("x", "y", "client"), rows))
+    return [arrays.part(name, fields(rows), client) for client, rows in clients.items()]

@@ -1,0 +1,1 @@
+"""Which client, split and block each row belongs to."""

@@ -1,0 +1,57 @@
+"""Recognizes rows again: those that a model was trained on, and those that a run is scored on."""
+
+import base64
+import hashlib
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from fed_data.federated_data import TrainedRows
+from fed_data.raw_examples import Examples
+
+
+def trained_rows(examples: Examples, trained: np.ndarray) -> TrainedRows:
+    """Returns the record of these marked rows."""
+    own = _sources(examples)[0]
+    marks = base64.b64encode(np.packbits(trained[own]).tobytes()).decode()
+    return TrainedRows(len(own), _checksum(examples.y[own]), marks)
+
+
+def seen(examples: Examples, records: Sequence[TrainedRows]) -> np.ndarray:
+    """Marks the rows that some record has as trained on."""
+    found = np.zeros(len(examples.y), bool)
+    for record in records:
+        for rows in (source[: record.rows] for source in _sources(examples)):
+            if len(rows) == record.rows and _checksum(examples.y[rows]) == record.labels:
+                marks = np.frombuffer(base64.b64decode(record.marks), np.uint8)
+                found[rows] |= np.unpackbits(marks, count=record.rows).astype(bool)
+    return found
+
+
+def held_out(examples: Examples, y: np.ndarray, *parts: np.ndarray) -> str:
+    """Returns a checksum of these rows' raw features and labels, whoever owns them."""
+    names = np.array(sorted(examples.x) if examples.encoder is None else [], object)
+    x = examples.x
+    take = lambda rows: x.take(rows)[names] if examples.encoder is None else x[rows]
+    return _checksum(
+        names, *(each for rows in map(np.sort, parts) for each in (take(rows), y[rows]))
+    )
+
+
+def _sources(examples: Examples) -> list[np.ndarray]:
+    if examples.is_test is None:
+        return [np.arange(len(examples.y))]
+    return [np.flatnonzero(~examples.is_test), np.flatnonzero(examples.is_test)]
+
+
+def _checksum(*arrays: Any) -> str:
+    digest = hashlib.sha256()
+    for array in arrays:
+        if isinstance(array, pd.DataFrame):
+            array = pd.util.hash_pandas_object(array, index=False).to_numpy()
+        elif array.dtype == object:
+            array = pd.util.hash_array(array.ravel())
+        digest.update(np.ascontiguousarray(array))
+    return digest.hexdigest()[:16]

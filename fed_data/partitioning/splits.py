@@ -1,0 +1,152 @@
+"""Decides whose each row is, and whether it is for training, validation or test."""
+
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from fed_core.errors import UserError
+from fed_data.options import Options
+from fed_data.partitioning import partitions
+from fed_data.raw_examples import Examples
+
+TRAIN, VALIDATION, TEST = range(3)
+_SPARE = 0.1
+_PARTITION_OPTIONS = ("num_clients", "dirichlet_alpha", "labels_per_client", "size_skew")
+
+
+class Assignment(NamedTuple):
+    """The part and the owner of each row. An owner is an index into `ids`, or -1 for nobody."""
+
+    parts: np.ndarray
+    owners: np.ndarray
+    ids: list[str]
+    partition: str
+
+
+def assign(
+    examples: Examples, strata: np.ndarray, options: Options, seed: int, seen: np.ndarray
+) -> Assignment:
+    """Splits and partitions the rows.
+
+    `strata` are the labels that a partition may skew by. `seen` marks the rows that the model has
+    been trained on already, which are never held out.
+    """
+    split_rng, rng = (np.random.default_rng([seed % 2**64, stream]) for stream in range(2))
+    partition = _partition(examples, strata, options)
+    given = np.zeros(len(strata), bool) if examples.is_test is None else examples.is_test
+    if partition == "natural":
+        owners, ids = pd.factorize(examples.owners, sort=True)
+        return Assignment(
+            _split(examples, owners, seen, options, split_rng), owners, list(ids), partition
+        )
+
+    owners = np.zeros(len(strata), np.int64)
+    if options.split == "clients":
+        dealt = ~given
+        owners[dealt] = _deal(partition, strata[dealt], options, rng)
+        parts = _split(examples, owners, seen, options, split_rng)
+    else:  # Split first, so that every partition is scored on the same rows.
+        if examples.owners is not None:
+            owners = pd.factorize(examples.owners, sort=True)[0]
+        parts = _split(examples, owners, seen, options, split_rng)
+        dealt = parts == TRAIN
+        owners[dealt] = _deal(partition, strata[dealt], options, rng)
+    like = strata if strata.ndim == 1 else np.zeros(len(strata))
+    owners[~dealt] = partitions.alike(like[~dealt], like[dealt], owners[dealt], rng)
+    return Assignment(parts, owners, [str(i) for i in range(owners.max() + 1)], partition)
+
+
+def _partition(examples: Examples, strata: np.ndarray, options: Options) -> str:
+    """Returns the partition's name, and refuses the options that it would ignore."""
+    default = "dirichlet" if strata.ndim == 1 else "iid"
+    name = options.partition or (default if examples.owners is None else "natural")
+    if name == "natural" and examples.owners is None:
+        raise UserError(
+            f"{examples.source} names no clients; give --client_column or another --partition."
+        )
+    if name in ("dirichlet", "labels") and strata.ndim > 1:
+        raise UserError(f"--partition={name} needs one label for each row; use natural or iid.")
+    own = {"dirichlet": "dirichlet_alpha", "labels": "labels_per_client"}.get(name)
+    used = () if name == "natural" else ("num_clients", "size_skew", own)
+    unused = [option for option in _PARTITION_OPTIONS if option not in used]
+    options.refuse(*unused, because=f"with --partition={name}")
+    return name
+
+
+def _deal(name: str, strata: np.ndarray, options: Options, rng: np.random.Generator) -> np.ndarray:
+    count = options.num_clients or min(50, max(2, len(strata) // 20))
+    if count > len(strata):
+        raise UserError(
+            f"{count:,} clients need as many training rows, and there are {len(strata):,}; "
+            "lower --num_clients."
+        )
+    arguments = (strata, count, rng, options.size_skew or 0.0)
+    if name == "dirichlet":
+        return partitions.dirichlet(*arguments, options.dirichlet_alpha or 0.5)
+    if name == "labels":
+        return partitions.by_labels(*arguments, options.labels_per_client or 2)
+    return partitions.iid(*arguments)
+
+
+def _split(
+    examples: Examples,
+    owners: np.ndarray,
+    seen: np.ndarray,
+    options: Options,
+    rng: np.random.Generator,
+) -> np.ndarray:
+    """Returns each row's part. Fractions are of all the rows but a test set of the source's own."""
+    parts = np.full(len(owners), TRAIN, np.int8)
+    test, validation = options.test_fraction or 0.2, options.validation_fraction or 0.0
+    if examples.is_test is not None:
+        unused = ("test_fraction",) if validation else ("test_fraction", "split")
+        options.refuse(*unused, because=f"as {examples.source} has a test set of its own")
+        parts[examples.is_test], test = TEST, 0.0
+    if test + validation >= 1:
+        raise UserError("--test_fraction and --validation_fraction must add up to less than 1.")
+    split = options.split or ("ordered" if examples.kind == "text" else "random")
+    for part, name, fraction in ((TEST, "test", test), (VALIDATION, "validation", validation)):
+        if fraction:
+            rows = np.flatnonzero(parts == TRAIN)
+            share = fraction if part == TEST else fraction / (1 - test)
+            parts[rows[_held_out(owners[rows], seen[rows], split, share, rng)]] = part
+            if part not in parts:
+                fix = "--split=random" if split == "clients" else "--split=clients"
+                raise UserError(
+                    f"The {name} set of {examples.source} would be empty, as there are too few "
+                    f"rows or clients to spare; raise --{name}_fraction or use {fix}."
+                )
+        held = parts == part
+        # A client may be a row short of unseen ones, through rounding. Those rows train instead.
+        spare = _SPARE if split == "random" and fraction else 0
+        if (leaked := held & seen).sum() > spare * held.sum():
+            raise UserError(
+                f"The model was trained on {leaked.sum():,} of the {held.sum():,} {name} rows, "
+                f"and has not seen {np.mean(~seen):.0%} of {examples.source}. Use the --split of "
+                f"its run, with --test_fraction and --validation_fraction within that share; or "
+                f"give --nokeep_split, and expect scores that are too good."
+            )
+        parts[leaked] = TRAIN
+    return parts
+
+
+def _held_out(
+    owners: np.ndarray, seen: np.ndarray, split: str, share: float, rng: np.random.Generator
+) -> np.ndarray:
+    """Marks a share of each owner's rows, or of the owners; never all. Unseen ones go first."""
+    _, owners, sizes = np.unique(owners, return_inverse=True, return_counts=True)
+    if split == "clients":
+        count = min(len(sizes) - 1, max(1, round(share * len(sizes))))
+        chosen = np.lexsort((rng.permutation(len(sizes)), np.bincount(owners, seen) > 0))[:count]
+        return np.isin(owners, chosen)
+    # Rounding the running total gives the right share overall, however small the clients are.
+    held = np.diff(np.floor(np.cumsum(sizes) * share + 0.5), prepend=0)
+    order = rng.permutation(len(owners)) if split == "random" else np.arange(len(owners))
+    if split == "random" and seen.any():
+        order = order[np.argsort(~seen[order], kind="stable")]
+    order = order[np.argsort(owners[order], kind="stable")]
+    result = np.empty(len(owners), bool)
+    first_held = np.cumsum(sizes) - np.minimum(held, sizes - 1)
+    result[order] = np.arange(len(owners)) >= np.repeat(first_held, sizes)
+    return result

@@ -1,0 +1,1 @@
+"""Fits the encoding of features and labels to the training rows."""

@@ -1,0 +1,28 @@
+"""What every reader returns: a source's rows, pooled and still raw."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from fed_data.encoders import Encoder
+from fed_data.federated_data import Kind
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Examples:
+    """Each array has an entry for each row."""
+
+    source: str  # Its name in messages.
+    kind: Kind
+    x: Any  # An array, or a DataFrame of float64 and categorical columns.
+    y: np.ndarray  # Numbers or strings, none of them missing.
+    owners: np.ndarray | None = None  # Client ids as strings; None in a test row that has none.
+    is_test: np.ndarray | None = None  # Where the source comes with its own test set.
+    block_values: np.ndarray | None = None  # Numbers or strings, from the block column.
+    encoder: Encoder | None = None  # Yet to be fitted; a DataFrame has none.
+    class_names: tuple[str, ...] = ()  # If given, `y` already holds indices into these.
+    sentinels: dict[str, tuple[float, ...]] = dataclasses.field(default_factory=dict)
+    locate: Callable[[int], str] = "row {}".format  # Names a row in a message.
+    notes: tuple[str, ...] = ()  # Sentences on what was left out or assumed.

@@ -1,0 +1,1 @@
+"""From files, arrays and named datasets to raw examples."""

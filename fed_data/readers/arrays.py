@@ -1,0 +1,205 @@
+"""Makes examples of named arrays: what .npz, LEAF, HDF5, SQLite and `ClientData` all come to."""
+
+import dataclasses
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from fed_core.errors import UserError
+from fed_data.encoders import Scaler
+from fed_data.options import Options
+from fed_data.phrases import as_text, counted, listing
+from fed_data.raw_examples import Examples
+from fed_data.readers import populations, texts
+from fed_data.tables import sheets
+
+_CLIENT_NAMES = ("client", "clients", "client_id", "client_ids")
+
+
+class Part(NamedTuple):
+    """Some rows of a source."""
+
+    name: str  # In messages.
+    fields: dict[str, np.ndarray]
+    owners: np.ndarray | None = None
+    is_test: bool = False
+
+
+def part(name: str, fields: Mapping[str, Any], client: Any = None) -> Part:
+    """Returns `fields` as arrays with the same number of rows, which are all the `client`'s."""
+    name = name if client is None else f"{name}, client {as_text(client)!r}"
+    arrays = {}
+    for field, values in fields.items():
+        try:
+            array = np.asarray(values)
+            if array.dtype.kind in "OS":
+                decode = lambda v: v.decode() if isinstance(v, bytes) else v
+                items = ["" if v is None else decode(v) for v in array.ravel().tolist()]
+                is_text = all(isinstance(item, str) for item in items)
+                array = np.array(items, object) if is_text else array.astype(np.float64)
+            arrays[field] = np.atleast_1d(array.reshape(np.shape(values)) if array.ndim else array)
+        except (ValueError, TypeError) as error:
+            raise UserError(
+                f"{name}: {field!r} must be numbers of one shape, or UTF-8 strings ({error})."
+            ) from error
+    sizes = {field: len(array) for field, array in arrays.items()}
+    if len(set(sizes.values())) != 1:
+        raise UserError(f"{name} needs arrays with one row for each example; found {sizes}.")
+    owners = None if client is None else np.full(max(sizes.values()), as_text(client), object)
+    return Part(name, arrays, owners)
+
+
+def as_test(parts: Iterable[Part]) -> list[Part]:
+    """Returns the parts as test rows."""
+    return [each._replace(is_test=True) for each in parts]
+
+
+def examples(
+    source: str, parts: list[Part], options: Options, own_test_clients: bool = False
+) -> Examples:
+    """Finds the label, the client and the features among the arrays, and their kind.
+
+    `own_test_clients` says that the test clients are other than the training clients of their ids.
+    """
+    unused = ("column_names", "decimal", "encoding", "skip_rows")
+    options.refuse(*unused, because=f"on {source}, which is not a table in text")
+    parts = [_with_owners(each, options) for each in parts]
+    filled = [each for each in parts if len(next(iter(each.fields.values())))]
+    for is_test in {False, *(each.is_test for each in parts)}:
+        if not any(each.is_test == is_test for each in filled):
+            raise UserError(f"{source} has no {'test' if is_test else 'training'} rows.")
+    fields, owners, is_test = _joined(sorted(filled, key=lambda each: each.is_test))
+    for name in (options.label_column, options.block_column, *options.drop_columns):
+        if name and name not in fields:
+            raise UserError(f"{source} has no array {name!r}; it has {listing(fields)}.")
+    label = options.label_column or next(
+        (n for n in fields if n.lower() in sheets.LABEL_NAMES), None
+    )
+    names = [name for name in fields if name not in (label, *options.drop_columns)]
+    wide = [name for name in names if fields[name].ndim > 1]
+    is_text = len(names) == 1 and not wide and fields[names[0]].dtype.kind in "OU"
+    if label is None and not is_text:
+        raise UserError(f"--label_column is needed; {source} has the arrays {listing(fields)}.")
+    if label is None:
+        options.refuse("block_column", "categorical_columns", "missing", because="on running text")
+        return texts.running(source, fields[names[0]], owners, is_test)
+    if not wide and not is_text:
+        return _table(source, fields, owners, is_test, options)
+    if len(wide) > 1:
+        raise UserError(f"{source} has several inputs, {listing(wide)}; give --drop_columns.")
+    options.refuse("categorical_columns", "missing", because="on arrays, where NaN is missing")
+
+    feature, y = (wide or names)[0], _labels(source, label, fields[label])
+    notes = [f"Left out: {listing(rest)}."] if (rest := sorted({*names} - {feature})) else []
+    if len(filled) < len(parts):
+        notes.append(f"Left out {counted(len(parts) - len(filled), 'empty client')}.")
+    blocks = fields[options.block_column] if options.block_column else None
+    if blocks is not None and (blocks.ndim > 1 or pd.isna(blocks).any()):
+        raise UserError(f"{source}: {options.block_column!r} needs one value in every row.")
+    rows: list[Any] = [fields[feature], y, owners, is_test, blocks]
+    if (absent := y == "" if y.dtype.kind in "OU" else np.isnan(y)).any():
+        if absent.all():
+            raise UserError(f"{source} has no rows with a label.")
+        notes.append(f"Left out {counted(absent.sum(), 'row')} with no label.")
+        rows = [None if each is None else each[~absent] for each in rows]
+    x, y, owners, is_test, blocks = rows
+    found = Examples(source, "table", x, y, owners, is_test, blocks, notes=tuple(notes))
+    numbers = np.flatnonzero(~absent)
+    found = dataclasses.replace(found, locate=lambda row: f"row {numbers[row]}")
+    if is_text:
+        return texts.labelled(found)
+    found = _numeric(found, feature)
+    if options.partition not in (None, "natural"):  # The source's clients are not used.
+        return found
+    if own_test_clients or populations.is_tff_cifar(found, "coarse_label" in fields):
+        return populations.apart(found)
+    return found
+
+
+def _with_owners(each: Part, options: Options) -> Part:
+    """Takes the owners from the client array, where there is one."""
+    default = next((name for name in _CLIENT_NAMES if name in each.fields), None)
+    name, fields = options.client_column or default, dict(each.fields)
+    if name is None or (each.is_test and name not in fields):
+        return each
+    if name not in fields or fields[name].ndim > 1:
+        has = listing(f"{field} {array.shape}" for field, array in fields.items())
+        raise UserError(f"{each.name} needs an array {name!r} with one id a row; it has {has}.")
+    if (nameless := pd.isna(fields[name])).any():
+        raise UserError(
+            f"{each.name}, row {nameless.argmax()}: {name!r} is NaN, which names no client. Fill "
+            "it in, or remove the row."
+        )
+    codes, ids = pd.factorize(fields.pop(name))
+    owners = np.array([as_text(owner) for owner in ids.tolist()], object)[codes]
+    return each._replace(fields=fields, owners=owners)
+
+
+def _joined(parts: list[Part]) -> tuple[dict[str, np.ndarray], Any, Any]:
+    """Returns the fields, the owners and the test marks of all the rows."""
+    layout = lambda each: {
+        name: "text" if a.dtype.kind in "OU" and a.ndim == 1 else f"of shape {a.shape[1:]}"
+        for name, a in each.fields.items()
+    }
+    first = layout(parts[0])
+    for each in parts:
+        if differing := layout(each).items() ^ first.items():
+            name = min(differing)[0]
+            raise UserError(
+                f"An example's {name!r} is {layout(each).get(name, 'absent')} in {each.name}, but "
+                f"{first.get(name, 'absent')} in {parts[0].name}; make them alike."
+            )
+    stack = lambda arrays: arrays[0] if len(arrays) == 1 else np.concatenate(arrays)
+    fields = {name: stack([each.fields[name] for each in parts]) for name in parts[0].fields}
+    sizes = [len(next(iter(each.fields.values()))) for each in parts]
+    owners = [np.full(n, None) if p.owners is None else p.owners for p, n in zip(parts, sizes)]
+    is_test = np.repeat([each.is_test for each in parts], sizes)
+    return (
+        fields,
+        None if parts[0].owners is None else stack(owners),
+        is_test if is_test.any() else None,
+    )
+
+
+def _table(source: str, fields: dict, owners: Any, is_test: Any, options: Options) -> Examples:
+    """Arrays of one value a row are the columns of a table."""
+    frame = pd.DataFrame(
+        {name: a.ravel() if a.size == len(a) else list(a) for name, a in fields.items()}
+    )
+    client = None if owners is None else options.client_column or _CLIENT_NAMES[0]
+    frame = frame.assign(**{client: owners}) if client else frame
+    train = [sheets.Sheet(source, frame if is_test is None else frame[~is_test])]
+    test = [] if is_test is None else [sheets.Sheet(source, frame[is_test])]
+    return sheets.examples(source, train, test, dataclasses.replace(options, client_column=client))
+
+
+def _labels(source: str, name: str, y: np.ndarray) -> np.ndarray:
+    if y.dtype.kind == "f" and np.isinf(y).any():
+        raise UserError(f"{source}, row {np.argwhere(np.isinf(y))[0, 0]}: {name!r} is not finite.")
+    if y.size == len(y):
+        return y.ravel()
+    if y.ndim == 2 and np.isin(y, (0, 1)).all() and (y.sum(1) == 1).all():
+        return y.argmax(1)
+    raise UserError(
+        f"{source}: {name!r} has shape {y.shape}; one label a row, or one-hot, is needed."
+    )
+
+
+def _numeric(found: Examples, name: str) -> Examples:
+    """Tells images from other numbers, by their shape and range."""
+    x, what = found.x, f"{found.source}: {name!r}"
+    if x.dtype.kind not in "biuf" or not x.size:
+        raise UserError(f"{what} must hold numbers, not {x.size:,} values of type {x.dtype}.")
+    low, high, shape = x.min(), x.max(), x.shape[1:]
+    is_image = len(shape) == 3 or ((len(shape) == 2 or shape == (784,)) and 0 <= low <= high <= 255)
+    finite = np.isfinite([low, high]).all()
+    if not finite and len(bad := np.argwhere(~np.isfinite(x) if is_image else np.isinf(x))):
+        raise UserError(f"{what} is not finite in row {bad[0, 0]}, at {bad[0, 1:].tolist()}.")
+    if not is_image:
+        return dataclasses.replace(found, encoder=Scaler(shape, shape))
+    image = (28, 28, 1) if shape == (784,) else (*shape, 1)[:3]
+    if image[0] <= 4 < image[2]:
+        raise UserError(f"{what} has shape {x.shape}; put the channels last, not first.")
+    return dataclasses.replace(found, kind="images", encoder=Scaler(shape, image))

@@ -1,0 +1,101 @@
+"""Text as characters: a play by speaker, running text cut into windows, and labelled strings."""
+
+import collections
+import dataclasses
+import re
+import unicodedata
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fed_core.errors import UserError
+from fed_data import text_files
+from fed_data.encoders import Tokenizer
+from fed_data.phrases import counted
+from fed_data.raw_examples import Examples
+
+WINDOW = 80
+_SPEECH = re.compile(r"([^\n:]{1,60}):(?:\n|$)(.*)", re.DOTALL)
+_FILE_NAME = re.compile(r"[^\n]+\.(jpe?g|png|bmp|gif|tiff?|webp|wav|flac|mp3|npy)", re.IGNORECASE)
+
+
+def is_file_name(value: Any) -> bool:
+    """Whether a value names a picture, a sound or an array, and so stands for an example."""
+    return isinstance(value, str) and bool(_FILE_NAME.fullmatch(value))
+
+
+def speeches(path: Path, encoding: str | None) -> tuple[list[str], list[str], list[str]]:
+    """Returns a play's speakers, their speeches, and notes. Blank lines divide the speeches."""
+    lines = unicodedata.normalize("NFKC", text_files.read(path, encoding)).strip().split("\n")
+    paragraphs = re.split(r"\n\n+", "\n".join(line.rstrip() for line in lines))
+    found = [match for each in paragraphs if (match := _SPEECH.fullmatch(each))]
+    if len(found) * 2 <= len(paragraphs):
+        raise UserError(
+            f"{path} is not a play, whose speeches each follow a blank line and a line 'SPEAKER:'. "
+            "If it is a table, give --label_column."
+        )
+    others = len(paragraphs) - len(found)
+    notes = [f"Left out {counted(others, 'paragraph')} with no speaker."] if others else []
+    return [match[1].strip() for match in found], [match[2] for match in found], notes
+
+
+def running(source: str, snippets: Any, owners: Any, is_test: Any) -> Examples:
+    """Joins each client's snippets, and cuts them into windows that predict each next character.
+
+    Windows do not overlap, so none leaks into the test set. What is left over is not used.
+    """
+    _refuse_file_names(source, snippets)
+    none = [None] * len(snippets)
+    keys = zip(none if owners is None else owners, none if is_test is None else is_test)
+    texts = collections.defaultdict(list)
+    for key, snippet in zip(keys, snippets):
+        texts[key].append(f"{snippet}\n" if snippet else "")
+    joined = {key: "".join(pieces) for key, pieces in texts.items()}
+    windows = [
+        (text[start : start + WINDOW], text[start + 1 : start + WINDOW + 1], *key)
+        for key, text in joined.items()
+        for start in range(0, len(text) - WINDOW, WINDOW)
+    ]
+    if not any(not tested for *_, tested in windows):
+        raise UserError(f"No client of {source} has the {WINDOW + 1} characters of one example.")
+    x, y, ids, tested = zip(*windows)
+    tokenizer = _tokenizer(joined.values())
+    short = len({owner for owner, _ in joined} - set(ids))
+    return Examples(
+        source,
+        "text",
+        np.array(x),
+        tokenizer(np.array(y)),
+        None if owners is None else np.array(ids, object),
+        None if is_test is None else np.array(tested),
+        encoder=tokenizer,
+        class_names=("", "[UNK]", *tokenizer.characters),
+        notes=(f"Left out {counted(short, 'client')} with under {WINDOW + 1} characters.",)
+        * (short > 0),
+    )
+
+
+def labelled(examples: Examples) -> Examples:
+    """Takes strings of one length with a label each, as in LEAF's Shakespeare."""
+    _refuse_file_names(examples.source, examples.x)
+    lengths = sorted({len(text) for text in examples.x.tolist()})
+    if len(lengths) > 1 or not lengths[0]:
+        raise UserError(
+            f"The strings of {examples.source} have {lengths[0]} to {lengths[-1]} characters; cut "
+            "or pad them to one length."
+        )
+    x = examples.x.astype(f"U{lengths[0]}", copy=False)
+    return dataclasses.replace(examples, kind="text", x=x, encoder=_tokenizer(x.tolist()))
+
+
+def _refuse_file_names(source: str, strings: np.ndarray) -> None:
+    if all(map(is_file_name, strings)):
+        raise UserError(
+            f"{source} holds the names of files, such as {str(strings[0])!r}, in place of "
+            "examples. Give what the files contain, as arrays."
+        )
+
+
+def _tokenizer(texts: Any) -> Tokenizer:
+    return Tokenizer("".join(sorted(set().union(*texts))))

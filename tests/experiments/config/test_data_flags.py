@@ -1,0 +1,68 @@
+import dataclasses
+import re
+import subprocess
+import sys
+
+import pytest
+from absl import flags
+
+import compression
+import fed_data
+from experiments.config import data_flags, train_flags
+from fed_core.errors import UserError
+
+
+def parsed(*arguments):
+    values = flags.FlagValues()
+    data_flags.define(values)
+    values(["train", *arguments])
+    return values
+
+
+def test_importing_the_flags_is_light():
+    code = "import sys, experiments.config.data_flags; sys.exit('numpy' in sys.modules)"
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_every_option_is_a_flag():
+    options = {field.name for field in dataclasses.fields(fed_data.Options)}
+    assert set(parsed()) == options | {"dataset", "data_dir", "data", "test_data"}
+
+
+def test_a_config_is_hashable_and_survives_a_flagfile():
+    values = parsed("--data=a.csv", "--drop_columns=a,b c", "--nostandardize")
+    again = parsed(*values.flags_into_string().splitlines())
+    assert len({data_flags.config(values), data_flags.config(again)}) == 1
+
+
+def test_an_empty_source_makes_way_for_the_other():
+    assert data_flags.config(parsed("--dataset=digits", "--dataset=", "--data=a.csv")).data
+
+
+@pytest.mark.parametrize(
+    "arguments, message",
+    [
+        (["--data=a.csv", "--dataset=digits"], "remove it"),
+        (["--test_data=a.csv"], "needs --data"),
+        (["--data="], "--data is empty"),
+        (["--dataset="], "--dataset is empty"),
+        (["--data=a.csv", "--client_column="], "--client_column is empty"),
+        (["--data=a.csv", "--test_data="], "--test_data is empty"),
+        (["--dataset=mnist"], "must be one of"),
+        (["--label_column=y"], "no effect with --dataset=digits"),
+        (["--data_dir=."], "no effect on digits"),
+        (["--partition=natural"], "names no clients"),
+        (["--num_blocks=11"], "more than the 10 labels"),
+        (["--task=regression"], "is a class"),
+    ],
+)
+def test_useless_flags_are_refused(arguments, message):
+    with pytest.raises(UserError, match=message):
+        data_flags.load(data_flags.config(parsed(*arguments)), seed=0)
+
+
+def test_the_flags_offer_every_codec_and_every_option_in_the_table():
+    values = train_flags.define(flags.FlagValues())
+    options = {option for row in compression.METHODS.values() for option in row.options}
+    assert options == set(train_flags.codec_flags())
+    assert set(compression.METHODS) <= set(re.findall(r"\w+", values["compression"].help))

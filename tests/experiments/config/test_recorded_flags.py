@@ -1,0 +1,119 @@
+"""Folders of release 0.1.0, and of today, outlive new flags and changed defaults."""
+
+import dataclasses
+import json
+import pathlib
+import shutil
+
+import pandas as pd
+import pytest
+from absl import flags
+
+from experiments import cli, compare, compare_plan
+from experiments.config import train_flags
+from experiments.folders import run_folder
+from experiments.reporting import results
+from experiments.runs import methods, run
+from fed_core.errors import UserError
+
+SAMPLE = pathlib.Path(__file__).parents[1] / "run_v1"
+COMMAND = [
+    "--num_clients=4",
+    "--model=linear",
+    "--total_rounds=2",
+    "--noprogress",
+]  # It made SAMPLE.
+
+
+@pytest.fixture(autouse=True)
+def no_report(monkeypatch, tmp_path):
+    monkeypatch.setattr(run.report_page, "write", lambda *_, **__: None)
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def later_release(monkeypatch):
+    """Calling it adds three flags, and changes a plain default and one that follows the data."""
+    flag = train_flags._flag
+
+    @dataclasses.dataclass(frozen=True)
+    class Later(train_flags.Settings):
+        opt_in: bool = flag(bool, False, "Off, as before.")
+        better: bool = flag(bool, True, "On, unlike before.", before=False)
+        place: str = flag(str, "here", "Decides nothing.", free=True)
+        weight_decay: float = flag(float, 0.5, "Was 0.")
+
+    def upgrade():
+        monkeypatch.setattr(train_flags, "Settings", Later)
+        monkeypatch.setattr(methods, "_ROUNDS_PER_EVAL", 7)
+
+    return upgrade
+
+
+def job(*args):
+    values = train_flags.define(flags.FlagValues())
+    cli.parse(values, args)
+    return run.Run(train_flags.settings(values))
+
+
+def begun(*args):
+    """Returns the folder of a run that was stopped before its first round."""
+    started = job(*args)
+    with started.folder.claimed(""):
+        return started.folder.path
+
+
+def test_the_first_release_s_folder_is_found_and_trains_as_it_did():
+    folder = shutil.copytree(SAMPLE, pathlib.Path("runs/digits-0123abcd"))
+    shutil.rmtree(folder / "checkpoints")
+    (folder / "summary.json").unlink()
+    again = job(*COMMAND)
+    assert again.folder.path == folder
+    again.train()
+    then, now = (pd.read_csv(path / "metrics.csv") for path in (SAMPLE, folder))
+    columns = then.columns.drop("seconds")
+    pd.testing.assert_frame_equal(now[columns], then[columns], rtol=1e-3)
+
+
+@pytest.mark.parametrize("made_by", ["the first release", "this one"])
+@pytest.mark.parametrize("place", [[], ["--output_dir=runs/digits-0123abcd"]])
+def test_a_later_release_resumes_with_the_old_values(later_release, made_by, place):
+    folder = pathlib.Path("runs/digits-0123abcd")
+    if made_by == "this one":
+        begun(*COMMAND, f"--output_dir={folder}")
+    else:
+        shutil.copytree(SAMPLE, folder)
+    later_release()
+    resumed = job(*COMMAND, *place, "--place=there")
+    assert resumed.folder.path == folder
+    assert resumed.older_defaults == {"better": False, "weight_decay": 0, "rounds_per_eval": 10}
+    assert job(*COMMAND, "--output_dir=new").settings.better
+    assert job(*COMMAND, "--opt_in").folder.path != folder
+    with pytest.raises(UserError, match="--better was False and is now True"):
+        job(*COMMAND, f"--output_dir={folder}", "--better")
+
+
+@pytest.mark.parametrize("flag", ["--compression=drive", "--client_learning_rate=0.7"])
+@pytest.mark.parametrize("records_defaults", [True, False])
+def test_a_flag_that_was_given_is_not_taken_for_a_default(flag, records_defaults):
+    folder = begun(*COMMAND, flag)
+    if not records_defaults:
+        saved = json.loads((folder / "run.json").read_text())
+        del saved["defaulted"], saved["derived"]
+        (folder / "run.json").write_text(json.dumps(saved))
+    assert job(*COMMAND).folder.path != folder == job(*COMMAND, flag).folder.path
+    with pytest.raises(UserError, match=flag.replace("=", " was ")):
+        job(*COMMAND, f"--output_dir={folder}")
+
+
+def test_a_comparison_keeps_its_folder_and_its_defaults(later_release):
+    folder = pathlib.Path("runs/compare-e8f7d447")  # What release 0.1.0 named it.
+    shutil.copytree(SAMPLE, folder / "a/seed_0")
+    listed = {"variant": "a", "point": {}, "seed": 0, "folder": "a/seed_0", "error": None}
+    run_folder.write(folder / "comparison.json", {"runs": [listed]})
+    later_release()
+    entries = compare_plan.plan([*COMMAND, "--variant=a:", "--place=there"])
+    assert compare._folder(entries, [train_flags.settings(e.flags) for e in entries]) == folder
+    compare.main([*COMMAND, "--variant=a:", "--seeds=0,1"])
+    (variant,) = results.load([folder]).variants
+    assert [(r.flags["better"], r.flags["weight_decay"]) for r in variant.runs] == [(False, 0)] * 2

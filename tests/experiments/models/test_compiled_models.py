@@ -1,0 +1,103 @@
+"""`--model` trains with the loss that the model was compiled with."""
+
+import numpy as np
+import pytest
+
+import fed_data
+import fed_runtime
+import simple_fedavg
+from experiments import models
+from experiments.config import plugins
+from fed_core.errors import UserError
+from fed_core.imports import tf, tff
+
+layers, losses = tf.keras.layers, tf.keras.losses
+X = np.random.default_rng(0).normal(size=(60, 2, 2))
+LABELS = {"three": np.arange(60) % 3, "two": np.arange(60) % 2, "numbers": X[:, 0, 0] + 0.5}
+
+
+def load(labels):
+    task = "regression" if labels == "numbers" else "classification"
+    return fed_data.load((X, LABELS[labels]), task=task, partition="iid", num_clients=2)
+
+
+def compiled(width, loss, kind=tf.keras.Sequential, **options):
+    """It takes flat examples, so they are reshaped for it."""
+    model = kind([layers.Dense(width, input_dim=4)])
+    model.compile(tf.keras.optimizers.SGD(0.1), loss, **options)
+    return model
+
+
+@pytest.fixture
+def choose(monkeypatch):
+    def choose(model, data):
+        monkeypatch.setattr(plugins, "resolve", lambda name: lambda: model)
+        return models.choose("os:model", data)
+
+    return choose
+
+
+def cubic(y_true, y_pred):
+    return tf.abs(y_true - y_pred) ** 3
+
+
+@pytest.mark.parametrize(
+    ("labels", "width", "loss", "as_file", "for_keras"),
+    [
+        ("numbers", 1, losses.Huber(0.1), True, np.float32),
+        ("three", 3, losses.CategoricalCrossentropy(True, 0.3), False, lambda y: np.eye(3)[y]),
+        ("two", 1, cubic, False, np.float32),
+    ],
+)
+def test_a_step_is_that_of_the_compiled_model(
+    choose, tmp_path, labels, width, loss, as_file, for_keras
+):
+    data, model = load(labels), compiled(width, loss, loss_weights=[2.0], metrics=[cubic])
+    if as_file:
+        model.save(tmp_path / "m.keras")
+    choice = models.choose(str(tmp_path / "m.keras"), data) if as_file else choose(model, data)
+    sgd = tff.learning.optimizers.build_sgdm(0.1)
+    process = simple_fedavg.build_fed_avg(
+        choice.model_fn, choice.loss, data.input_spec, client_optimizer=sgd
+    )
+    x, y = data.test
+    state = process.next(process.initialize(), [fed_runtime.batched((x, y), len(y))]).state
+    model.train_on_batch(x.reshape(-1, 4), for_keras(y))
+    for found, wanted in zip(
+        state.global_model_weights.trainable, model.get_weights(), strict=True
+    ):
+        np.testing.assert_allclose(found, wanted, atol=1e-5)
+    models.exportable(choice.model_fn(), data).save(tmp_path / "out.keras")
+    assert tf.keras.models.load_model(tmp_path / "out.keras")(X).shape[0] == len(X)
+
+
+class OwnStep(tf.keras.Sequential):
+    def train_step(self, data):
+        return {}
+
+
+class OwnLoss(tf.keras.Sequential):
+    def compute_loss(self, x, y, y_pred, sample_weight):
+        return tf.reduce_mean(x * y_pred)
+
+
+@pytest.mark.parametrize(
+    ("labels", "model_fn", "message"),
+    [
+        ("numbers", lambda: compiled(1, "msle"), "logarithmic_error.*--nostandardize"),
+        ("two", lambda: compiled(1, "sparse_categorical_crossentropy"), "an output for each"),
+        ("three", lambda: compiled(3, cubic), "cubic, which fails on int32 labels"),
+        ("three", lambda: compiled(3, "squares"), "not 'squares'"),
+        ("two", lambda: compiled(1, "mse", OwnStep), "overrides train_step"),
+        ("two", lambda: compiled(1, "mse", OwnLoss), "compute_loss of its own"),
+    ],
+)
+def test_refusals(choose, labels, model_fn, message):
+    with pytest.raises(UserError, match=message):
+        choose(model_fn(), load(labels))
+
+
+def test_a_file_whose_loss_is_unknown_is_refused(tmp_path):
+    compiled(1, cubic).save(tmp_path / "m.keras")
+    with pytest.raises(UserError, match="a loss that Keras cannot load"):
+        models.choose(str(tmp_path / "m.keras"), load("two"))
