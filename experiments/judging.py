@@ -98,7 +98,7 @@ def _class_counts(labels: np.ndarray) -> np.ndarray:
 
 
 def _why_no_auc(data: "FederatedData", *, by_rows: bool = True) -> str:
-    from simple_fedavg.metrics import MAX_AUC_CLASSES  # Reports need no TensorFlow.
+    from simple_fedavg.keras_model.metrics import MAX_AUC_CLASSES  # Reports need no TensorFlow.
 
     if data.num_classes > MAX_AUC_CLASSES:
         return f"takes up to {MAX_AUC_CLASSES} classes, not {data.num_classes:,}. Merge classes"

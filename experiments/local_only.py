@@ -13,8 +13,8 @@ from fed_core.imports import tf, tff
 from fed_core.tables import format_bytes
 from fed_data import FederatedData
 from fed_data.data import Rows
-from simple_fedavg.scores import pooled_scores
-from simple_fedavg.sinks import Row
+from simple_fedavg.training.scores import pooled_scores
+from simple_fedavg.training.sinks import Row
 
 _MAX_BYTES = 4e9
 

@@ -13,7 +13,7 @@ from fed_core import measurements
 from fed_core.imports import tf
 from fed_core.tables import open_csv
 from simple_fedavg import CsvSink, Record, Sink
-from simple_fedavg.sinks import Row
+from simple_fedavg.training.sinks import Row
 
 _TRAFFIC = ("clients_uploaded", "clients_dropped", "uplink_bytes", "downlink_bytes")
 _TOTALS = ("total_uplink_bytes", "total_downlink_bytes")

@@ -14,7 +14,7 @@ from fed_core import files, metrics, tables
 from fed_core.imports import tf, tff
 from fed_data import FederatedData
 from fed_data.data import TrainedRows
-from simple_fedavg.scores import client_scores
+from simple_fedavg.training.scores import client_scores
 
 _SHOWN = 100  # The report draws the labels of at most this many clients, and this many classes.
 _RECENT_ROUNDS = 5

@@ -13,8 +13,8 @@ from fed_core import metrics
 from fed_core.imports import tff
 from fed_data import FederatedData
 from fed_data.data import Rows
-from simple_fedavg.scores import pooled_scores
-from simple_fedavg.sinks import Row
+from simple_fedavg.training.scores import pooled_scores
+from simple_fedavg.training.sinks import Row
 
 BATCH_SIZE = 250
 _PIECES = 8  # A central set is scored as this many clients, which run side by side.

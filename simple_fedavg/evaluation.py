@@ -6,7 +6,7 @@ from typing import Any
 
 from fed_core import measurements
 from fed_core.imports import tf, tff
-from simple_fedavg.pure_model import PureModel
+from simple_fedavg.keras_model.pure_model import PureModel
 
 
 def build_fed_eval(

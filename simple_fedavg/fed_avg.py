@@ -11,10 +11,11 @@ from fed_core import collector, measurements, optimizers, seeds, validity, weigh
 from fed_core.checks import check_positive
 from fed_core.errors import UserError
 from fed_core.imports import tf, tff
-from simple_fedavg import foreign, round_metrics
-from simple_fedavg.client_update import ClientSettings, build_client_update
-from simple_fedavg.mean import MeanFactory
-from simple_fedavg.pure_model import ModelWeights, PureModel
+from simple_fedavg import round_metrics
+from simple_fedavg.aggregation import tff_adapter
+from simple_fedavg.aggregation.mean import MeanFactory
+from simple_fedavg.clients.local_training import ClientSettings, build_client_update
+from simple_fedavg.keras_model.pure_model import ModelWeights, PureModel
 from simple_fedavg.server_update import server_update
 
 Optimizer: TypeAlias = tff.learning.optimizers.Optimizer
@@ -68,7 +69,7 @@ def build_fed_avg(
         seeds.check(seed),
     )
     server_optimizer = optimizers.or_sgd("server_optimizer", server_optimizer, 1.0)
-    aggregator = foreign.screening(aggregator or MeanFactory())
+    aggregator = tff_adapter.screening(aggregator or MeanFactory())
     model = PureModel(model_fn, loss, input_spec, metrics_fn, seed)
     if not model.weight_specs.trainable:
         raise UserError("The model has nothing to train. Set trainable=True on at least one layer.")

@@ -5,7 +5,7 @@ from typing import Any
 
 from fed_core import weights
 from fed_core.imports import tf, tff
-from simple_fedavg.pure_model import ModelWeights
+from simple_fedavg.keras_model.pure_model import ModelWeights
 
 
 def server_update(

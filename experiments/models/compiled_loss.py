@@ -6,7 +6,7 @@ from experiments.models import user_models
 from fed_core.errors import UserError
 from fed_core.imports import tf
 from fed_data import FederatedData
-from simple_fedavg import keras_loss
+from simple_fedavg.keras_model import keras_loss
 
 losses = tf.keras.losses
 _NEED_RAW_TARGETS = (

@@ -12,7 +12,7 @@ from fed_data import FederatedData
 from fed_data.columns import key
 from fed_data.encoders import TableEncoder, Tokenizer
 from fed_data.phrases import as_text
-from simple_fedavg import keras_loss
+from simple_fedavg.keras_model import keras_loss
 
 _TRAINED = "fedlean_trained"  # The name of the trained model inside an exported one.
 # Starts the name of the layer after it. The rest is `_meaning`, as JSON in hexadecimal: a name is

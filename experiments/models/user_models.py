@@ -14,7 +14,7 @@ from fed_core.errors import UserError
 from fed_core.imports import tf
 from fed_data import FederatedData
 from fed_data.encoders import Scaler
-from simple_fedavg import keras_loss
+from simple_fedavg.keras_model import keras_loss
 
 
 def from_function(name: str, data: FederatedData) -> Callable[[], Any]:

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from fed_core.errors import UserError
 from fed_core.imports import tf, tff
-from simple_fedavg.checkpoints import Checkpoint, Checkpoints
+from simple_fedavg.training.checkpoints import Checkpoint, Checkpoints
 
 SAMPLE = pathlib.Path(__file__).parent / "checkpoints_v1"
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from fed_core import seeds, validity, weights
 from fed_core.imports import tf, tff
-from simple_fedavg.pure_model import ModelWeights, PureModel, Tally
+from simple_fedavg.keras_model.pure_model import ModelWeights, PureModel, Tally
 
 
 @dataclasses.dataclass(frozen=True)

@@ -75,7 +75,7 @@ def trace(fn: Callable[..., Any], specs: Sequence[Any]) -> Callable[..., Any]:
 
 
 def _refuse_draws_in_calls(graph: tf.Graph) -> None:
-    """A function that was traced beforehand, as a SavedModel's are, is out of the seed's reach."""
+    """Refuses random ops in a function traced beforehand, as a SavedModel's are: no seed fits."""
     whole = graph.as_graph_def()
     bodies = {function.signature.name: function.node_def for function in whole.library.function}
     nodes = itertools.chain(whole.node, *bodies.values())

@@ -127,10 +127,12 @@ class Checkpoints:
 
 def _plain(state: Any) -> Any:
     """Replaces TFF's anonymous structures, which `tree` takes for leaves."""
-    is_struct = lambda value: isinstance(value, tff.structure.Struct)
-    return tree.map_structure(
-        lambda value: tff.structure.to_odict_or_tuple(value) if is_struct(value) else value, state
-    )
+
+    def convert(value: Any) -> Any:
+        is_struct = isinstance(value, tff.structure.Struct)
+        return tff.structure.to_odict_or_tuple(value) if is_struct else value
+
+    return tree.map_structure(convert, state)
 
 
 def _arrays(state: Any) -> dict[str, np.ndarray]:

@@ -4,7 +4,7 @@ import logging
 import math
 from typing import Any
 
-from simple_fedavg.sinks import Record, Row
+from simple_fedavg.training.sinks import Record, Row
 
 _PATIENCE = 10  # Bad rounds in a row that end a run; a few can be an unlucky cohort.
 _EXPLOSION = 1e6  # A loss this many times the first has diverged, finite or not.

@@ -8,7 +8,7 @@ import numpy as np
 from fed_core import metrics
 from fed_core.errors import UserError
 from fed_core.imports import tff
-from simple_fedavg.sinks import Row
+from simple_fedavg.training.sinks import Row
 
 
 def pooled_scores(result: Mapping[str, Any], prefix: str = "test") -> Row:

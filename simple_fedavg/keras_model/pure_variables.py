@@ -13,7 +13,7 @@ class NestedAssignmentError(Exception):
 
 
 class _TensorVariable(private.ResourceVariable):
-    """What a variable's class is swapped to while a tensor holds its value."""
+    """The class that a variable takes on while a tensor holds its value."""
 
     tensor: tf.Tensor
 

@@ -1,4 +1,4 @@
-"""Makes an aggregator that is not ours leave invalid clients out, or refuses it.
+"""Adapts any `tff.aggregators` factory so that it leaves invalid clients out, or refuses it.
 
 TFF cannot take a client out of a cohort, so an invalid one stays in it, with zeros as its value and
 as its weight. That is the same as its absence to a weighted aggregator, to a sum, and to a private
@@ -31,15 +31,19 @@ def screening(factory: Any) -> validity.ScreeningFactory:
         )
     # A user's subclass of one of ours may have a `create` of its own, which must then be called.
     ours = type(factory).create is validity.ScreeningFactory.create
-    return factory if ours else _Foreign(factory)
+    return factory if ours else _Adapter(factory)
 
 
-def _measures(process: tff.templates.AggregationProcess, name: str) -> bool:
-    has_name = lambda t: isinstance(t, tff.StructType) and name in dir(t)
+def _has_measurement(process: tff.templates.AggregationProcess, name: str) -> bool:
+    """Tells whether the process reports a measurement of this name, at any depth."""
+
+    def has_name(type_: tff.Type) -> bool:
+        return isinstance(type_, tff.StructType) and name in dir(type_)
+
     return tff.types.contains(process.next.type_signature.result.measurements, has_name)
 
 
-class _Foreign(validity.ScreeningFactory):
+class _Adapter(validity.ScreeningFactory):
     def __init__(self, factory: Any) -> None:
         self._factory = factory._factory if isinstance(factory, _IGNORES_WEIGHTS) else factory
 
@@ -47,8 +51,8 @@ class _Foreign(validity.ScreeningFactory):
         weighted = isinstance(self._factory, tff.aggregators.WeightedAggregationFactory)
         inner = self._factory.create(value_type, *[tff.TensorType(np.float32)] * weighted)
         # These are what TFF's private aggregator and unweighted mean report, however deep they lie.
-        private = _measures(inner, "dp_query_metrics")
-        counts_clients = _measures(inner, "mean_count") and not private
+        private = _has_measurement(inner, "dp_query_metrics")
+        counts_clients = _has_measurement(inner, "mean_count") and not private
         if not (weighted or counts_clients or private or isinstance(self._factory, _SUMS)):
             raise UserError(
                 f"{type(self._factory).__name__} takes no weights, so an empty or diverged client "

@@ -13,8 +13,8 @@ from fed_core import measurements as names
 from fed_core import seeds, validity, weights
 from fed_core.errors import UserError
 from fed_core.imports import tf, tff
-from simple_fedavg import foreign, probabilities
-from simple_fedavg.mean import MeanFactory
+from simple_fedavg.aggregation import probabilities, tff_adapter
+from simple_fedavg.aggregation.mean import MeanFactory
 
 _Factory: TypeAlias = tff.aggregators.WeightedAggregationFactory
 _VOID_PRIVACY = (
@@ -36,7 +36,7 @@ class _SamplingFactory(validity.ScreeningFactory):
                 f"If it adds noise for privacy: {_VOID_PRIVACY}"
             )
         self._rule, self._seed = rule, seeds.check(seed)
-        self._inner = foreign.screening(inner or MeanFactory())
+        self._inner = tff_adapter.screening(inner or MeanFactory())
 
     @property
     def uses_keys(self) -> bool:

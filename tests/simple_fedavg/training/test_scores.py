@@ -11,7 +11,7 @@ import fed_runtime
 import simple_fedavg
 from fed_core.errors import UserError
 from fed_core.imports import tf, tff
-from simple_fedavg import scores
+from simple_fedavg.training import scores
 
 SIZES = st.lists(st.integers(0, 60), min_size=1, max_size=4).map(lambda sizes: [100, *sizes])
 

@@ -13,10 +13,10 @@ from typing import Any
 from fed_core.checks import check_whole
 from fed_core.errors import UserError
 from fed_core.imports import tff
-from simple_fedavg.checkpoints import Checkpoint, Checkpoints
-from simple_fedavg.health import DivergedError, Health
-from simple_fedavg.progress import Progress
-from simple_fedavg.sinks import Record, Row, Sink, scalars
+from simple_fedavg.training.checkpoints import Checkpoint, Checkpoints
+from simple_fedavg.training.health import DivergedError, Health
+from simple_fedavg.training.progress import Progress
+from simple_fedavg.training.sinks import Record, Row, Sink, scalars
 
 Cohort = Mapping[Any, Any] | Sequence[Any]
 

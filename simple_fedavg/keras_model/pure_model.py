@@ -10,13 +10,19 @@ import tree
 from fed_core import random_ops, weights
 from fed_core.errors import UserError
 from fed_core.imports import tf, tff
-from simple_fedavg import keras_loss, keras_setup, loss_scaling, pure_ops, pure_variables
+from simple_fedavg.keras_model import (
+    keras_loss,
+    keras_setup,
+    loss_scaling,
+    pure_ops,
+    pure_variables,
+)
 
 ModelWeights: TypeAlias = tff.learning.models.ModelWeights
 
 
 class Tally(NamedTuple):
-    """What adds up over batches and clients, and yields the scores."""
+    """The sums over batches and clients from which the loss and the metrics are computed."""
 
     examples: Any
     loss: Any  # The batches' losses, each times its examples.
@@ -43,8 +49,7 @@ class PureModel:
         seed: int | None = None,
     ) -> None:
         # tf.data orders a dict by its keys, and the native sequence_reduce assumes the type does.
-        in_order = lambda x: type(x)(sorted(x.items())) if isinstance(x, dict) else None
-        self._batch_spec = tree.traverse(in_order, input_spec, top_down=False)
+        self._batch_spec = tree.traverse(_sorted_by_key, input_spec, top_down=False)
         features, labels = _split(self._batch_spec)
         self._model = keras_setup.build(model_fn, features, seed)
         self._loss = keras_loss.KerasLoss(self._model, loss)
@@ -190,6 +195,10 @@ class PureModel:
         if isinstance(outputs, Mapping):
             return sorted(outputs)
         return self._model.output_names or range(len(tf.nest.flatten(outputs)))
+
+
+def _sorted_by_key(node: Any) -> Any:
+    return type(node)(sorted(node.items())) if isinstance(node, dict) else None
 
 
 def _spec(variable: tf.Variable) -> tf.TensorSpec:

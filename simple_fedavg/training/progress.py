@@ -7,7 +7,7 @@ from tqdm import TqdmWarning
 
 from fed_core.metrics import METRICS
 from fed_core.tables import format_bytes
-from simple_fedavg.sinks import Record, Sink
+from simple_fedavg.training.sinks import Record, Sink
 
 with warnings.catch_warnings(action="ignore", category=TqdmWarning):
     from tqdm.auto import tqdm  # It warns in a notebook that has no widgets, and draws text.

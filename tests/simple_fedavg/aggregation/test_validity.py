@@ -10,7 +10,7 @@ import fed_runtime
 import simple_fedavg
 from fed_core.errors import UserError
 from fed_core.imports import tf, tff
-from simple_fedavg import foreign
+from simple_fedavg.aggregation import tff_adapter
 
 aggregators = tff.aggregators
 VECTOR, WEIGHT = tff.TensorType(np.float32, [2]), tff.TensorType(np.float32)
@@ -50,7 +50,7 @@ def aggregate(process, clients):
 @pytest.mark.parametrize("name", FACTORIES)
 def test_the_result_is_that_of_the_good_clients_alone(name):
     factory = FACTORIES[name]()
-    process = foreign.screening(factory).create(VECTOR, WEIGHT)
+    process = tff_adapter.screening(factory).create(VECTOR, WEIGHT)
     bad = BAD + [([1e6, 0], 1.0)] * (name in ("float16", "importance"))
     alone, output = aggregate(process, GOOD), aggregate(process, [*bad[:3], *GOOD, *bad[3:]])
     assert alone.result.any()

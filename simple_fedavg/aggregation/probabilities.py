@@ -1,4 +1,4 @@
-"""Who uploads with what probability. The server learns sums only.
+"""Each client's probability of uploading, computed so that the server learns sums only.
 
 Chen, Horváth and Richtárik, Optimal Client Sampling for Federated Learning, TMLR 2022. Unlike the
 authors' code, this takes the cohort's size from the cohort, and gives 0 where every norm is 0.

@@ -1,0 +1,1 @@
+"""Aggregators: how the clients' updates become one."""

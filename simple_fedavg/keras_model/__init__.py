@@ -1,0 +1,1 @@
+"""From a Keras model to a training step without variables, and back."""

@@ -1,0 +1,1 @@
+"""The loop over rounds, and what it saves, checks and reports."""
