@@ -1,7 +1,7 @@
 """Imports TensorFlow and TFF without their false alarms. All code takes `tf` and `tff` from here.
 
 Nothing here changes how TensorFlow computes, so the order of imports cannot change a result.
-The local runtime becomes the default context; see `default_context`.
+The local runtime becomes the default context; see `compat.default_context`.
 """
 
 import contextlib
@@ -11,7 +11,8 @@ import sys
 import tempfile
 from collections.abc import Iterator
 
-from fed_core import collector, support, tensor_leak
+from fed_core import collector, support
+from fed_core.compat import tensor_leak
 
 
 @contextlib.contextmanager
@@ -41,10 +42,9 @@ with _stderr_shown_only_on_failure(), collector.paused():
     import tensorflow as tf
     import tensorflow_federated as tff
 
+from fed_core.compat import default_context  # noqa: E402
+
 tensor_leak.stop(tf.__internal__.EagerTensor)
-
-from fed_core import default_context  # noqa: E402
-
 default_context.install()
 
 __all__ = ["tf", "tff"]

@@ -5,7 +5,7 @@ import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from fed_core import private
+from fed_core.compat import private
 from fed_core.errors import UserError
 from fed_core.imports import tf
 

@@ -7,7 +7,7 @@ from typing import Any
 import attrs
 import numpy as np
 
-from fed_core import private
+from fed_core.compat import private
 from fed_core.errors import UserError
 from fed_core.imports import tf, tff
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from fed_core import private
+from fed_core.compat import private
 from fed_core.imports import tf
 from fed_runtime import values
 from fed_runtime.ir import nodes as ir

@@ -12,7 +12,7 @@ import grpc
 import portpicker
 import tree
 
-from fed_core import private
+from fed_core.compat import private
 from fed_core.errors import UserError
 from fed_core.imports import tf, tff
 from fed_runtime import values

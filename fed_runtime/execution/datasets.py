@@ -1,6 +1,6 @@
 """Looks inside a client's `tf.data.Dataset`: for plain arrays, and for a shuffle's state."""
 
-from fed_core import private
+from fed_core.compat import private
 from fed_core.imports import tf
 from fed_runtime import values
 from fed_runtime.batches import Batched

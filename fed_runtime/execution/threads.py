@@ -7,7 +7,7 @@ import os
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
-from fed_core import private
+from fed_core.compat import private
 from fed_core.imports import tf
 
 Cancellation: TypeAlias = private.CancellationManager

@@ -4,7 +4,8 @@ import functools
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from fed_core import private, random_ops
+from fed_core import random_ops
+from fed_core.compat import private
 from fed_core.errors import UserError
 from fed_core.imports import tf
 from fed_runtime.frontend import graph_defs, seeded_draws

@@ -8,7 +8,7 @@ import functools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from fed_core import private
+from fed_core.compat import private
 from fed_core.errors import UserError
 from fed_core.imports import tf, tff
 from fed_runtime import values

@@ -5,7 +5,7 @@ import hashlib
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from fed_core import private
+from fed_core.compat import private
 from fed_core.imports import tf
 
 

@@ -10,7 +10,8 @@ call on both runtimes.
 from collections.abc import Mapping
 from typing import Any
 
-from fed_core import private, random_ops, seeds
+from fed_core import random_ops, seeds
+from fed_core.compat import private
 from fed_core.imports import tf
 
 _STRIDE = 256  # How far the stateful kernels advance Philox for each value.

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Self
 
-from fed_core import private
+from fed_core.compat import private
 from fed_core.imports import tf, tff
 from fed_runtime import values
 

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from fed_core import private
+from fed_core.compat import private
 from fed_core.errors import UserError
 from fed_core.imports import tf
 

@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from fed_core import private, seeds
+from fed_core import seeds
+from fed_core.compat import private
 from fed_core.errors import UserError
 from fed_core.imports import tf
 

@@ -5,7 +5,8 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from fed_core import private, random_ops
+from fed_core import random_ops
+from fed_core.compat import private
 from fed_core.errors import UserError
 from fed_core.imports import tf
 

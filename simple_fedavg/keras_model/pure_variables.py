@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from fed_core import private
+from fed_core.compat import private
 from fed_core.imports import tf
 
 

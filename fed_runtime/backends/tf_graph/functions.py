@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from fed_core import private
+from fed_core.compat import private
 from fed_core.imports import tf
 from fed_runtime.execution.threads import Cancellation
 

@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 
-from fed_core import private
+from fed_core.compat import private
 from fed_core.imports import tf
 from fed_runtime.ir.nodes import CLIENT, SHARED, Node, Op, Ref
 

@@ -1,4 +1,4 @@
-"""Every name that fedlean needs from outside the public interfaces of TFF and TensorFlow."""
+"""Every name that fedlean needs from outside the public interfaces of TFF, TensorFlow and Keras."""
 
 # ruff: noqa: F401
 import fed_core.imports

@@ -1,0 +1,135 @@
+"""Canaries: each shows that a private name still does what fedlean relies on."""
+
+import ctypes
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from fed_core.compat import private
+from fed_core.imports import tf, tff
+
+ROOT = Path(__file__).parents[3]
+
+
+def test_every_private_name_has_a_canary():
+    names = {name for name in vars(private) if not name.startswith("__")} - {"fed_core"}
+    assert names - set(re.findall(r"private\.(\w+)", Path(__file__).read_text())) == set()
+
+
+def test_only_compat_imports_private_modules():
+    inner = re.compile(r"^\s*(from|import) (keras\.src|tensorflow(_federated)?\.python)", re.M)
+    packages = [path.parent for path in ROOT.glob("*/__init__.py")]
+    files = [path for package in packages for path in package.rglob("*.py")]
+    folders = {path.parent for path in files if inner.search(path.read_text())}
+    assert folders == {ROOT / "fed_core/compat"}
+
+
+def test_where_keras_and_tensorflow_keep_their_seeds(monkeypatch):
+    context = private.eager_context.context()
+    for name in ("_seed", "_rng"):
+        monkeypatch.setattr(context, name, None, raising=False)
+    monkeypatch.setattr(private.KERAS_SEED_GENERATOR, "generator", None, raising=False)
+    tf.keras.utils.set_random_seed(5)
+    assert context._seed == 5 and context._rng and private.KERAS_SEED_GENERATOR.generator
+
+
+def test_keras_s_container_of_losses():
+    model = tf.keras.Sequential([tf.keras.layers.Dense(1, input_shape=[1])])
+    model.compile(loss="mse", loss_weights=[2.0])
+    losses, utils = model.compiled_loss, private.keras_compile_utils
+    assert isinstance(losses, utils.LossesContainer)
+    assert (losses._user_losses, losses._user_loss_weights) == ("mse", [2.0])
+    assert callable(losses._create_metrics) and callable(losses._conform_to_outputs)
+    assert utils.create_pseudo_output_names([0, 0]) == ["output_1", "output_2"]
+    labels, *_ = utils.match_dtype_and_rank(tf.zeros(3, tf.float64), tf.zeros([3, 1]), None)
+    assert (labels.shape, labels.dtype) == ([3, 1], tf.float32)
+
+
+def test_the_switches_of_keras_s_special_kernels():
+    assert tf.keras.layers.GRU(1)._could_use_gpu_kernel
+    assert callable(tf.keras.layers.Conv2D(2, 1, groups=2)._jit_compiled_convolution_op)
+
+
+def test_a_variable_is_read_through_one_method():
+    class Seven(private.ResourceVariable):
+        def _read_variable_op(self, no_copy=False):
+            return tf.constant(7.0)
+
+    variable = tf.Variable(1.0)
+    assert variable.handle is variable._handle
+    variable.__class__ = Seven
+    assert float(variable + 1) == 8
+
+
+def test_autograph_s_status_can_be_set():
+    with private.ag_ctx.ControlStatusCtx(private.ag_ctx.Status.ENABLED):
+        assert tf.__internal__.autograph.control_status_ctx().status.name == "ENABLED"
+
+
+def test_a_dataset_shows_its_arrays_batches_and_seeds():
+    batches = tf.data.Dataset.from_tensor_slices([1, 2, 3]).batch(2)
+    source, shuffled = batches._input_dataset, batches.shuffle(2, seed=4)
+    assert type(batches) is private.BatchDataset and type(source) is private.TensorSliceDataset
+    assert source._tensors[0]._numpy().tolist() == [1, 2, 3]
+    assert batches._batch_size == 2 and not batches._drop_remainder
+    assert isinstance(shuffled, private.ShuffleDataset) and shuffled._inputs() == [batches]
+    assert 4 in (int(shuffled._seed), int(shuffled._seed2))
+
+
+def test_an_op_runs_by_name_and_can_be_cancelled():
+    context, manager = private.eager_context.context(), private.CancellationManager()
+    value = private.EagerTensor(np.float32(2), device=context.device_name)
+    call = b"Neg", 1, [value], ("T", tf.float32.as_datatype_enum), context
+    assert private.execute(*call) == private.execute_with_cancellation(*call, manager) == [-2]
+    manager.start_cancel()
+    with pytest.raises(tf.errors.CancelledError):
+        private.execute_with_cancellation(*call, manager)
+
+
+def test_an_op_s_definition_and_a_function_s():
+    assert "seed2" in [attr.name for attr in private.op_def_registry.get("RandomUniform").attr]
+    assert private.op_def_registry.get("NoSuchOp") is None
+    assert type(tf.compat.v1.GraphDef().library.function.add()) is private.FunctionDef
+
+
+def test_a_callback_replaces_an_op_s_outputs():
+    def replace(kind, inputs, attrs, outputs, *_, **__):
+        return [tf.constant(7.0)] if kind == "Neg" else outputs
+
+    private.op_callbacks.add_op_callback(replace)
+    try:
+        traced = tf.function(lambda x: -x, autograph=False).get_concrete_function(tf.ones([]))
+    finally:
+        private.op_callbacks.remove_op_callback(replace)
+    assert float(traced(tf.ones([]))) == 7
+
+
+def test_a_loop_s_body_is_a_graph_whose_first_input_counts():
+    def step(number, total):
+        graph = tf.compat.v1.get_default_graph()
+        assert isinstance(graph, private.WhileBodyFuncGraph)
+        return number + 1, total + graph.inputs[0]
+
+    @tf.function(autograph=False)
+    def loop():
+        return tf.while_loop(lambda number, _: number < 14, step, (10, 0))[1]
+
+    assert int(loop()) == 0 + 1 + 2 + 3
+
+
+def test_the_limit_on_one_thread_s_kernels_is_exported():
+    library = ctypes.CDLL(f"{tf.sysconfig.get_lib()}/libtensorflow_framework.so.2")
+    assert hasattr(library, "_ZN10tensorflow26SetPerThreadMaxParallelismEi")
+
+
+def test_tff_s_conversions():
+    scalar = tff.TensorType(np.int32)
+    assert private.type_to_tf_structure(scalar) == tf.TensorSpec([], tf.int32)
+    assert list(private.make_data_set_from_elements(None, [1, 2], scalar)) == [1, 2]
+    constant = tff.federated_computation(lambda: tff.federated_value(np.int32(3), tff.SERVER))
+    call = constant.to_building_block().result.locals[0][1]
+    assert private.array_from_proto(call.argument.proto.literal.value) == 3
+    compiled = private.desugar_and_transform_to_native(constant)
+    assert compiled.type_signature == constant.type_signature
