@@ -11,12 +11,16 @@ from compression.codecs.sparse import RandK, TopK
 from compression.codecs.terngrad import TernGrad
 from compression.codecs.uniform import Binary, RotatedUniform, Uniform
 from compression.contract import check_codec
+from compression.processes.declared_bytes import declare_bytes
 from compression.processes.downlink import CompressedDistributor
 from compression.processes.shared_step import SharedStepFactory
 from compression.processes.uplink import CompressedMeanFactory
 from compression.table import METHODS, build_aggregator, build_downlink
+from compression.vectors import flatten, split
 from compression.weight_bytes import RunningSum, from_bytes, to_bytes
 from compression.wire.entropy import arithmetic_coding_bound
+from compression.wire.packing import pack, unpack
+from compression.wire.positions import read_positions, write_positions
 from fed_core import weights
 
 __all__ = [
@@ -42,7 +46,14 @@ __all__ = [
     "build_aggregator",
     "build_downlink",
     "check_codec",
+    "declare_bytes",
+    "flatten",
     "from_bytes",
+    "pack",
+    "read_positions",
+    "split",
     "to_bytes",
+    "unpack",
     "weights",
+    "write_positions",
 ]

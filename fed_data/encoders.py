@@ -40,8 +40,11 @@ class Scaler:
     mean: tuple[float, ...] = (0.0,)
     scale: tuple[float, ...] = (1.0,)
     fill: tuple[float, ...] = (0.0,)  # What a missing value gives; the mean if nothing is scaled.
-    # By column, where one has stray values. The data's digest has the repr, and must not change.
+    # By column, where one has stray values. They are no part of the data's digest.
     limits: tuple[tuple[int, Limits], ...] = dataclasses.field(default=(), repr=False)
+
+    def __repr__(self) -> str:
+        return _stored_text("Scaler", self)
 
     def __call__(self, raw: np.ndarray) -> np.ndarray:
         raw = raw.reshape(len(raw), np.prod(self.shape))
@@ -93,6 +96,9 @@ class TableEncoder:
     categories: dict[str, tuple[Any, ...]]
     sentinels: dict[str, tuple[float, ...]]  # Numbers that stand for a missing value in a column.
 
+    def __repr__(self) -> str:
+        return _stored_text("TableEncoder", self)
+
     def __call__(self, table: pd.DataFrame) -> np.ndarray:
         start = len(self.numeric)
         width = start + sum(map(len, self.categories.values()))
@@ -133,6 +139,9 @@ class Tokenizer:
 
     characters: str  # Sorted.
 
+    def __repr__(self) -> str:
+        return _stored_text("Tokenizer", self)
+
     def __call__(self, texts: np.ndarray) -> np.ndarray:
         """Takes strings of one length, as a NumPy array of dtype `str`."""
         points = np.ascontiguousarray(texts).view(np.uint32).reshape(-1, texts.itemsize // 4)
@@ -167,3 +176,9 @@ def _equals(raw: Any, values: tuple[float, ...]) -> Any:
         raw, values = tf.cast(tf.cast(raw, tf.float32), tf.float64), narrow
     distance = _minus(tf.tile(raw, [1, len(values)]), values)
     return tf.equal(distance, tf.zeros_like(distance))
+
+
+def _stored_text(name: str, encoder: Encoder) -> str:
+    """Returns the text that the data's digest hashes. Run folders hold that: never change it."""
+    shown = (field.name for field in dataclasses.fields(encoder) if field.repr)
+    return f"{name}({', '.join(f'{key}={getattr(encoder, key)!r}' for key in shown)})"

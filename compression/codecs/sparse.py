@@ -6,8 +6,8 @@ from compression import vectors
 from compression.codec import Codec
 from compression.transforms import draws
 from compression.vectors import Shapes, Tensors
-from compression.wire import masks
 from compression.wire.payload import Reader
+from compression.wire.positions import read_positions, write_positions
 from fed_core.checks import check_range
 from fed_core.imports import tf
 
@@ -47,12 +47,11 @@ class TopK(_Sparsifier):
     def write(self, tensors: Tensors, seed: tf.Tensor) -> Tensors:
         values = vectors.flatten(tensors)
         positions = self._best(tf.abs(values))
-        mask = tf.scatter_nd(positions, tf.ones(positions.shape[:1]), values.shape) > 0
-        return [*masks.write(mask), tf.gather_nd(values, positions)]
+        return [*write_positions(positions, values.shape[0]), tf.gather_nd(values, positions)]
 
     def read(self, reader: Reader, shapes: Shapes) -> Tensors:
         size = vectors.size(shapes)
-        positions = tf.where(masks.read(reader, size))
+        positions = read_positions(reader, size)[:, tf.newaxis]
         values = reader.take(tf.float32, tf.shape(positions)[0])
         return vectors.split(tf.scatter_nd(positions, values, [size]), shapes)
 

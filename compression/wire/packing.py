@@ -12,6 +12,7 @@ from typing import TypeAlias
 import numpy as np
 
 from compression.wire.payload import Reader
+from fed_core.checks import check_whole
 from fed_core.imports import tf
 
 MAX_LEVELS = 2**16
@@ -66,6 +67,7 @@ def unpack_number(reader: Reader, most: Count) -> tf.Tensor:
 @functools.cache
 def _layout(levels: int) -> tuple[int, int, int, tf.DType]:
     """Returns the symbols in a word, the bits in a piece, a word's pieces, and a type for words."""
+    check_whole("levels", levels, 2, MAX_LEVELS)
     bits = {k: (levels**k - 1).bit_length() for k in range(1, 49) if levels**k <= 2**48}
     per_word = min(bits, key=lambda k: max(bits[k] / k, 1.02 * math.log2(levels)))
     piece = math.gcd(bits[per_word], 8)

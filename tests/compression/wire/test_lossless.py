@@ -61,3 +61,17 @@ def test_entropy_coding_changes_only_the_length():
 
 def test_arithmetic_coding_bound():
     assert compression.arithmetic_coding_bound([1, 2, 3, 4, 5]) == pytest.approx(89.82311)
+
+
+@hypothesis.given(st.sets(st.integers(0, 299)))
+def test_positions_come_back(chosen):
+    rising = tf.constant(sorted(chosen), tf.int64)
+    reader = Reader(join(compression.write_positions(rising, 300)))
+    [found] = reader.finish([compression.read_positions(reader, 300)])
+    assert found.numpy().tolist() == sorted(chosen)
+
+
+@pytest.mark.parametrize("positions", [[3, 1], [1, 1], [-1], [5]])
+def test_positions_that_would_come_back_otherwise_are_refused(positions):
+    with pytest.raises(ValueError, match="must rise"):
+        compression.write_positions(tf.constant(positions), 5)
