@@ -9,7 +9,7 @@ from typing import NamedTuple
 from absl import flags
 
 from experiments import cli, report
-from experiments.config import train_flags
+from experiments.config import plugin_options, train_flags
 from experiments.folders import run_folder
 from fed_core.errors import UserError
 
@@ -137,7 +137,9 @@ def _variants(base: flags.FlagValues) -> dict[str, list[str]]:
 
 def _grid(base: flags.FlagValues, own: flags.FlagValues) -> dict[str, list[str]]:
     """A variant's own grid, or its own value of a flag, replaces the common grid for that flag."""
-    common = {flag: values for flag, values in _axes(base) if not own[flag].present}
+    fixed = {flag for flag in own if own[flag].present}
+    fixed |= {f"option={name}" for name in plugin_options.values(own.option or ())}
+    common = {flag: values for flag, values in _axes(base) if flag not in fixed}
     grid = common | dict(_axes(own))
     for flag in _SHARED:
         if own[flag].present or flag in grid:
@@ -153,11 +155,15 @@ def _grid(base: flags.FlagValues, own: flags.FlagValues) -> dict[str, list[str]]
 def _axes(values: flags.FlagValues) -> Iterator[tuple[str, list[str]]]:
     for text in values.grid:
         flag, _, items = text.lstrip("-").partition("=")
+        known = flag in values
+        if flag == "option":  # Each option is an axis of its own, called option=NAME.
+            name, _, items = items.partition("=")
+            flag, items = f"option={name}", items.replace(f",{name}=", ",")
         choices = [item.strip() for item in items.split(",")]
-        if flag not in values or not all(choices):
+        if not known or not all(choices):
             raise UserError(
-                f"--grid needs a flag and its values, as in --grid=client_learning_rate=0.1,0.2; "
-                f"found {text!r}."
+                f"--grid needs a flag and its values, as in --grid=client_learning_rate=0.1,0.2 "
+                f"or --grid=option=beta=0.9,0.99; found {text!r}."
             )
         yield flag, choices
 

@@ -31,8 +31,11 @@ def run_commands(script):
 
 def run_page(page):
     namespace = {"__name__": "__main__"}
-    for kind, code in re.findall(r"^```(python|sh)\n(.*?)^```", page.read_text(), re.M | re.S):
-        if kind == "python":
+    block = re.compile(r"^```(python|sh)(?: file=(\S+))?\n(.*?)^```", re.M | re.S)
+    for kind, file, code in block.findall(page.read_text()):
+        if file:  # The page tells the reader to save this block.
+            Path(file).write_text(code)
+        elif kind == "python":
             exec(compile(code, page.name, "exec"), namespace)
         else:
             run_commands(code)

@@ -1,17 +1,97 @@
-"""Finds a user's function from its name, `module:function`."""
+"""Finds a user's function from its name, `module:function`, and gives it its arguments."""
 
+import contextlib
+import dataclasses
 import functools
 import hashlib
 import importlib
 import importlib.util
+import inspect
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from fed_core.errors import UserError
+from experiments.config import plugin_options
+from fed_core.errors import UserError, cause
+
+
+@dataclasses.dataclass(frozen=True)
+class Plugin:
+    """A user's function, as the value of a flag.
+
+    Attributes:
+        flag: The flag's name.
+        name: `module:function`.
+        options: All the run's `--option` values, of which it takes those that are meant for it.
+    """
+
+    flag: str
+    name: str
+    options: tuple[str, ...] = ()
+
+    def __str__(self) -> str:
+        return f"--{self.flag}={self.name}"
+
+    def parameters(self) -> list[str]:
+        """Returns the function's parameters that can be given by name."""
+        every = inspect.signature(resolve(self.name)).parameters.values()
+        return [p.name for p in every if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
+
+    def takes(self, option: str) -> bool:
+        """Whether the option `NAME` or `FLAG.NAME` is meant for this function."""
+        flag, _, name = option.rpartition(".")
+        return flag == self.flag if flag else name in self.parameters()
+
+    def bound(
+        self, *, offered: Mapping[str, Any] = {}, required: Mapping[str, Any] = {}
+    ) -> Callable[[], Any]:
+        """Returns the function with all its arguments, or refuses one that they do not fit.
+
+        Args:
+            offered: Arguments that it is given if it has a parameter of their name.
+            required: Arguments that it must take, as the user's flags would otherwise be ignored.
+        """
+        function, wanted = resolve(self.name), self.parameters()
+        arguments = {key: value for key, value in offered.items() if key in wanted} | {**required}
+        options = plugin_options.values(self.options)
+        fixed = set(arguments)
+        for option in sorted(filter(self.takes, options), key=len):  # FLAG.NAME overrides NAME.
+            if (key := option.rpartition(".")[2]) in fixed:
+                raise UserError(f"--option={option}: {self} is given {key} by the run; remove it.")
+            arguments[key] = options[option]
+        signature = inspect.signature(function)
+        for key in arguments:
+            try:
+                signature.bind_partial(**{key: None})
+            except TypeError:
+                raise UserError(f"{self} must have a parameter {key}, to be given it.") from None
+        try:
+            signature.bind(**arguments)
+        except TypeError as error:
+            raise UserError(f"{self} is {error}. Give it as --option=NAME=VALUE.") from None
+        return functools.partial(function, **arguments)
+
+    @contextlib.contextmanager
+    def blamed(self) -> Iterator[None]:
+        """Turns any error of the block, such as a broken contract, into a line that names this."""
+        try:
+            yield
+        except (UserError, AssertionError) as error:
+            text = str(error) or cause(error)
+            raise UserError(text if str(self) in text else f"{self}: {text}") from error
+        except Exception as error:
+            raise UserError(f"{self} cannot be built: {cause(error)}") from error
+
+
+def check_options(options: Sequence[str], every: Sequence[Plugin]) -> None:
+    """Refuses an option that none of a run's plug-ins takes."""
+    for option in plugin_options.values(options):
+        if not any(plugin.takes(option) for plugin in every):
+            known = (f"{plugin} has {', '.join(plugin.parameters()) or 'none'}" for plugin in every)
+            raise UserError(f"--option={option} is no plug-in's parameter: {'; '.join(known)}.")
 
 
 def resolve(name: str) -> Callable[..., Any]:

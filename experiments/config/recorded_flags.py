@@ -1,7 +1,8 @@
 """The flags that a folder records, read by a release that has more flags and other defaults.
 
 run.json has every flag's value in `flags`. `defaulted` names those that the command left unset,
-and `derived` those of them that were then filled in from the data.
+and `derived` those of them that were then filled in from the data. A run from Python has a
+`name` among its flags, and None for those that it does not know.
 """
 
 from typing import Any
@@ -59,6 +60,8 @@ def upgraded(saved: Manifest) -> Manifest:
         at = lambda defaults: [n for n, value in defaults.items() if flags.get(n, ()) == value]
         derived = at(_DERIVED_BY_FIRST_RELEASE)
         saved = saved | {"defaulted": at(_FIRST_RELEASE) + derived, "derived": derived}
+    if "name" in flags:  # A run from Python has no flags, so it has no old behaviour to keep.
+        return saved | {"flags": dict.fromkeys(train_flags.values_before()) | flags}
     lacking = {
         name: before(saved) if callable(before) else before
         for name, before in train_flags.values_before().items()

@@ -8,7 +8,8 @@ from typing import Any
 
 from absl import flags
 
-from experiments.config import data_flags
+from experiments.config import data_flags, plugin_options
+from experiments.config.plugins import Plugin
 from fed_core.errors import UserError
 from fed_core.metrics import METRICS
 
@@ -24,6 +25,7 @@ _DEFINE = {
     float: flags.DEFINE_float,
     int: flags.DEFINE_integer,
     str: flags.DEFINE_string,
+    tuple: flags.DEFINE_multi_string,
 }
 
 
@@ -36,11 +38,12 @@ def _flag(
     before: Any = ...,
     free: bool = False,
     of_codec: bool = False,
+    plugin: bool = False,
 ) -> Any:
     """Declares a setting and its flag. Run folders and comparisons need nothing more.
 
     Args:
-        kind: Its type, or the names that it may take.
+        kind: Its type, or the names that it may take. The flag of a `tuple` may be repeated.
         default: Its value when unset. It may change: a run that has begun keeps the one it had.
         text: Its help.
         rule: What a value must meet, and that in words.
@@ -48,10 +51,11 @@ def _flag(
             an old run.json to that value. Needed where that is not `default`.
         free: Whether it decides no result, so that it may change when a run resumes.
         of_codec: Whether it is an option of `--compression`, which is given it by this name.
+        plugin: Whether it may also be a user's function, as `module:function`.
     """
     before = default if before is ... else before
     metadata = {"kind": kind, "text": text, "rule": rule, "before": before}
-    metadata |= {"free": free, "of_codec": of_codec}
+    metadata |= {"free": free, "of_codec": of_codec, "plugin": plugin}
     return dataclasses.field(default=default, metadata=metadata)
 
 
@@ -66,6 +70,18 @@ class Settings:
         str,
         None,
         "linear, mlp, cnn, lenet, gru, a .keras file or module:function. Unset, mlp or gru.",
+        plugin=True,
+    )
+    loss: str | None = _flag(
+        [],
+        None,
+        "module:function, which returns the loss that clients descend. Scores keep the model's.",
+        plugin=True,
+    )
+    option: tuple[str, ...] | None = _flag(
+        tuple,
+        None,
+        "NAME=VALUE, a keyword for the functions given as module:function. Repeat it for more.",
     )
     keep_split: bool = _flag(
         bool,
@@ -110,13 +126,18 @@ class Settings:
         (lambda v: 0 <= v < 2**32, "from 0 to 4,294,967,295"),
     )
 
-    client_optimizer: str = _flag(_OPTIMIZERS, "sgd", "It starts afresh in each round.")
+    client_optimizer: str = _flag(
+        _OPTIMIZERS, "sgd", "It starts afresh in each round.", plugin=True
+    )
     client_learning_rate: float | None = _flag(
         float, None, "Unset, follows the data, the model and the optimizer.", _POSITIVE
     )
     client_momentum: float = _flag(float, 0.9, "For --client_optimizer=momentum.", _SHARE)
     server_optimizer: str = _flag(
-        _OPTIMIZERS, "sgd", "These give FedAvg, FedAvgM, FedAdam, FedYogi and FedAdagrad."
+        _OPTIMIZERS,
+        "sgd",
+        "These give FedAvg, FedAvgM, FedAdam, FedYogi and FedAdagrad.",
+        plugin=True,
     )
     server_learning_rate: float | None = _flag(
         float, None, "Unset, 1 for sgd, 0.3 for momentum, and 0.01 for the others.", _POSITIVE
@@ -128,6 +149,7 @@ class Settings:
     proximal_strength: float = _flag(float, 0.0, "FedProx's μ.", _NOT_NEGATIVE)
     weight_decay: float = _flag(float, 0.0, "Adds this times w to each gradient.", _NOT_NEGATIVE)
     clip_norm: float | None = _flag(float, None, "The largest L2 norm of an update.", _POSITIVE)
+    aggregator: str = _flag(["mean"], "mean", "What combines the updates.", plugin=True)
     baseline: str | None = _flag(
         ["centralized", "local_only"],
         None,
@@ -149,6 +171,7 @@ class Settings:
         "none",
         "The uplink's codec: none, float16, binary, uniform, rotated, drive, terngrad, eden, "
         "lowrank, shared_step, qsgd, topk, randk, scaled_sign, or module:function.",
+        plugin=True,
     )
     bits: float | None = _flag(
         float, None, "Bits a coordinate, for eden and lowrank.", _POSITIVE, of_codec=True
@@ -201,6 +224,15 @@ class Settings:
         plain = lambda value: list(value) or None if isinstance(value, tuple) else value
         return {name: plain(value) for name, value in (source | options | own).items()}
 
+    def plugins(self) -> dict[str, Plugin]:
+        """Returns the user's functions that this run names, by their flags."""
+        named = {flag: getattr(self, flag) or "" for flag in plugin_flags()}
+        return {
+            flag: Plugin(flag, name, tuple(self.option or ()))
+            for flag, name in named.items()
+            if ":" in name and not name.endswith(".keras")
+        }
+
     def with_values(self, values: dict[str, Any]) -> "Settings":
         """Returns a copy in which these flags, or options of the data, have other values."""
         options = self.source.options
@@ -229,13 +261,21 @@ def codec_flags() -> list[str]:
     return [field.name for field in _fields() if field.metadata["of_codec"]]
 
 
+def plugin_flags() -> list[str]:
+    """Returns the flags whose value may be `module:function`."""
+    return [field.name for field in _fields() if field.metadata["plugin"]]
+
+
 def define(values: flags.FlagValues) -> flags.FlagValues:
     """Adds the flags of `fedlean-train` to `values`, and returns that."""
     data_flags.define(values)
     where = {"flag_values": values, "module_name": __name__}
     for field in _fields():
         kind, text = field.metadata["kind"], field.metadata["text"]
-        if isinstance(kind, list):
+        if isinstance(kind, list) and field.metadata["plugin"]:
+            text = f"<{'|'.join([*kind, 'module:function'])}>: {text}" if kind else text
+            flags.DEFINE_string(field.name, field.default, text, **where)
+        elif isinstance(kind, list):
             flags.DEFINE_enum(field.name, field.default, kind, text, **where)
         else:
             _DEFINE[kind](field.name, field.default, text, **where)
@@ -251,6 +291,11 @@ def settings(values: flags.FlagValues) -> Settings:
             raise UserError(f"--{field.name} is empty; give it a value, or remove the flag.")
         if holds and own[field.name] is not None and not holds(own[field.name]):
             raise UserError(f"--{field.name} must be {rule}, not {own[field.name]}.")
+        names, value = field.metadata["kind"], own[field.name]
+        if isinstance(names, list) and value not in (None, *names) and ":" not in value:
+            choices = " or ".join(filter(None, [", ".join(names), "module:function"]))
+            raise UserError(f"--{field.name} must be {choices}, not {value!r}.")
+    own["option"] = plugin_options.canonical(own["option"] or ()) or None
     _refuse_contradictions(values)
     if own["output_dir"]:
         own["output_dir"] = os.path.expanduser(own["output_dir"])
@@ -264,6 +309,8 @@ def flagfile(run: Settings) -> str:
     for name, value in run.values().items():
         if isinstance(value, bool):
             lines.append(f"--{'' if value else 'no'}{name}")
+        elif name == "option":
+            lines += [f"--option={each}" for each in value or ()]
         elif isinstance(value, list):
             lines.append(f"--{name}={flags.CsvListSerializer(',').serialize(value)}")
         elif value is not None and name != "output_dir":
@@ -275,7 +322,7 @@ def _anchored(name: str, value: Any) -> Any:
     """Makes a path absolute, and the module of `module:function` if it is a file here."""
     if name in ("data", "test_data", "data_dir") or (name == "model" and value.endswith(".keras")):
         return os.path.abspath(os.path.expanduser(value))
-    if name in ("model", "compression") and ":" in value:
+    if name in plugin_flags() and ":" in value:
         module, _, function = value.rpartition(":")
         if os.path.isfile(path := f"{module.removesuffix('.py')}.py"):
             return f"{os.path.abspath(path)}:{function}"
@@ -297,12 +344,14 @@ def _refuse_contradictions(values: flags.FlagValues) -> None:
     needs(values.expected_clients_per_round, "--expected_clients_per_round", *sampling)
     codec = (*codec_flags(), "measure_error")
     needs(values.compression != "none", "a codec: add --compression", *codec)
+    has_plugin = any(":" in (values[name].value or "") for name in plugin_flags())
+    needs(has_plugin, "a function of your own, given to a flag as module:function", "option")
     needs(values.runtime == "ray", "--runtime=ray", "ray_address")
     for side in ("client", "server"):
         uses = values[f"{side}_optimizer"].value == "momentum"
         needs(uses, f"--{side}_optimizer=momentum", f"{side}_momentum")
     federated = not values.baseline, "a server, and --baseline has none; remove one of them"
-    needs(*federated, "expected_clients_per_round", "compression", "downlink_bits")
+    needs(*federated, "expected_clients_per_round", "compression", "downlink_bits", "aggregator")
     needs(*federated, "server_optimizer", "server_learning_rate", "replay", "cycle_average")
     if values.client_epochs_per_round and values.client_steps_per_round:
         raise UserError("Give --client_epochs_per_round or --client_steps_per_round, not both.")

@@ -126,8 +126,8 @@ class RunFolder:
         return summary if summary and summary["rounds"] == self._rounds and exported else None
 
     @contextlib.contextmanager
-    def claimed(self, flagfile: str) -> Iterator[None]:
-        """Makes the folder this run's alone, for a `with` block."""
+    def claimed(self, flagfile: str | None) -> Iterator[None]:
+        """Makes the folder this run's alone, for a `with` block. Only a command has flags."""
         with files.locked(self.path):
             self._check()
             if (self.path / SUMMARY).exists():
@@ -136,7 +136,8 @@ class RunFolder:
             earlier = (read_manifest(self.path) or {}).get("defaulted", [])
             defaulted = sorted({*earlier, *self.manifest["defaulted"]})
             write(self.path / RUN, self.manifest | {"defaulted": defaulted})
-            files.write_text(self.path / "flags.txt", flagfile)
+            if flagfile is not None:
+                files.write_text(self.path / "flags.txt", flagfile)
             yield
 
     def _rounds_done(self) -> int:
@@ -149,6 +150,9 @@ class RunFolder:
         if saved is None:
             return
         then, now = identity(recorded_flags.upgraded(saved)), identity(self.manifest)
+        if ("name" in then) != ("name" in now):
+            writer = "recorded_trainer" if "name" in then else "fedlean-train"
+            raise UserError(f"{self.path} holds a run of {writer}; choose another folder.")
         shown = lambda value: "unset" if value is None else value
         changes = [
             f"--{name} was {shown(then.get(name))} and is now {shown(value)}"
@@ -179,6 +183,6 @@ def identity(manifest: dict[str, Any]) -> dict[str, Any]:
     """Returns the flags that must stay as they are for a run to resume."""
     free = train_flags.free_flags()
     flags = {name: value for name, value in manifest["flags"].items() if name not in free}
-    for name in ("model", "compression"):
+    for name in train_flags.plugin_flags():
         flags[name] = flags[name] and os.path.basename(flags[name]).replace(".py:", ":")
     return flags

@@ -8,7 +8,7 @@ from collections.abc import Callable
 import numpy as np
 
 from experiments.config import plugins
-from experiments.models import compiled_loss, keras_files, objectives, user_models, zoo
+from experiments.models import keras_files, objectives, user_losses, user_models, zoo
 from fed_core.errors import UserError
 from fed_core.imports import tf
 from fed_data import FederatedData
@@ -41,8 +41,11 @@ class Choice:
     digest: str
 
 
-def choose(name: str | None, data: FederatedData) -> Choice:
-    """Returns the model of that name, or the data's default. Refuses one that does not fit."""
+def choose(name: str | None, data: FederatedData, options: tuple[str, ...] = ()) -> Choice:
+    """Returns the model of that name, or the data's default. Refuses one that does not fit.
+
+    `options` are the run's `--option` values, for a model that is a user's function.
+    """
     default = "gru" if data.kind == "text" else "mlp"
     name = default if name is None else name
     if name in zoo.MODELS:
@@ -53,7 +56,8 @@ def choose(name: str | None, data: FederatedData) -> Choice:
         model_fn = user_models.checked(name, lambda: keras_files.load(name, data), data)
         digest = plugins.file_digest(name)
     elif ":" in name:
-        model_fn = user_models.checked(name, user_models.from_function(name, data), data)
+        make = user_models.from_function(plugins.Plugin("model", name, options), data)
+        model_fn = user_models.checked(name, make, data)
         digest = plugins.digest(name)
     else:
         raise UserError(
@@ -63,7 +67,7 @@ def choose(name: str | None, data: FederatedData) -> Choice:
     if digest:
         model = model_fn()
         loss, probabilities = objectives.of_model(model, data)
-        loss = compiled_loss.of_model(name, model, data) or loss
+        loss = user_losses.of_model(name, model, data) or loss
     else:
         loss, probabilities = objectives.of_logits(data)
     rate = zoo.MODELS.get(name, zoo.MODELS[default])[1][data.kind]

@@ -1,7 +1,5 @@
 """Builds a model that a user brought, and refuses one that does not fit the data."""
 
-import functools
-import inspect
 import math
 from collections.abc import Callable
 from typing import Any
@@ -10,24 +8,22 @@ import numpy as np
 
 from experiments.config import plugins
 from experiments.models import zoo
-from fed_core.errors import UserError
+from fed_core.errors import UserError, cause
 from fed_core.imports import tf
 from fed_data import FederatedData
 from fed_data.encoders import Scaler
 from simple_fedavg.keras_model import keras_loss
 
 
-def from_function(name: str, data: FederatedData) -> Callable[[], Any]:
-    """Returns `module:function`, given those of the values below that it has parameters for."""
-    function = plugins.resolve(name)
+def from_function(plugin: plugins.Plugin, data: FederatedData) -> Callable[[], Any]:
+    """Returns the user's function, given those of the values below that it has parameters for."""
     offered = {
         "input_shape": data.test[0].shape[1:],
         "num_outputs": data.num_classes or 1,
         "num_classes": data.num_classes,
         "data": data,
     }
-    wanted = inspect.signature(function).parameters
-    return functools.partial(function, **{k: v for k, v in offered.items() if k in wanted})
+    return plugin.bound(offered=offered)
 
 
 def checked(name: str, make: Callable[[], Any], data: FederatedData) -> Callable[[], Any]:
@@ -103,9 +99,3 @@ def _check_scaling(name: str, model: tf.keras.Model, data: FederatedData) -> Non
                 f"--model={name} has a {type(layer).__name__} layer, which expects raw features; "
                 "give --nostandardize."
             )
-
-
-def cause(error: Exception) -> str:
-    """Keras wraps the line that matters in paragraphs on the call."""
-    lines = [line for line in str(error).splitlines() if line and "when calling layer" not in line]
-    return f"{type(error).__name__}: {' '.join(lines[:1])[:300]}"

@@ -37,6 +37,8 @@ def warnings(study: Study) -> list[str]:
                 f"{variant.name} has a run whose metrics.csv lost rounds before it resumed, so it "
                 f"is not known when that met the target."
             )
+        if "name" in run.flags and run.summary["uplink_bytes"] is None:
+            found.append(f"{variant.name} does not count its bytes, so they are unknown, not zero.")
         if variant.runs[0].flags["compression"] in _BIASED:
             found.append(
                 f"{variant.name} has a biased codec that is usually run with error feedback. "

@@ -2,7 +2,6 @@
 
 import collections
 import dataclasses
-import itertools
 import json
 import os
 from collections.abc import Iterator, Sequence
@@ -214,16 +213,26 @@ def _grouped(runs: Sequence[Result], stopped: Sequence[Row]) -> list[Variant]:
         flags = manifest["flags"]
         failed[_group_key(manifest, flags["total_rounds"])].append(flags["random_seed"])
     keys = [json.loads(key) for key in groups]
-    names = dict.fromkeys(itertools.chain(*keys))
-    varied = [name for name in names if any(key.get(name) != keys[0].get(name) for key in keys)]
     variants = []
     for key, (text, group) in zip(keys, groups.items()):
-        label = " ".join(f"{name}={key[name]}" for name in varied if key.get(name) is not None)
-        if len(group) == 1:
+        label = _label(key, [other for other in keys if other.get("name") == key.get("name")])
+        if len(group) == 1 and "name" not in key:
             root = os.path.commonpath([run.folder.resolve().parent for run in runs])
             label = os.path.relpath(group[0].folder.resolve(), root)
         variants.append(Variant(label or "base", group, failed_seeds=tuple(failed[text])))
     return variants
+
+
+def _label(flags: Row, rivals: Sequence[Row]) -> str:
+    """Returns a Python run's name, if it has one, and the flags in which its rivals differ."""
+    varied = (name for name in flags if any(other.get(name) != flags[name] for other in rivals))
+    words = [flags["name"]] if "name" in flags else []
+    for name in varied:
+        if name == "option":
+            words += flags[name] or []
+        elif flags[name] is not None:
+            words.append(f"{name}={flags[name]}")
+    return " ".join(words)
 
 
 def _add_comparison(

@@ -27,7 +27,7 @@ def sinks(folder: Path, score: str, *, blocks: bool, federated: bool) -> list[Si
 
     def client_rows(record: Record) -> list[Row]:
         each = record.metrics.get("clients", {})
-        columns = {"id": record.ids} | {name: each.get(name, ()) for name in sent}
+        columns = {"id": record.ids} | {name: each[name] for name in sent if name in each}
         number = record.row["round"]
         return [dict(zip(columns, values), round=number) for values in zip(*columns.values())]
 

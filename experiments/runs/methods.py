@@ -1,6 +1,6 @@
 """Turns settings into a process: optimizers, sampling, compression and replay."""
 
-import inspect
+import functools
 import logging
 import math
 from typing import Any
@@ -9,12 +9,13 @@ import block_replay
 import compression
 import fed_runtime
 import simple_fedavg
-from experiments import models
+from experiments import contracts, models
 from experiments.config import plugins, train_flags
 from experiments.config.train_flags import Settings
 from experiments.folders import judging
+from experiments.runs import user_parts
 from fed_core.errors import UserError
-from fed_core.imports import tf, tff
+from fed_core.imports import tff
 from fed_data import FederatedData
 from fed_data.phrases import listing
 
@@ -55,6 +56,8 @@ def resolve(given: Settings, data: FederatedData, model: models.Choice) -> Setti
         )
     if (given.expected_clients_per_round or 0) > cohort:
         _log.warning("--expected_clients_per_round is above the cohort of %d: all upload.", cohort)
+    if plugin := settings.plugins().get("loss"):
+        user_parts.loss(plugin, data, model)
     return settings
 
 
@@ -77,7 +80,9 @@ def derived(given: Settings, data: FederatedData, model: models.Choice) -> dict[
         "client_epochs_per_round": None if given.client_steps_per_round else 1,
         "batch_size": model.batch_size,
         "client_learning_rate": client_rate,
-        "server_learning_rate": None if given.baseline else _SERVER_RATES[given.server_optimizer],
+        "server_learning_rate": None
+        if given.baseline
+        else _SERVER_RATES.get(given.server_optimizer, 1.0),
         "rounds_per_block": visit,
         "rounds_per_eval": min(_ROUNDS_PER_EVAL, visit or _ROUNDS_PER_EVAL),
     }
@@ -102,11 +107,12 @@ def build(
     settings: Settings, data: FederatedData, model: models.Choice
 ) -> tff.learning.templates.LearningProcess:
     """Returns the process. `first_state` sets the clients' rate, so one serves a grid of rates."""
+    own_loss = settings.plugins().get("loss")
     return simple_fedavg.build_fed_avg(
         model.model_fn,
-        model.loss,
+        user_parts.loss(own_loss, data, model) if own_loss else model.loss,
         data.input_spec,
-        client_optimizer=_optimizer(settings.client_optimizer, 1.0, settings.client_momentum),
+        client_optimizer=_client_optimizer(settings),
         server_optimizer=_server_optimizer(settings, len(data.blocks)),
         aggregator=_aggregator(settings),
         distributor=_distributor(settings),
@@ -120,21 +126,41 @@ def build(
 
 def process_key(settings: Settings) -> dict[str, Any]:
     """Returns the settings that decide the process, so that runs with equal ones share it."""
-    return settings.values() | dict.fromkeys(_OUTSIDE_THE_PROCESS)
+    key = settings.values() | dict.fromkeys(_OUTSIDE_THE_PROCESS)
+    if "client_optimizer" in settings.plugins():  # It is built at its rate.
+        key["client_learning_rate"] = settings.client_learning_rate
+    return key
 
 
 def first_state(process: tff.learning.templates.LearningProcess, settings: Settings) -> Any:
     """Returns the state at round 0."""
     state = process.initialize()
+    if "client_optimizer" in settings.plugins():
+        return state
     hparams = process.get_hparams(state)
     hparams["client_work"]["learning_rate"] = settings.client_learning_rate
     return process.set_hparams(state, hparams)
 
 
 def check(settings: Settings) -> None:
-    """Refuses compression that cannot work. It needs no data."""
+    """Refuses compression, options and plug-ins that cannot work. It needs no data."""
+    own = settings.plugins()
+    plugins.check_options(settings.option or (), list(own.values()))
     _aggregator(settings)
     _distributor(settings)
+    for side in ("client", "server"):
+        if plugin := own.get(f"{side}_optimizer"):
+            user_parts.optimizer(plugin, getattr(settings, f"{side}_learning_rate") or 0.1)
+    if "aggregator" in own:
+        unused = dict.fromkeys(["output_dir", "client_learning_rate", "server_learning_rate"])
+        _check_aggregator(settings.with_values(unused | {"random_seed": 0, "progress": False}))
+
+
+@functools.cache
+def _check_aggregator(settings: Settings) -> None:
+    """The check runs the aggregator, so the runs of a comparison share it."""
+    with settings.plugins()["aggregator"].blamed():
+        contracts.check_aggregator(_aggregator(settings))
 
 
 def _distributor(settings: Settings) -> compression.CompressedDistributor | None:
@@ -142,7 +168,15 @@ def _distributor(settings: Settings) -> compression.CompressedDistributor | None
     return compression.build_downlink(bits, seed=settings.random_seed) if bits else None
 
 
-def _aggregator(settings: Settings) -> tff.aggregators.WeightedAggregationFactory | None:
+def _aggregator(settings: Settings) -> tff.aggregators.AggregationFactory | None:
+    """Returns the user's aggregator around ours, if there is one; None for the plain mean."""
+    inner = _sampling(settings)
+    if plugin := settings.plugins().get("aggregator"):
+        return user_parts.aggregator(plugin, inner, settings.random_seed)
+    return inner
+
+
+def _sampling(settings: Settings) -> tff.aggregators.WeightedAggregationFactory | None:
     """Returns the codec's factory inside the sampler's; None for the plain mean."""
     inner, seed = _compression(settings), settings.random_seed
     expected = settings.expected_clients_per_round
@@ -167,27 +201,23 @@ def _compression(settings: Settings) -> tff.aggregators.WeightedAggregationFacto
         return None
     if ":" not in name:
         return compression.build_aggregator(name, **options, **common)
-    function = plugins.resolve(name)
-    try:
-        inspect.signature(function).bind(**options)
-    except TypeError as error:
-        raise UserError(f"--compression={name} does not fit the codec's flags: {error}.") from None
-    factory = compression.CompressedMeanFactory(function(**options), **common)
-    codec, sample = factory.codec, [tf.reshape(tf.range(6.0), [2, 3])]
-    try:
-        tf.function(lambda x: codec.decode(codec.encode(x, [0, 0]), x), autograph=False)(sample)
-    except Exception as error:
-        cause = f"{type(error).__name__}: {str(error).strip().splitlines()[0]}"
-        raise UserError(
-            f"--compression={name} fails on a 2 x 3 tensor, in a graph ({cause}). "
-            f"compression.check_codec(codec) shows where."
-        ) from None
-    return factory
+    codec = user_parts.codec(settings.plugins()["compression"], options)
+    return compression.CompressedMeanFactory(codec, **common)
+
+
+def _client_optimizer(settings: Settings) -> tff.learning.optimizers.Optimizer:
+    if plugin := settings.plugins().get("client_optimizer"):
+        return user_parts.optimizer(plugin, settings.client_learning_rate or 1.0)
+    return _optimizer(settings.client_optimizer, 1.0, settings.client_momentum)
 
 
 def _server_optimizer(settings: Settings, num_blocks: int) -> tff.learning.optimizers.Optimizer:
     rate = settings.server_learning_rate or 1.0
-    optimizer = _optimizer(settings.server_optimizer, rate, settings.server_momentum, server=True)
+    if plugin := settings.plugins().get("server_optimizer"):
+        optimizer = user_parts.optimizer(plugin, rate)
+    else:
+        name, momentum = settings.server_optimizer, settings.server_momentum
+        optimizer = _optimizer(name, rate, momentum, server=True)
     if settings.replay == "gaussian":
         optimizer = block_replay.GaussianReplay(num_blocks, optimizer, seed=settings.random_seed)
     elif settings.replay == "covariance":

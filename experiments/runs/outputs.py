@@ -27,13 +27,23 @@ def manifest(
     settings: Settings, derived: Iterable[str], data: FederatedData, model: models.Choice
 ) -> dict[str, Any]:
     """Returns the content of run.json; `derived` names the flags that followed the data."""
-    codec = plugins.digest(settings.compression) if ":" in settings.compression else ""
-    name, chances = str(settings.metric), judging.chances(data)
+    digests = {flag: plugins.digest(plugin.name) for flag, plugin in settings.plugins().items()}
+    codec, _ = digests.pop("compression", ""), digests.pop("model", "")
+    sources = {f"source of --{flag}": digest for flag, digest in digests.items()}
     return {
         "flags": settings.values(),
         "defaulted": sorted(settings.values().keys() - settings.given),
         "derived": sorted(derived),
-        "digests": {"data": data.digest, "model's file": model.digest, "codec's source": codec},
+        "digests": {"data": data.digest, "model's file": model.digest, "codec's source": codec}
+        | sources,
+        **describe(data, str(settings.metric)),
+    }
+
+
+def describe(data: FederatedData, name: str) -> dict[str, Any]:
+    """Returns what run.json says of the data, for a run that is judged by the score `name`."""
+    chances = judging.chances(data)
+    return {
         "held_out": data.held_out,
         "description": data.description,
         "score": name,
@@ -73,27 +83,37 @@ def finish(
         tables.write_csv(folder / "client_test.csv", rows)
         scores |= client_scores(result)
 
-    logged = history.to_the_end(folder, run.manifest, settings.total_rounds)
-    name = run.manifest["score"]
-    if cycle := len(data.blocks) * (settings.rounds_per_block or 0):
+    return summarize(run, scores)
+
+
+def summarize(run: run_folder.RunFolder, scores: dict[str, Any]) -> dict[str, Any]:
+    """Writes summary.json from the last scores and from metrics.csv, and returns it."""
+    folder, manifest = run.path, run.manifest
+    rounds = manifest["flags"]["total_rounds"]
+    logged = history.to_the_end(folder, manifest, rounds)
+    name = manifest["score"]
+    if cycle := len(manifest["blocks"]) * (manifest["flags"]["rounds_per_block"] or 0):
         scores[f"last_cycle_test_{name}"] = logged[f"test_{name}"].tail(cycle).mean()
     curve = logged[f"test_{name}"]
     scores[f"best_test_{name}"] = curve.max() if metrics.sign(name) > 0 else curve.min()
-    total = lambda column: None if settings.baseline else int(logged[f"total_{column}"].iloc[-1])
+
+    def total(column: str) -> int | None:
+        """A baseline has no bytes, nor has a process that does not count them."""
+        last = logged[f"total_{column}"].iloc[-1]
+        return None if np.isnan(last) else int(last)
+
     summary = {
-        "rounds": settings.total_rounds,
-        **(
-            {"rounds_not_logged": lost} if (lost := settings.total_rounds + 1 - len(logged)) else {}
-        ),
+        "rounds": rounds,
+        **({"rounds_not_logged": lost} if (lost := rounds + 1 - len(logged)) else {}),
         **scores,
         "train_loss": logged["train_loss"].tail(_RECENT_ROUNDS).median(),
         "metric": name,
-        "at_chance": judging.at_chance(run.manifest, scores),
+        "at_chance": judging.at_chance(manifest, scores),
         "uplink_bytes": total("uplink_bytes"),
         "downlink_bytes": total("downlink_bytes"),
         "clients_dropped": int(logged["clients_dropped"].sum()),
         "seconds_per_round": logged["seconds"].median(),
-        "runtime": tff.framework.get_context_stack().current.describe(),
+        "runtime": _runtime(),
         "versions": {
             "fedlean": metadata.version("fedlean"),
             "python": platform.python_version(),
@@ -104,6 +124,12 @@ def finish(
     run_folder.write(folder / run_folder.SUMMARY, summary)
     (folder / run_folder.EARLIER_SUMMARY).unlink(missing_ok=True)
     return summary
+
+
+def _runtime() -> str:
+    """A user's Python program may run on a context that is not ours."""
+    context = tff.framework.get_context_stack().current
+    return context.describe() if hasattr(context, "describe") else type(context).__name__
 
 
 def _partition(data: FederatedData) -> dict[str, Any]:

@@ -43,7 +43,9 @@ class Run:
 
     def __init__(self, given: train_flags.Settings, reuse: Reuse | None = None) -> None:
         self._reuse = reuse or Reuse()
-        methods.check(given)  # An unknown codec is refused before any data is read.
+        methods.check(
+            given
+        )  # An unknown codec or a wrong plug-in is refused before any data is read.
         if given.output_dir:
             self._prepare(given, run_folder.read_manifest(Path(given.output_dir)))
         elif not any(self._resumes(given, p) for p in run_folder.default_folders(given.values())):
@@ -71,8 +73,9 @@ class Run:
         self._trained = self._reuse.get("trained", (asked.model, asked.source), read)
         source = asked.source, asked.random_seed, self._trained if asked.keep_split else ()
         self.data = data = self._reuse.get("data", source, lambda: data_flags.load(*source))
-        choose = lambda: models.choose(asked.model, data)
-        self._model = model = self._reuse.get("model", (source, asked.model), choose)
+        options = asked.plugins()["model"].options if "model" in asked.plugins() else ()
+        choose = lambda: models.choose(asked.model, data, options)
+        self._model = model = self._reuse.get("model", (source, asked.model, options), choose)
         self.settings = methods.resolve(asked, data, model)
         # A run that an earlier release began with idle blocks may go on.
         if not saved or self.settings.total_rounds < saved["flags"]["total_rounds"]:
@@ -133,7 +136,9 @@ class Run:
         # A plug-in may be given the data, so only a built-in model is the same for other seeds.
         key = model.name, model.digest and data.digest, data.input_spec, data.num_classes
         evaluation = self._reuse.get(
-            "evaluation", (key, data.target_scale), lambda: scoring.build_evaluation(data, model)
+            "evaluation",
+            (key, data.target_scale, model.digest and settings.option),
+            lambda: scoring.build_evaluation(data, model),
         )
         state = methods.first_state(process, settings)
         by_block = self.folder.manifest["block_score"]

@@ -1,9 +1,8 @@
-"""The loss that a user's model was compiled with, fitted to the data's labels."""
+"""A user's loss, from `compile` or from `--loss`, fitted to the data's labels."""
 
 from typing import Any
 
-from experiments.models import user_models
-from fed_core.errors import UserError
+from fed_core.errors import UserError, cause
 from fed_core.imports import tf
 from fed_data import FederatedData
 from simple_fedavg.keras_model import keras_loss
@@ -36,12 +35,24 @@ def of_model(name: str, model: tf.keras.Model, data: FederatedData) -> tf.keras.
     """Returns the loss given to `compile`, if any. Refuses one that does not fit the data."""
     if not keras_loss.compiled(model)[0]:
         return None
+    return fitted(None, model, data, f"--model={name} is compiled with")
+
+
+def fitted(given: Any, model: tf.keras.Model, data: FederatedData, origin: str) -> Any:
+    """Returns a loss that takes the data's labels, or refuses one that does not fit them.
+
+    Args:
+        given: Anything that `compile` takes as a loss, or None for what it was given.
+        model: The model whose outputs the loss takes.
+        data: The data whose labels it takes.
+        origin: The start of an error's sentence, up to "the loss".
+    """
     x, y = (part[:2] for part in data.test)
     outputs = model(x)
-    [loss] = keras_loss.KerasLoss(model, None).of_outputs(outputs)
+    [loss] = keras_loss.KerasLoss(model, given).of_outputs(outputs)
     function, width = getattr(loss, "fn", loss), outputs.shape[-1]
     called = getattr(function, "__name__", type(function).__name__)
-    misfit = f"--model={name} is compiled with the loss {called}, which"
+    misfit = f"{origin} the loss {called}, which"
     if data.task == "regression":
         if function in _NEED_RAW_TARGETS and (data.target_mean, data.target_scale) != (0, 1):
             raise UserError(
@@ -57,6 +68,6 @@ def of_model(name: str, model: tf.keras.Model, data: FederatedData) -> tf.keras.
     except Exception as error:
         raise UserError(
             f"{misfit} fails on {y.dtype} labels of shape {y.shape} and outputs of shape "
-            f"{outputs.shape} ({user_models.cause(error)}). Compile with another, or with none."
+            f"{outputs.shape} ({cause(error)}). Use another, or none."
         ) from error
     return loss

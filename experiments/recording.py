@@ -1,0 +1,115 @@
+"""A `Trainer` for any process that writes a run folder, which `fedlean-report` reads."""
+
+import contextlib
+import os
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import simple_fedavg
+from experiments.config import train_flags
+from experiments.folders import history, judging, run_folder
+from experiments.runs import logs, outputs
+from fed_core.checks import check_whole
+from fed_core.errors import UserError
+from fed_core.metrics import METRICS
+from fed_data import FederatedData
+
+__all__ = ["recorded_trainer"]
+
+
+def recorded_trainer(
+    folder: str | os.PathLike,
+    data: FederatedData,
+    process: Any,
+    cohort: Any,
+    total_rounds: int,
+    *,
+    evaluate: Callable[[Any], Mapping[str, Any]],
+    name: str,
+    settings: Mapping[str, Any] | None = None,
+    seed: int = 0,
+    metric: str | None = None,
+    rounds_per_eval: int = 10,
+    sinks: Any = (),
+    **more: Any,
+) -> simple_fedavg.Trainer:
+    """Returns a `Trainer` that logs to `folder`, and resumes from it.
+
+    Args:
+        folder: New, empty, or that of this same run.
+        data: The data whose clients train, and whose test rows `evaluate` scores.
+        name: The method's name in a report.
+        settings: Whatever else tells this run from others of its name, besides the seed.
+        seed: The seed that the data and the process were given. It is only recorded.
+        metric: The score to judge by; by default, the one that `fedlean-train` would choose.
+        process, cohort, total_rounds, evaluate, rounds_per_eval, sinks, more: As for `Trainer`.
+    """
+    if not isinstance(data, FederatedData):
+        raise UserError(f"data must be what fed_data.load returns, not a {type(data).__name__}.")
+    if not (isinstance(name, str) and name.strip()):
+        raise UserError(f"name must be the text that a report shows for this run, not {name!r}.")
+    if fixed := min(more.keys() & {"checkpoints", "reduce_metrics"}, default=""):
+        raise UserError(f"The run folder decides {fixed}: leave it out, or use a plain Trainer.")
+    metric = metric or judging.default_metric(data)
+    if metric not in METRICS:
+        raise UserError(f"metric must be one of {', '.join(METRICS)}, not {metric!r}.")
+    judging.check_metric(metric, data)
+    path = Path(folder).expanduser()
+    flags = dict.fromkeys(train_flags.values_before()) | {
+        "name": name,
+        "option": sorted(f"{key}={value}" for key, value in (settings or {}).items()) or None,
+        "random_seed": check_whole("seed", seed, 0),
+        "metric": metric,
+        "total_rounds": check_whole("total_rounds", total_rounds, 1),
+        "rounds_per_eval": check_whole("rounds_per_eval", rounds_per_eval, 1),
+        "output_dir": str(path),
+    }
+    manifest = {"flags": flags, "defaulted": [], "derived": [], "digests": {"data": data.digest}}
+    run = run_folder.RunFolder(manifest | outputs.describe(data, metric) | {"blocks": []})
+    checkpoints = simple_fedavg.Checkpoints(path / "checkpoints")
+    own = [_Claim(run, checkpoints), *logs.sinks(path, metric, blocks=False, federated=True)]
+    trainer = simple_fedavg.Trainer(
+        process,
+        cohort,
+        total_rounds,
+        evaluate=evaluate,
+        rounds_per_eval=rounds_per_eval,
+        sinks=[*own, *sinks],
+        checkpoints=checkpoints,
+        metric=metric,
+        **more,
+    )
+    if not (path / run_folder.RUN).exists():
+        with run.claimed(None):  # The checkpoints would otherwise make it someone else's folder.
+            pass
+    return trainer
+
+
+class _Claim(simple_fedavg.Sink):
+    """Holds the folder while the trainer runs. As the first sink, it is the last to be closed."""
+
+    def __init__(self, run: run_folder.RunFolder, checkpoints: simple_fedavg.Checkpoints) -> None:
+        self._run, self._checkpoints = run, checkpoints
+        self._held = contextlib.ExitStack()
+
+    def open(self, first_round: int) -> None:
+        self._held.enter_context(self._run.claimed(None))
+
+    def __call__(self, record: simple_fedavg.Record) -> None:
+        score = f"test_{self._run.manifest['score']}"
+        if record.row["round"] == 0 and score not in record.row:
+            found = ", ".join(key for key in record.row if key != "round") or "nothing"
+            raise UserError(
+                f"evaluate must return {score}, and gave {found}. Add that metric to the "
+                f"evaluation, or give another metric= and a new folder."
+            )
+
+    def close(self) -> None:
+        """A run that was stopped, or that diverged, has no checkpoint of its last round."""
+        with self._held:
+            run, rounds = self._run, self._run.manifest["flags"]["total_rounds"]
+            if rounds in self._checkpoints.rounds():
+                last = history.to_the_end(run.path, run.manifest, rounds).loc[rounds]
+                scores = last.filter(regex="^(test|validation|mean_client|worst_client)_")
+                outputs.summarize(run, scores.to_dict())
