@@ -1,12 +1,12 @@
-"""The names under which aggregators and distributors report, and how they gather the values.
+"""What crosses the network in a round: its type, and the keys under which users see it.
 
-A layer that counts its bytes has these keys in its measurements. Where they are absent, the bytes
-are unknown.
+Our own layers pass a `Traffic` to each other. TFF's interfaces carry only measurements, so a
+`Traffic` is written to keys on its way out to them, and read from keys on its way back in.
 """
 
 import collections
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -22,9 +22,60 @@ CLIENT_PROBABILITY = "client_probability"  # float32[clients]; from samplers onl
 AGGREGATE_ERROR = "aggregate_error"  # float32: ‖estimate - mean‖² / ‖mean‖²; on request only.
 
 
-def counts_bytes(measured: Any) -> bool:
-    """Tells whether an aggregator's measurements are those of `traffic`."""
-    return isinstance(measured, Mapping) and CLIENT_UPLINK_BYTES in measured
+class Traffic(NamedTuple):
+    """An aggregator's account of a round. A field that the aggregator does not know is `()`.
+
+    Attributes:
+        uplink: `int64[clients]`, every byte that each client sent, in the cohort's order.
+        downlink: `int64`, all that the aggregator sent to the cohort. It is known if `uplink` is.
+        uploads: `int32`, how many clients sent an update.
+        valid: `bool[clients]`, whether each client counted.
+        probability: `float32[clients]`, each client's chance to upload under a sampler.
+    """
+
+    uplink: Any = ()
+    downlink: Any = ()
+    uploads: Any = ()
+    valid: Any = ()
+    probability: Any = ()
+
+    @property
+    def counts_bytes(self) -> bool:
+        """Whether the bytes are known."""
+        return tf.is_tensor(self.uplink)
+
+    def with_defaults(self, **defaults: tf.Tensor) -> "Traffic":
+        """Returns a copy in which the named fields have these values, where they were unknown."""
+        unknown = {k: v for k, v in defaults.items() if not tf.is_tensor(getattr(self, k))}
+        return self._replace(**unknown)
+
+    def to_measurements(self) -> collections.OrderedDict:
+        """Returns what is known, under the keys above."""
+        entries = {
+            UPLINK_BYTES: tf.reduce_sum(self.uplink) if self.counts_bytes else (),
+            DOWNLINK_BYTES: self.downlink,
+            CLIENTS_UPLOADED: self.uploads,
+            CLIENTS_DROPPED: (
+                tf.reduce_sum(tf.cast(~self.valid, tf.int32)) if tf.is_tensor(self.valid) else ()
+            ),
+            CLIENT_UPLINK_BYTES: self.uplink,
+            CLIENT_VALID: self.valid,
+            CLIENT_PROBABILITY: self.probability,
+        }
+        return collections.OrderedDict((k, v) for k, v in entries.items() if tf.is_tensor(v))
+
+    @classmethod
+    def from_measurements(cls, measured: Any) -> "Traffic":
+        """Returns what the measurements of any TFF aggregation process say under the keys above."""
+        found = measured if isinstance(measured, Mapping) else {}
+        counted = CLIENT_UPLINK_BYTES in found and DOWNLINK_BYTES in found
+        return cls(
+            uplink=found[CLIENT_UPLINK_BYTES] if counted else (),
+            downlink=found[DOWNLINK_BYTES] if counted else (),
+            uploads=found.get(CLIENTS_UPLOADED, ()),
+            valid=found.get(CLIENT_VALID, ()),
+            probability=found.get(CLIENT_PROBABILITY, ()),
+        )
 
 
 def collect(value: tff.Value) -> tff.Value:
@@ -56,7 +107,7 @@ def collect(value: tff.Value) -> tff.Value:
 def traffic(
     uplink: tff.Value, uploaded: tff.Value, valid: tff.Value, downlink_each: int = 0
 ) -> tff.Value:
-    """Returns an aggregator's measurements at the server.
+    """Returns an aggregator's `Traffic` at the server.
 
     Args:
         uplink: `{int64}@CLIENTS`, every byte that each client sent.
@@ -66,18 +117,15 @@ def traffic(
     """
 
     @tff.tensorflow.computation
-    def totals(
-        sent: tf.Tensor, did_upload: tf.Tensor, is_valid: tf.Tensor
-    ) -> collections.OrderedDict:
-        return collections.OrderedDict(
-            [
-                (UPLINK_BYTES, tf.reduce_sum(sent)),
-                (DOWNLINK_BYTES, tf.size(sent, tf.int64) * np.int64(downlink_each)),
-                (CLIENTS_UPLOADED, tf.reduce_sum(tf.cast(did_upload, tf.int32))),
-                (CLIENTS_DROPPED, tf.reduce_sum(tf.cast(~is_valid, tf.int32))),
-                (CLIENT_UPLINK_BYTES, sent),
-                (CLIENT_VALID, is_valid),
-            ]
-        )
+    def totals(sent: tf.Tensor, did_upload: tf.Tensor, is_valid: tf.Tensor) -> Traffic:
+        downlink = tf.size(sent, tf.int64) * np.int64(downlink_each)
+        return Traffic(sent, downlink, tf.reduce_sum(tf.cast(did_upload, tf.int32)), is_valid)
 
     return tff.federated_map(totals, collect(tff.federated_zip((uplink, uploaded, valid))))
+
+
+def of_traffic(traffic: tff.Value) -> tff.Value:
+    """Returns the measurements that show a `Traffic` at the server."""
+    return tff.federated_map(
+        tff.tensorflow.computation(Traffic.to_measurements, traffic.type_signature.member), traffic
+    )

@@ -1,6 +1,7 @@
 """Which clients count in an aggregate. The rule is written here, and nowhere else."""
 
 import abc
+import enum
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -36,6 +37,29 @@ VERDICT_TYPE = tff.to_type(
 )
 
 
+class Privacy(enum.Enum):
+    """What an aggregator's result protects with differential privacy."""
+
+    NONE = enum.auto()
+    CLIENT = enum.auto()  # All the data of any one client.
+
+
+class Aggregated(NamedTuple):
+    """The values at the server after an aggregation.
+
+    Attributes:
+        state: The aggregator's next state.
+        result: The aggregate.
+        traffic: A `measurements.Traffic`, for the layers around this one.
+        measurements: What the user sees of this layer.
+    """
+
+    state: tff.Value
+    result: tff.Value
+    traffic: tff.Value
+    measurements: tff.Value
+
+
 class Aggregation(NamedTuple):
     """An aggregation process whose `next` is traced inline, in the computation that calls it.
 
@@ -43,13 +67,13 @@ class Aggregation(NamedTuple):
 
     Attributes:
         initialize: Gives the first state, at the server.
-        next: (state, the clients' values, their verdicts) -> `MeasuredProcessOutput`.
-        private: Whether the result is differentially private.
+        next: (state, the clients' values, their verdicts) -> `Aggregated`.
+        privacy: What the result protects.
     """
 
     initialize: tff.Computation
-    next: Callable[[tff.Value, tff.Value, tff.Value], Any]
-    private: bool = False
+    next: Callable[..., Aggregated]
+    privacy: Privacy = Privacy.NONE
 
 
 class ScreeningFactory(tff.aggregators.WeightedAggregationFactory):
@@ -103,7 +127,8 @@ class ScreeningFactory(tff.aggregators.WeightedAggregationFactory):
             tff.FederatedType(weight_type, tff.CLIENTS),
         )
         def aggregate(state: tff.Value, value: tff.Value, weight: tff.Value) -> Any:
-            return inner.next(state, *tff.federated_map(screen, (value, weight)))
+            out = inner.next(state, *tff.federated_map(screen, (value, weight)))
+            return tff.templates.MeasuredProcessOutput(out.state, out.result, out.measurements)
 
         return tff.templates.AggregationProcess(inner.initialize, aggregate)
 

@@ -3,23 +3,21 @@
 McMahan et al., Communication-Efficient Learning of Deep Networks from Decentralized Data, 2017.
 """
 
-import collections
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
-from fed_core import collector, measurements, optimizers, seeds, validity, weights
+from fed_core import collector, optimizers, seeds, validity
 from fed_core.checks import check_positive
 from fed_core.errors import UserError
 from fed_core.imports import tf, tff
-from simple_fedavg import round_metrics
+from simple_fedavg import downlink, process
 from simple_fedavg.aggregation import tff_adapter
 from simple_fedavg.aggregation.mean import MeanFactory
-from simple_fedavg.clients.local_training import ClientSettings, build_client_update
-from simple_fedavg.keras_model.pure_model import ModelWeights, PureModel
-from simple_fedavg.server_update import server_update
+from simple_fedavg.clients.local_training import ClientSettings, LocalTraining
+from simple_fedavg.keras_model.pure_model import PureModel
+from simple_fedavg.rounds import Round
 
 Optimizer: TypeAlias = tff.learning.optimizers.Optimizer
-State: TypeAlias = tff.learning.templates.LearningAlgorithmState
 _WEIGHTINGS = {"examples": True, "num_examples": True, "uniform": False}
 
 
@@ -32,7 +30,7 @@ def build_fed_avg(
     client_optimizer: Optimizer | None = None,
     server_optimizer: Optimizer | None = None,
     aggregator: tff.aggregators.AggregationFactory | None = None,
-    distributor: Callable[[tff.Type], tff.learning.templates.DistributionProcess] | None = None,
+    distributor: downlink.Distributor | None = None,
     metrics_fn: Callable[[], Any] | None = None,
     client_weighting: tff.learning.ClientWeighting | str = "examples",
     proximal_strength: float = 0.0,
@@ -78,121 +76,17 @@ def build_fed_avg(
             "16-bit weights would overflow in the mean. Use the policy 'mixed_float16' or "
             "'mixed_bfloat16', which computes in 16 bits and keeps float32 weights."
         )
-    trainable_type = model.weights_type.trainable
-    distribution = distributor(trainable_type) if distributor else None
-    return _compose(model, settings, server_optimizer, distribution, aggregator)
-
-
-def _compose(
-    model: PureModel,
-    settings: ClientSettings,
-    server_optimizer: Optimizer,
-    distribution: tff.learning.templates.DistributionProcess | None,
-    aggregator: validity.ScreeningFactory,
-) -> tff.learning.templates.LearningProcess:
-    specs = model.weight_specs
-    aggregation = aggregator.create_screened(model.weights_type.trainable)
-
-    @tff.tensorflow.computation
-    def first_state() -> State:
-        zero = tf.constant(0, tf.int64)
-        client_work = collections.OrderedDict(
-            round=zero,
-            hparams=settings.optimizer.get_hparams(settings.optimizer.initialize(specs.trainable)),
-            totals=collections.OrderedDict(uplink_bytes=zero, downlink_bytes=zero),
-        )
-        start = tf.nest.map_structure(tf.constant, model.initial_weights)
-        return State(start, (), client_work, (), server_optimizer.initialize(specs.trainable))
-
-    hparams_type = first_state.type_signature.result.client_work.hparams
-    client_update, assigned = build_client_update(model, settings, aggregator, hparams_type)
-    if assigned and aggregation.private:
+    parts = Round(
+        model,
+        downlink.Distribution(model, distributor) if distributor else downlink.Broadcast(model),
+        LocalTraining(model, settings, aggregator),
+        aggregator.create_screened(model.weights_type.trainable),
+        server_optimizer,
+    )
+    if parts.training.statistics and parts.aggregation.privacy is not validity.Privacy.NONE:
         raise UserError(
             "The model keeps statistics of its data, as BatchNormalization does, and they would "
             "reach the server past the differentially private aggregator. Use LayerNormalization "
             "or GroupNormalization instead."
         )
-    plain = round_metrics.PlainBytes(
-        down=weights.num_bytes(specs.non_trainable if distribution else specs),
-        up=weights.num_bytes([specs.non_trainable[i] for i in assigned]),
-    )
-    scores = model.trace_scores()
-
-    @tff.federated_computation
-    def initialize() -> tff.Value:
-        first = tff.federated_eval(first_state, tff.SERVER)
-        sender = distribution.initialize() if distribution else first.distributor
-        parts = first.global_model_weights, sender, first.client_work, aggregation.initialize()
-        return tff.federated_zip(State(*parts, first.finalizer))
-
-    @tff.tensorflow.computation
-    def conclude(state: State, sent: Any, received: Any, sums: Any, clients: Any) -> Any:
-        (sender_state, sender_measured), (weight, statistics, tally) = sent, sums
-        new_weights, optimizer_state, updated = server_update(
-            server_optimizer,
-            state.finalizer,
-            state.global_model_weights,
-            received.result,
-            dict(zip(assigned, weights.mean(statistics, weight))),
-            any_valid=weight > 0,
-        )
-        work = collections.OrderedDict(state.client_work, round=state.client_work["round"] + 1)
-        sender_measured = sender_measured if distribution else None
-        traffic, work["totals"] = round_metrics.report(
-            work["totals"], clients, plain, sender_measured, received.measurements
-        )
-        metrics = collections.OrderedDict(train=scores(tally), model_updated=updated, **traffic)
-        return State(new_weights, sender_state, work, received.state, optimizer_state), metrics
-
-    data_type = tff.FederatedType(tff.SequenceType(model.batch_type), tff.CLIENTS)
-
-    @tff.federated_computation(initialize.type_signature.result, data_type)
-    def next_round(state: tff.Value, client_data: tff.Value) -> Any:
-        start, work = state.global_model_weights, state.client_work
-        if distribution:
-            sent = distribution.next(state.distributor, start.trainable)
-            start = ModelWeights(sent.result, tff.federated_broadcast(start.non_trainable))
-            sent = (sent.state, sent.measurements)
-        else:
-            start, sent = tff.federated_broadcast(start), (state.distributor, state.distributor)
-        round_num, hparams = map(tff.federated_broadcast, (work.round, work.hparams))
-        out = tff.federated_map(client_update, (start, round_num, hparams, client_data))
-        received = aggregation.next(state.aggregator, out.update, out.verdict)
-        sums = tff.federated_sum(tff.federated_zip((out.verdict.weight, out.statistics, out.tally)))
-        state, metrics = tff.federated_map(
-            conclude, (state, sent, received, sums, measurements.collect(out.report))
-        )
-        return tff.learning.templates.LearningProcessOutput(state, metrics)
-
-    state_type = initialize.type_signature.result.member
-
-    @tff.tensorflow.computation(state_type)
-    def get_hparams(state: State) -> collections.OrderedDict:
-        finalizer = server_optimizer.get_hparams(state.finalizer)
-        return collections.OrderedDict(
-            client_work=state.client_work["hparams"], finalizer=finalizer
-        )
-
-    @tff.tensorflow.computation(state_type, get_hparams.type_signature.result)
-    def set_hparams(state: State, hparams: Any) -> State:
-        return state._replace(
-            client_work=collections.OrderedDict(state.client_work, hparams=hparams["client_work"]),
-            finalizer=server_optimizer.set_hparams(state.finalizer, hparams["finalizer"]),
-        )
-
-    @tff.tensorflow.computation(state_type)
-    def get_model_weights(state: State) -> ModelWeights:
-        return state.global_model_weights
-
-    @tff.tensorflow.computation(state_type, model.weights_type)
-    def set_model_weights(state: State, model_weights: ModelWeights) -> State:
-        return state._replace(global_model_weights=model_weights)
-
-    return tff.learning.templates.LearningProcess(
-        initialize,
-        next_round,
-        get_model_weights,
-        set_model_weights,
-        get_hparams_fn=get_hparams,
-        set_hparams_fn=set_hparams,
-    )
+    return process.build(parts)

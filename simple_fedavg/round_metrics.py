@@ -2,57 +2,56 @@
 
 import collections
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from fed_core import measurements as names
 from fed_core.imports import tf
+from fed_core.measurements import DOWNLINK_BYTES, UPLINK_BYTES, Traffic
+from simple_fedavg.clients.local_training import ClientSummary
 
 
-class PlainBytes(NamedTuple):
-    """What crosses for each client outside the aggregator and the distributor."""
+class OtherBytes(NamedTuple):
+    """What crosses outside the aggregator."""
 
-    down: int
-    up: int  # The statistics, from valid clients only.
+    down: tf.Tensor | None  # To the whole cohort; None if it is unknown.
+    up: int  # From each client whose training gave a valid result.
+
+
+def no_totals() -> collections.OrderedDict:
+    """Returns the byte totals before the first round."""
+    return collections.OrderedDict.fromkeys(
+        (UPLINK_BYTES, DOWNLINK_BYTES), tf.constant(0, tf.int64)
+    )
 
 
 def report(
-    totals: Mapping[str, tf.Tensor],
-    clients: tuple[tf.Tensor, tf.Tensor, tf.Tensor],
-    plain: PlainBytes,
-    distributor: Any,
-    aggregator: Any,
+    totals: Mapping[str, tf.Tensor], clients: ClientSummary, traffic: Traffic, other: OtherBytes
 ) -> tuple[collections.OrderedDict, collections.OrderedDict]:
     """Returns the round's metrics and the new totals. Bytes that are unknown have no key.
 
     Args:
         totals: The bytes of the rounds so far.
-        clients: Each client's examples, loss and validity.
-        plain: The bytes that no measurement includes.
-        distributor: Its measurements, or None if the broadcast is plain.
-        aggregator: Its measurements.
+        clients: The clients' summaries, each field a vector.
+        traffic: The aggregator's.
+        other: The bytes of the other parts.
     """
-    examples, loss, valid = clients
-    own = aggregator if isinstance(aggregator, Mapping) else {}
-    sent_statistics = tf.cast(valid, tf.int64)
-    valid &= own.get(names.CLIENT_VALID, True)
+    valid = clients.valid & traffic.with_defaults(valid=clients.valid).valid
     num_valid = tf.reduce_sum(tf.cast(valid, tf.int32))
+    traffic = traffic.with_defaults(uploads=num_valid, probability=tf.cast(valid, tf.float32))
     metrics = collections.OrderedDict(
-        clients_uploaded=own.get(names.CLIENTS_UPLOADED, num_valid),
-        clients_dropped=tf.size(valid) - num_valid,
+        clients_uploaded=traffic.uploads, clients_dropped=tf.size(valid) - num_valid
     )
-    each = collections.OrderedDict(examples=examples, loss=loss, valid=valid)
-    each["probability"] = own.get(names.CLIENT_PROBABILITY, tf.cast(valid, tf.float32))
-    if names.counts_bytes(aggregator):
-        each["uplink_bytes"] = own[names.CLIENT_UPLINK_BYTES] + sent_statistics * plain.up
-        metrics[names.UPLINK_BYTES] = tf.reduce_sum(each["uplink_bytes"])
-        down = own[names.DOWNLINK_BYTES] + tf.size(valid, tf.int64) * plain.down
-        if distributor is None:
-            metrics[names.DOWNLINK_BYTES] = down
-        elif isinstance(distributor, Mapping) and names.DOWNLINK_BYTES in distributor:
-            metrics[names.DOWNLINK_BYTES] = down + distributor[names.DOWNLINK_BYTES]
+    each = collections.OrderedDict(
+        examples=clients.examples, loss=clients.loss, valid=valid, probability=traffic.probability
+    )
+    counted = {}
+    if traffic.counts_bytes:
+        each[UPLINK_BYTES] = traffic.uplink + tf.cast(clients.valid, tf.int64) * other.up
+        counted[UPLINK_BYTES] = tf.reduce_sum(each[UPLINK_BYTES])
+        if other.down is not None:
+            counted[DOWNLINK_BYTES] = traffic.downlink + other.down
+    metrics.update(counted)
     totals = collections.OrderedDict(totals)
-    for name in totals:
-        if name in metrics:
-            metrics[f"total_{name}"] = totals[name] = totals[name] + metrics[name]
-    metrics.update(clients=each, distributor=distributor or (), aggregator=aggregator)
+    for name, count in counted.items():
+        metrics[f"total_{name}"] = totals[name] = totals[name] + count
+    metrics["clients"] = each
     return metrics, totals

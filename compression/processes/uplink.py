@@ -60,15 +60,17 @@ class CompressedMeanFactory(validity.ScreeningFactory):
 
         def aggregate(state: tff.Value, value: tff.Value, verdict: tff.Value) -> Any:
             clients = tff.federated_map(prepare, (value, verdict))
-            total, measured = self._weighted_sum(nest, tff.federated_broadcast(state), clients)
+            total, traffic = self._weighted_sum(nest, tff.federated_broadcast(state), clients)
+            measured = measurements.of_traffic(traffic)
             if self._measure_error:
                 measured = tff.federated_map(
                     tff.tensorflow.computation(_with_error),
                     (measured, _error(nest, total, clients)),
                 )
-            return tff.templates.MeasuredProcessOutput(
+            return validity.Aggregated(
                 state=round_counter.advance(state),
                 result=tff.federated_map(divide, (total, tff.federated_sum(clients.weight))),
+                traffic=traffic,
                 measurements=measured,
             )
 
@@ -123,7 +125,7 @@ class CompressedMeanFactory(validity.ScreeningFactory):
 def payload_traffic(
     payload: tff.Value, valid: tff.Value, scalars_up: int = 1, scalars_down: int = 0
 ) -> tff.Value:
-    """Returns the measurements of a round in which each client also trades some scalars."""
+    """Returns the `Traffic` of a round in which each client also trades some scalars."""
 
     @tff.tensorflow.computation
     def count(data: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:

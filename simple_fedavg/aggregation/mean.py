@@ -25,8 +25,7 @@ class MeanFactory(validity.ScreeningFactory):
             weighted, uplink, uploaded, valid = tff.federated_map(send, (value, verdict))
             divide = tff.tensorflow.computation(weights.mean)
             mean = tff.federated_map(divide, tff.federated_sum(weighted))
-            return tff.templates.MeasuredProcessOutput(
-                state, mean, measurements.traffic(uplink, uploaded, valid)
-            )
+            traffic = measurements.traffic(uplink, uploaded, valid)
+            return validity.Aggregated(state, mean, traffic, measurements.of_traffic(traffic))
 
         return validity.Aggregation(initialize, aggregate)

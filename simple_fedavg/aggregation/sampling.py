@@ -9,8 +9,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from fed_core import measurements as names
-from fed_core import seeds, validity, weights
+from fed_core import measurements, seeds, validity, weights
 from fed_core.errors import UserError
 from fed_core.imports import tf, tff
 from simple_fedavg.aggregation import probabilities, tff_adapter
@@ -47,7 +46,7 @@ class _SamplingFactory(validity.ScreeningFactory):
 
     def create_screened(self, value_type: tff.Type) -> validity.Aggregation:
         inner = self._inner.create_screened(value_type)
-        if inner.private:
+        if inner.privacy is not validity.Privacy.NONE:
             raise UserError(_VOID_PRIVACY)
 
         @tff.tensorflow.computation(validity.VERDICT_TYPE)
@@ -78,26 +77,28 @@ class _SamplingFactory(validity.ScreeningFactory):
             round_num = tff.federated_broadcast(state.round)
             value, verdict, draw = tff.federated_map(flip, (value, verdict, p, round_num))
             output = inner.next(state.inner, value, verdict)
-            state, measured = tff.federated_map(
+            received = output.state, output.traffic, output.measurements
+            state, traffic, measured = tff.federated_map(
                 tff.tensorflow.computation(_conclude),
-                (state.round, output.state, output.measurements, names.collect(draw), sent),
+                (state.round, received, measurements.collect(draw), sent),
             )
-            return tff.templates.MeasuredProcessOutput(state, output.result, measured)
+            return validity.Aggregated(state, output.result, traffic, measured)
 
         return validity.Aggregation(initialize, aggregate)
 
 
-def _conclude(round_num: tf.Tensor, inner_state: Any, inner: Any, draws: Any, sent: Any) -> Any:
-    """Returns the next state, and the inner measurements with the sampler's own bytes added."""
-    (p, selected), (up, down) = draws, sent
-    measured = collections.OrderedDict(inner if names.counts_bytes(inner) else {"inner": inner})
-    measured.setdefault(names.CLIENTS_UPLOADED, tf.reduce_sum(tf.cast(selected, tf.int32)))
-    measured[names.CLIENT_PROBABILITY] = p
-    if names.counts_bytes(inner):
-        measured[names.CLIENT_UPLINK_BYTES] += up
-        measured[names.UPLINK_BYTES] += up * tf.size(p, tf.int64)
-        measured[names.DOWNLINK_BYTES] += down * tf.size(p, tf.int64)
-    return collections.OrderedDict(round=round_num + 1, inner=inner_state), measured
+def _conclude(round_num: tf.Tensor, inner: Any, draws: Any, sent: Any) -> Any:
+    """Returns the next state, the traffic with the sampler's own bytes, and the measurements."""
+    (inner_state, traffic, inner_measured), (p, selected), (up, down) = inner, draws, sent
+    traffic = traffic.with_defaults(uploads=tf.reduce_sum(tf.cast(selected, tf.int32)))
+    traffic = traffic._replace(probability=p)
+    if traffic.counts_bytes:
+        downlink = traffic.downlink + down * tf.size(p, tf.int64)
+        traffic = traffic._replace(uplink=traffic.uplink + up, downlink=downlink)
+    else:
+        inner_measured = {"inner": inner_measured}
+    measured = collections.OrderedDict(inner_measured, **traffic.to_measurements())
+    return collections.OrderedDict(round=round_num + 1, inner=inner_state), traffic, measured
 
 
 class ImportanceSamplingFactory(_SamplingFactory):

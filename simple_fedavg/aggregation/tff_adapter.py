@@ -12,6 +12,7 @@ import numpy as np
 from fed_core import validity, weights
 from fed_core.errors import UserError
 from fed_core.imports import tf, tff
+from fed_core.measurements import Traffic
 
 _SUMS = (
     tff.aggregators.EncodedSumFactory,
@@ -60,12 +61,18 @@ class _Adapter(validity.ScreeningFactory):
                 f"0, or, for a sum, tff.aggregators.UnweightedMeanFactory(value_sum_factory=it)."
             )
 
+        @tff.tensorflow.computation(inner.next.type_signature.result.measurements.member)
+        def read_traffic(measured: Any) -> Traffic:
+            return Traffic.from_measurements(measured)
+
         def aggregate(state: tff.Value, value: tff.Value, verdict: tff.Value) -> Any:
             output = inner.next(state, value, *[verdict.weight] * weighted)
             result = _over_valid(output.result, verdict) if counts_clients else output.result
-            return tff.templates.MeasuredProcessOutput(output.state, result, output.measurements)
+            traffic = tff.federated_map(read_traffic, output.measurements)
+            return validity.Aggregated(output.state, result, traffic, output.measurements)
 
-        return validity.Aggregation(inner.initialize, aggregate, private)
+        privacy = validity.Privacy.CLIENT if private else validity.Privacy.NONE
+        return validity.Aggregation(inner.initialize, aggregate, privacy)
 
 
 def _over_valid(mean: tff.Value, verdict: tff.Value) -> tff.Value:

@@ -3,8 +3,6 @@
 import dataclasses
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from fed_core import seeds, validity, weights
 from fed_core.imports import tf, tff
 from simple_fedavg.keras_model.pure_model import ModelWeights, PureModel, Tally
@@ -22,14 +20,29 @@ class ClientSettings:
     seed: int | None
 
 
+class ClientSummary(NamedTuple):
+    """What the round's metrics show of a client, valid or not."""
+
+    examples: Any
+    loss: Any
+    valid: Any
+
+
+class ClientSums(NamedTuple):
+    """What is added up over the clients beside their updates."""
+
+    weight: Any
+    statistics: Any  # In float64, times the weight.
+    tally: Tally
+
+
 class ClientOutput(NamedTuple):
-    """What a client has after training. If it is not valid, all but the report is zeros."""
+    """What a client has after training. If it is not valid, its update and sums are zeros."""
 
     update: Any  # Its first trainable weights minus its last.
     verdict: validity.Verdict
-    statistics: Any  # In float64, times the weight.
-    tally: Tally
-    report: Any  # Its examples, its loss and whether it is valid.
+    sums: ClientSums
+    summary: ClientSummary
 
 
 class _Progress(NamedTuple):
@@ -42,34 +55,62 @@ class _Progress(NamedTuple):
     loss_scale: Any
 
 
-def build_client_update(
-    model: PureModel,
-    settings: ClientSettings,
-    aggregator: validity.ScreeningFactory,
-    hparams_type: tff.Type,
-) -> tuple[tff.Computation, list[int]]:
-    """Returns (weights, round, hparams, data) -> ClientOutput, and the statistics' indices."""
-    train, assigned = model.trace(training=True)
-    optimizer = settings.optimizer
-    round_type = tff.TensorType(np.int64)
+class LocalTraining:
+    """Trains each client on its own batches, from the weights that it received.
 
-    @tff.tensorflow.computation(model.weights_type, round_type, hparams_type)
-    def begin(start: ModelWeights, round_num: tf.Tensor, hparams: Any) -> _Progress:
-        state = optimizer.set_hparams(optimizer.initialize(model.weight_specs.trainable), hparams)
-        seed = seeds.derive(settings.seed, "client_update", round_num)
-        anchor = start.trainable if settings.proximal_strength else ()
-        key = tf.constant(0, tf.int64) if aggregator.uses_keys else ()
-        return _Progress(start, state, model.empty_tally(), seed, anchor, key, model.loss_scale())
+    Attributes:
+        statistics: The indices of the non-trainable weights that training assigns.
+        uplink_bytes: What a valid client sends beside its update.
+    """
 
-    progress_type = begin.type_signature.result
+    def __init__(
+        self, model: PureModel, settings: ClientSettings, aggregator: validity.ScreeningFactory
+    ) -> None:
+        self._model, self._settings, self._aggregator = model, settings, aggregator
+        self._train, self.statistics = model.trace(training=True)
+        others = model.weight_specs.non_trainable
+        self.uplink_bytes = weights.num_bytes([others[i] for i in self.statistics])
 
-    @tff.tensorflow.computation(progress_type, model.batch_type)
-    def step(progress: _Progress, batch: Any) -> _Progress:
+    def first_hparams(self) -> Any:
+        """Returns the hyperparameters that the client optimizer was built with."""
+        optimizer = self._settings.optimizer
+        return optimizer.get_hparams(optimizer.initialize(self._model.weight_specs.trainable))
+
+    def run(self, start: Any, round_num: tff.Value, hparams: tff.Value, data: tff.Value) -> Any:
+        """Returns each client's `ClientOutput`. All the arguments are at the clients."""
+        model = self._model
+        given = model.weights_type, round_num.type_signature.member, hparams.type_signature.member
+        begin = tff.tensorflow.computation(self._begin, *given)
+        progress = begin.type_signature.result
+        step = tff.tensorflow.computation(self._step, progress, model.batch_type)
+        finish = tff.tensorflow.computation(self._finish, model.weights_type, progress)
+
+        @tff.federated_computation(*given, tff.SequenceType(model.batch_type))
+        def client_update(start: Any, round_num: Any, hparams: Any, data: Any) -> Any:
+            return finish(start, tff.sequence_reduce(data, begin(start, round_num, hparams), step))
+
+        return tff.federated_map(client_update, (start, round_num, hparams, data))
+
+    def _begin(self, start: ModelWeights, round_num: tf.Tensor, hparams: Any) -> _Progress:
+        model, settings = self._model, self._settings
+        first = settings.optimizer.initialize(model.weight_specs.trainable)
+        return _Progress(
+            current=start,
+            optimizer=settings.optimizer.set_hparams(first, hparams),
+            tally=model.empty_tally(),
+            seed=seeds.derive(settings.seed, "client_update", round_num),
+            anchor=start.trainable if settings.proximal_strength else (),
+            key=tf.constant(0, tf.int64) if self._aggregator.uses_keys else (),
+            loss_scale=model.loss_scale(),
+        )
+
+    def _step(self, progress: _Progress, batch: Any) -> _Progress:
+        settings = self._settings
         trainable, others = progress.current.trainable, list(progress.current.non_trainable)
         # Draws are keyed by the data, whose bits no rounding can change, and not by the weights.
         checksum = seeds.checksum(progress.tally.examples, batch)
         seed = progress.seed + checksum
-        (tally, gradients, statistics), loss_scale = train(
+        (tally, gradients, statistics), loss_scale = self._train(
             progress.current, progress.tally, batch, seed, progress.loss_scale
         )
         if settings.proximal_strength:
@@ -77,38 +118,30 @@ def build_client_update(
             gradients = weights.add(gradients, weights.scale(pull, settings.proximal_strength))
         if settings.weight_decay:
             gradients = weights.add(gradients, weights.scale(trainable, settings.weight_decay))
-        state, trainable = optimizer.next(progress.optimizer, trainable, gradients)
-        for index, value in zip(assigned, statistics):
+        state, trainable = settings.optimizer.next(progress.optimizer, trainable, gradients)
+        for index, value in zip(self.statistics, statistics):
             others[index] = value
         return progress._replace(
-            current=ModelWeights(model.constrained(trainable, seed + 1), tuple(others)),
+            current=ModelWeights(self._model.constrained(trainable, seed + 1), tuple(others)),
             optimizer=state,
             tally=tally,
-            key=progress.key + checksum if aggregator.uses_keys else (),
+            key=progress.key + checksum if self._aggregator.uses_keys else (),
             loss_scale=loss_scale,
         )
 
-    @tff.tensorflow.computation(model.weights_type, progress_type)
-    def finish(start: ModelWeights, end: _Progress) -> ClientOutput:
+    def _finish(self, start: ModelWeights, end: _Progress) -> ClientOutput:
+        settings, others = self._settings, end.current.non_trainable
         update = weights.subtract(start.trainable, end.current.trainable)
-        statistics = tuple(tf.cast(end.current.non_trainable[i], tf.float64) for i in assigned)
+        statistics = tuple(tf.cast(others[i], tf.float64) for i in self.statistics)
         examples, norm = end.tally.examples, weights.norm(update)
         if settings.clip_norm is not None:
             factor = settings.clip_norm / tf.maximum(norm, settings.clip_norm)
             update, norm = weights.scale(update, factor), norm * factor
+        weight = examples if settings.by_examples else tf.minimum(examples, 1)
         trained = tf.math.is_finite(end.tally.loss + sum(map(tf.reduce_sum, statistics)))
-        weight = tf.where(trained, examples if settings.by_examples else tf.minimum(examples, 1), 0)
-        key = end.key if aggregator.uses_keys else tf.constant(0, tf.int64)
-        verdict = aggregator.judge(update, weight, key, norm)
-        sent = update, weights.scale(statistics, verdict.weight), end.tally
-        update, statistics, tally = validity.zero_unless(verdict.valid, sent)
+        key = end.key if self._aggregator.uses_keys else tf.constant(0, tf.int64)
+        verdict = self._aggregator.judge(update, tf.where(trained, weight, 0), key, norm)
+        sums = ClientSums(verdict.weight, weights.scale(statistics, verdict.weight), end.tally)
+        update, sums = validity.zero_unless(verdict.valid, (update, sums))
         loss = tf.cast(end.tally.loss / tf.cast(examples, tf.float64), tf.float32)
-        return ClientOutput(update, verdict, statistics, tally, (examples, loss, verdict.valid))
-
-    data_type = tff.SequenceType(model.batch_type)
-
-    @tff.federated_computation(model.weights_type, round_type, hparams_type, data_type)
-    def client_update(start: Any, round_num: Any, hparams: Any, data: Any) -> Any:
-        return finish(start, tff.sequence_reduce(data, begin(start, round_num, hparams), step))
-
-    return client_update, assigned
+        return ClientOutput(update, verdict, sums, ClientSummary(examples, loss, verdict.valid))

@@ -1,0 +1,57 @@
+"""The first part of a round: the model's way from the server to the clients."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, TypeAlias
+
+from fed_core import measurements, weights
+from fed_core.imports import tf, tff
+from simple_fedavg.keras_model.pure_model import ModelWeights, PureModel
+
+Distributor: TypeAlias = Callable[[tff.Type], tff.learning.templates.DistributionProcess]
+
+
+class Sent(NamedTuple):
+    """What the server has once the model is out."""
+
+    state: Any
+    measurements: Any
+
+
+class Broadcast:
+    """Sends every weight as it is."""
+
+    def __init__(self, model: PureModel) -> None:
+        self._plain_bytes = weights.num_bytes(model.weight_specs)
+
+    def initialize(self) -> tff.Value:
+        """Returns the first state, at the server."""
+        return tff.federated_value((), tff.SERVER)
+
+    def send(self, state: tff.Value, model_weights: tff.Value) -> tuple[Any, Sent]:
+        """Returns the weights that the clients start from, and the server's side."""
+        return tff.federated_broadcast(model_weights), Sent(state, state)
+
+    def count_bytes(self, sent: Sent, clients: tf.Tensor) -> tf.Tensor | None:
+        """Returns the bytes that a cohort of this size received, or None if they are unknown."""
+        return clients * self._plain_bytes
+
+
+class Distribution(Broadcast):
+    """Sends the trainable weights through a TFF distribution process, and the rest as they are."""
+
+    def __init__(self, model: PureModel, distributor: Distributor) -> None:
+        self._plain_bytes = weights.num_bytes(model.weight_specs.non_trainable)
+        self._process = distributor(model.weights_type.trainable)
+
+    def initialize(self) -> tff.Value:
+        return self._process.initialize()
+
+    def send(self, state: tff.Value, model_weights: tff.Value) -> tuple[Any, Sent]:
+        output = self._process.next(state, model_weights.trainable)
+        start = ModelWeights(output.result, tff.federated_broadcast(model_weights.non_trainable))
+        return start, Sent(output.state, output.measurements)
+
+    def count_bytes(self, sent: Sent, clients: tf.Tensor) -> tf.Tensor | None:
+        measured = sent.measurements if isinstance(sent.measurements, Mapping) else {}
+        coded = measured.get(measurements.DOWNLINK_BYTES)
+        return None if coded is None else coded + clients * self._plain_bytes

@@ -1,0 +1,98 @@
+"""A round as a composition of parts: downlink, local training, aggregation and server step."""
+
+import collections
+import dataclasses
+from typing import Any, TypeAlias
+
+from fed_core import measurements, validity, weights
+from fed_core.imports import tf, tff
+from simple_fedavg import round_metrics
+from simple_fedavg.clients.local_training import ClientSummary, ClientSums, LocalTraining
+from simple_fedavg.downlink import Broadcast, Sent
+from simple_fedavg.keras_model.pure_model import PureModel
+from simple_fedavg.server_update import server_update
+
+State: TypeAlias = tff.learning.templates.LearningAlgorithmState
+
+
+@dataclasses.dataclass(frozen=True)
+class Round:
+    """The parts, in the order in which they act. Each has its own field of the `State`.
+
+    `initialize` and `next` take and give TFF values, and are traced inside a federated computation.
+    """
+
+    model: PureModel
+    downlink: Broadcast
+    training: LocalTraining
+    aggregation: validity.Aggregation
+    server_optimizer: tff.learning.optimizers.Optimizer
+
+    def initialize(self) -> tff.Value:
+        """Returns the server's state before the first round."""
+        start, work, optimizer = tff.federated_eval(
+            tff.tensorflow.computation(self._first_tensors), tff.SERVER
+        )
+        return tff.federated_zip(
+            State(start, self.downlink.initialize(), work, self.aggregation.initialize(), optimizer)
+        )
+
+    def next(self, state: tff.Value, client_data: tff.Value) -> tuple[tff.Value, tff.Value]:
+        """Returns the server's next state, and the round's metrics."""
+        start, sent = self.downlink.send(state.distributor, state.global_model_weights)
+        work = state.client_work
+        round_num, hparams = map(tff.federated_broadcast, (work.round, work.hparams))
+        trained = self.training.run(start, round_num, hparams, client_data)
+        received = self.aggregation.next(state.aggregator, trained.update, trained.verdict)
+        sums, summaries = tff.federated_sum(trained.sums), measurements.collect(trained.summary)
+        # A TFF computation cannot trace the metrics' variables, so this is traced before it.
+        scores = self.model.trace_scores()
+
+        @tff.tensorflow.computation
+        def conclude(state: State, sent: Sent, received: Any, sums: Any, summaries: Any) -> Any:
+            state, updated = self._step(state, sent, received, sums)
+            state, counts = self._count(state, sent, received, summaries)
+            train = scores(sums.tally)
+            return state, collections.OrderedDict(train=train, model_updated=updated, **counts)
+
+        state, metrics = tff.federated_map(conclude, (state, sent, received, sums, summaries))
+        return state, metrics
+
+    def _first_tensors(self) -> tuple[Any, Any, Any]:
+        work = collections.OrderedDict(
+            round=tf.constant(0, tf.int64),
+            hparams=self.training.first_hparams(),
+            totals=round_metrics.no_totals(),
+        )
+        start = tf.nest.map_structure(tf.constant, self.model.initial_weights)
+        return start, work, self.server_optimizer.initialize(self.model.weight_specs.trainable)
+
+    def _step(
+        self, state: State, sent: Sent, received: validity.Aggregated, sums: ClientSums
+    ) -> tuple[State, tf.Tensor]:
+        """Returns the state after the server's step, and whether the model changed."""
+        new_weights, optimizer_state, updated = server_update(
+            self.server_optimizer,
+            state.finalizer,
+            state.global_model_weights,
+            received.result,
+            dict(zip(self.training.statistics, weights.mean(sums.statistics, sums.weight))),
+            any_valid=sums.weight > 0,
+        )
+        work = collections.OrderedDict(state.client_work, round=state.client_work["round"] + 1)
+        return State(new_weights, sent.state, work, received.state, optimizer_state), updated
+
+    def _count(
+        self, state: State, sent: Sent, received: validity.Aggregated, summaries: ClientSummary
+    ) -> tuple[State, collections.OrderedDict]:
+        """Returns the state with the new byte totals, and the metrics of clients and traffic."""
+        other = round_metrics.OtherBytes(
+            down=self.downlink.count_bytes(sent, tf.size(summaries.valid, tf.int64)),
+            up=self.training.uplink_bytes,
+        )
+        counts, totals = round_metrics.report(
+            state.client_work["totals"], summaries, received.traffic, other
+        )
+        counts.update(distributor=sent.measurements, aggregator=received.measurements)
+        work = collections.OrderedDict(state.client_work, totals=totals)
+        return state._replace(client_work=work), counts
