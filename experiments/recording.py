@@ -66,7 +66,8 @@ def recorded_trainer(
         "output_dir": str(path),
     }
     manifest = {"flags": flags, "defaulted": [], "derived": [], "digests": {"data": data.digest}}
-    run = run_folder.RunFolder(manifest | outputs.describe(data, metric) | {"blocks": []})
+    manifest |= outputs.describe(data, metric, judging.chances(data))
+    run = run_folder.RunFolder(manifest | {"blocks": []})
     checkpoints = simple_fedavg.Checkpoints(path / "checkpoints")
     own = [_Claim(run, checkpoints), *logs.sinks(path, metric, blocks=False, federated=True)]
     trainer = simple_fedavg.Trainer(

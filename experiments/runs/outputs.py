@@ -12,7 +12,7 @@ from experiments import models
 from experiments.config import plugins
 from experiments.config.train_flags import Settings
 from experiments.folders import history, judging, run_folder
-from experiments.runs import scoring, trained_rows
+from experiments.runs import constant_loss, scoring, trained_rows
 from fed_core import files, metrics, tables
 from fed_core.imports import tf, tff
 from fed_data import FederatedData
@@ -30,19 +30,19 @@ def manifest(
     digests = {flag: plugins.digest(plugin.name) for flag, plugin in settings.plugins().items()}
     codec, _ = digests.pop("compression", ""), digests.pop("model", "")
     sources = {f"source of --{flag}": digest for flag, digest in digests.items()}
+    chances = judging.chances(data) | constant_loss.chances(data, model)
     return {
         "flags": settings.values(),
         "defaulted": sorted(settings.values().keys() - settings.given),
         "derived": sorted(derived),
         "digests": {"data": data.digest, "model's file": model.digest, "codec's source": codec}
         | sources,
-        **describe(data, str(settings.metric)),
+        **describe(data, str(settings.metric), chances),
     }
 
 
-def describe(data: FederatedData, name: str) -> dict[str, Any]:
+def describe(data: FederatedData, name: str, chances: dict[str, float]) -> dict[str, Any]:
     """Returns what run.json says of the data, for a run that is judged by the score `name`."""
-    chances = judging.chances(data)
     return {
         "held_out": data.held_out,
         "description": data.description,
