@@ -61,7 +61,11 @@ def chances(data: FederatedData, choice: models.Choice) -> dict[str, float]:
     starts = _usual_constants(data, example.shape[-1])
     fitted = [_minimize(lambda c: loss(sample, activation(c)), start) for start in starts]
     predictions = [activation(constant) for constant in (*starts, *fitted)]
-    found = {"loss": float(np.nanmin([test_loss(lambda _, p=p: p) for p in predictions]))}
+
+    def loss_of_constant(prediction: tf.Tensor) -> float:
+        return test_loss(lambda _: prediction)
+
+    found = {"loss": float(np.nanmin(list(map(loss_of_constant, predictions))))}
     if data.task == "regression":
         perfect = test_loss(lambda batch: tf.reshape(batch[1], [-1, 1]))
         found |= {"loss_perfect": perfect} if perfect < found["loss"] else {}

@@ -72,7 +72,7 @@ def test_adaptive_bounds_follow_the_good_clients_alone(factory):
     stock = factory()
     weighted = isinstance(stock, aggregators.WeightedAggregationFactory)
     stock = stock.create(VECTOR, *[WEIGHT] * weighted)
-    process = foreign.screening(factory()).create(VECTOR, WEIGHT)
+    process = tff_adapter.screening(factory()).create(VECTOR, WEIGHT)
     columns = lambda clients: ([np.float32(v) for v, _ in clients], [w for _, w in clients])
     state, expected = process.initialize(), stock.initialize()
     for bad in (BAD, [], BAD[:1]):
