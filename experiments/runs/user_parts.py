@@ -12,6 +12,7 @@ from experiments.models import objectives, user_losses
 from fed_core.errors import UserError, cause
 from fed_core.imports import tf, tff
 from fed_data import FederatedData
+from simple_fedavg.keras_model import keras_loss
 
 
 def codec(plugin: Plugin, flags: Mapping[str, Any]) -> compression.Codec:
@@ -64,4 +65,19 @@ def loss(plugin: Plugin, data: FederatedData, choice: models.Choice) -> tf.keras
             raise UserError(f"The loss must have from_logits={logits}, to fit the model's outputs.")
         made = user_losses.fitted(made, model, data, f"{plugin} gives")
         contracts.check_loss(made, y, outputs)
+    if not _calls_its_loss(model, x, y, outputs):
+        raise UserError(
+            f"{plugin} would be ignored: the model's compute_loss never calls self.compiled_loss."
+        )
     return made
+
+
+def _calls_its_loss(model: tf.keras.Model, x: Any, y: Any, outputs: tf.Tensor) -> bool:
+    calls = []
+
+    def probe(labels: tf.Tensor, predictions: tf.Tensor) -> tf.Tensor:
+        calls.append(True)
+        return predictions
+
+    keras_loss.KerasLoss(model, probe)(x, tf.constant(y), outputs)
+    return bool(calls)

@@ -45,6 +45,14 @@ def model(width):
     return tf.keras.Sequential([layers.Flatten(), layers.Dense(width), layers.Dense(10)])
 
 
+class OwnLoss(tf.keras.Sequential):
+    def __init__(self):
+        super().__init__([tf.keras.layers.Flatten(), tf.keras.layers.Dense(10)])
+
+    def compute_loss(self, x, y, y_pred, sample_weight=None):
+        return tf.reduce_mean(y_pred**2)
+
+
 class Unweighted(tff.aggregators.WeightedAggregationFactory):
     def create(self, value_type, weight_type):
         mean = tff.aggregators.MeanFactory().create(value_type, weight_type)
@@ -128,6 +136,7 @@ def test_an_option_reaches_a_model_even_when_runs_share_their_work():
         ("--loss=own.py:on_probabilities", "must have from_logits=True"),
         ("--loss=own.py:flat", "must have a gradient"),
         ("--loss=keras.losses:hinge", "must return a loss, not be one"),
+        ("--loss=own.py:scaled --option=factor=1 --model=own.py:OwnLoss", "would be ignored"),
         ("--option=factor=2", "--option needs a function of your own"),
         ("--loss=own.py:scaled --option=factor", "needs a name and a value"),
     ],
