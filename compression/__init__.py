@@ -13,6 +13,8 @@ from compression.codecs.uniform import Binary, RotatedUniform, Uniform
 from compression.contract import check_codec
 from compression.processes.declared_bytes import declare_bytes
 from compression.processes.downlink import CompressedDistributor
+from compression.processes.ef21 import Ef21Factory
+from compression.processes.error_feedback import ErrorFeedbackFactory
 from compression.processes.shared_step import SharedStepFactory
 from compression.processes.uplink import CompressedMeanFactory
 from compression.table import METHODS, build_aggregator, build_downlink
@@ -30,6 +32,8 @@ __all__ = [
     "CompressedMeanFactory",
     "Drive",
     "Eden",
+    "Ef21Factory",
+    "ErrorFeedbackFactory",
     "Float",
     "LowRank",
     "METHODS",

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fed_core import seeds, weights
+from fed_core.errors import UserError
 from fed_core.imports import tf, tff
 
 _HEADROOM = 2.0**20  # So that no sum over a cohort, or over an update's values, overflows.
@@ -45,19 +46,21 @@ class Privacy(enum.Enum):
 
 
 class Aggregated(NamedTuple):
-    """The values at the server after an aggregation.
+    """The values after an aggregation. All but the last are at the server.
 
     Attributes:
         state: The aggregator's next state.
         result: The aggregate.
         traffic: A `measurements.Traffic`, for the layers around this one.
         measurements: What the user sees of this layer.
+        client_state: Each client's next state, if the aggregator keeps one.
     """
 
     state: tff.Value
     result: tff.Value
     traffic: tff.Value
     measurements: tff.Value
+    client_state: tff.Value | None = None
 
 
 class Aggregation(NamedTuple):
@@ -67,13 +70,19 @@ class Aggregation(NamedTuple):
 
     Attributes:
         initialize: Gives the first state, at the server.
-        next: (state, the clients' values, their verdicts) -> `Aggregated`.
+        next: (state, the clients' values, their verdicts, their states) -> `Aggregated`.
         privacy: What the result protects.
+        client_specs: The `tf.TensorSpec`s of what each client keeps between rounds, from zeros.
+        difference: For an aggregator whose server remembers the clients' last values, and takes
+            only their changes: (value, verdict, client's state) -> (change, its verdict). The
+            round applies it first. A sampler thus selects by the change, and need not rescale it.
     """
 
     initialize: tff.Computation
     next: Callable[..., Aggregated]
     privacy: Privacy = Privacy.NONE
+    client_specs: Any = ()
+    difference: tff.Computation | None = None
 
 
 class ScreeningFactory(tff.aggregators.WeightedAggregationFactory):
@@ -113,6 +122,11 @@ class ScreeningFactory(tff.aggregators.WeightedAggregationFactory):
         """Returns the process that takes each client's value and weight."""
         value_type = weights.with_containers(value_type)
         inner = self.create_screened(value_type)
+        if tf.nest.flatten(inner.client_specs):
+            raise UserError(
+                "This aggregator keeps a state for each client, which TFF's processes and wrappers "
+                "cannot carry. Give it to build_fed_avg, alone or in a sampler; clip by clip_norm."
+            )
 
         @tff.tensorflow.computation(value_type, weight_type)
         def screen(value: Any, weight: tf.Tensor) -> Any:
@@ -127,10 +141,16 @@ class ScreeningFactory(tff.aggregators.WeightedAggregationFactory):
             tff.FederatedType(weight_type, tff.CLIENTS),
         )
         def aggregate(state: tff.Value, value: tff.Value, weight: tff.Value) -> Any:
-            out = inner.next(state, *tff.federated_map(screen, (value, weight)))
+            out = inner.next(state, *tff.federated_map(screen, (value, weight)), None)
             return tff.templates.MeasuredProcessOutput(out.state, out.result, out.measurements)
 
         return tff.templates.AggregationProcess(inner.initialize, aggregate)
+
+
+def summable(value: Any) -> tf.Tensor:
+    """Returns whether a nest of floats is finite, and small enough to be summed over a cohort."""
+    sums = [tf.cast(tf.reduce_sum(tf.abs(leaf)), tf.float64) for leaf in tf.nest.flatten(value)]
+    return tf.add_n(sums) < float(tf.float32.max) / _HEADROOM
 
 
 def zero_unless(condition: tf.Tensor, value: Any) -> Any:

@@ -3,10 +3,13 @@
 from simple_fedavg.aggregation.mean import MeanFactory
 from simple_fedavg.aggregation.probabilities import inclusion_probabilities
 from simple_fedavg.aggregation.sampling import ImportanceSamplingFactory, UniformSamplingFactory
+from simple_fedavg.clients.fed_nova import FedNova
+from simple_fedavg.clients.scaffold import Scaffold
 from simple_fedavg.evaluation import build_fed_eval
 from simple_fedavg.fed_avg import build_fed_avg
 from simple_fedavg.keras_model.export import to_keras_model
 from simple_fedavg.keras_model.metrics import classification_metrics, regression_metrics
+from simple_fedavg.process import StatefulProcess
 from simple_fedavg.training.checkpoints import Checkpoints
 from simple_fedavg.training.health import DivergedError
 from simple_fedavg.training.scores import scorer
@@ -17,10 +20,13 @@ __all__ = [
     "Checkpoints",
     "CsvSink",
     "DivergedError",
+    "FedNova",
     "ImportanceSamplingFactory",
     "MeanFactory",
     "Record",
+    "Scaffold",
     "Sink",
+    "StatefulProcess",
     "Trainer",
     "UniformSamplingFactory",
     "build_fed_avg",

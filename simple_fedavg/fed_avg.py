@@ -6,14 +6,15 @@ McMahan et al., Communication-Efficient Learning of Deep Networks from Decentral
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
-from fed_core import collector, optimizers, seeds, validity
+from fed_core import collector, optimizers, seeds
 from fed_core.checks import check_positive
 from fed_core.errors import UserError
 from fed_core.imports import tf, tff
-from simple_fedavg import downlink, process
+from simple_fedavg import combinations, downlink, process
 from simple_fedavg.aggregation import tff_adapter
 from simple_fedavg.aggregation.mean import MeanFactory
 from simple_fedavg.clients.local_training import ClientSettings, LocalTraining
+from simple_fedavg.clients.rule import ClientRule
 from simple_fedavg.keras_model.pure_model import PureModel
 from simple_fedavg.rounds import Round
 
@@ -27,6 +28,7 @@ def build_fed_avg(
     loss: Any,
     input_spec: Any,
     *,
+    algorithm: ClientRule | None = None,
     client_optimizer: Optimizer | None = None,
     server_optimizer: Optimizer | None = None,
     aggregator: tff.aggregators.AggregationFactory | None = None,
@@ -37,13 +39,17 @@ def build_fed_avg(
     weight_decay: float = 0.0,
     clip_norm: float | None = None,
     seed: int | None = None,
-) -> tff.learning.templates.LearningProcess:
+) -> tff.learning.templates.LearningProcess | process.StatefulProcess:
     """Returns FedAvg on any Keras model. docs/python.md lists the metrics of a round.
+
+    The result is a `StatefulProcess` if the algorithm or the aggregator keeps a state for each
+    client, and otherwise a `LearningProcess`.
 
     Args:
         model_fn: Returns the model. It is called once, and its weights are the start.
         loss: Anything that `compile` takes as its loss, or None for what it was given.
         input_spec: The `(features, labels)` specs of one batch.
+        algorithm: `Scaffold(num_clients)` or `FedNova()`; plain averaging by default.
         client_optimizer: A TFF optimizer, started afresh each round; SGD at 0.01 by default.
         server_optimizer: A TFF optimizer, given the mean update; SGD at 1.0 by default.
         aggregator: Averages the updates of the trainable weights; the plain mean by default.
@@ -58,8 +64,13 @@ def build_fed_avg(
     weighting = str(getattr(client_weighting, "name", client_weighting)).lower()
     if weighting not in _WEIGHTINGS:
         raise UserError(f"client_weighting is 'examples' or 'uniform', not {client_weighting!r}.")
+    if not isinstance(algorithm, ClientRule | None):
+        raise UserError(
+            f"algorithm is Scaffold(num_clients), FedNova() or None, not {algorithm!r}."
+        )
     settings = ClientSettings(
         optimizers.or_sgd("client_optimizer", client_optimizer, 0.01),
+        algorithm or ClientRule(),
         _WEIGHTINGS[weighting],
         check_positive("proximal_strength", proximal_strength, or_zero=True),
         check_positive("weight_decay", weight_decay, or_zero=True),
@@ -83,10 +94,5 @@ def build_fed_avg(
         aggregator.create_screened(model.weights_type.trainable),
         server_optimizer,
     )
-    if parts.training.statistics and parts.aggregation.privacy is not validity.Privacy.NONE:
-        raise UserError(
-            "The model keeps statistics of its data, as BatchNormalization does, and they would "
-            "reach the server past the differentially private aggregator. Use LayerNormalization "
-            "or GroupNormalization instead."
-        )
+    combinations.check(parts, settings.optimizer, aggregator)
     return process.build(parts)

@@ -2,17 +2,29 @@
 
 import collections
 import dataclasses
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from fed_core import measurements, validity, weights
 from fed_core.imports import tf, tff
 from simple_fedavg import round_metrics
-from simple_fedavg.clients.local_training import ClientSummary, ClientSums, LocalTraining
+from simple_fedavg.clients.local_training import (
+    ClientSummary,
+    ClientSums,
+    Instructions,
+    LocalTraining,
+)
 from simple_fedavg.downlink import Broadcast, Sent
 from simple_fedavg.keras_model.pure_model import PureModel
 from simple_fedavg.server_update import server_update
 
 State: TypeAlias = tff.learning.templates.LearningAlgorithmState
+
+
+class ClientState(NamedTuple):
+    """What one client keeps between rounds, for each part. It is `()` for a part with none."""
+
+    algorithm: Any
+    aggregator: Any
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,6 +40,11 @@ class Round:
     aggregation: validity.Aggregation
     server_optimizer: tff.learning.optimizers.Optimizer
 
+    @property
+    def client_specs(self) -> ClientState:
+        """The `tf.TensorSpec`s of a client's state."""
+        return ClientState(self.training.client_specs, self.aggregation.client_specs)
+
     def initialize(self) -> tff.Value:
         """Returns the server's state before the first round."""
         start, work, optimizer = tff.federated_eval(
@@ -37,13 +54,24 @@ class Round:
             State(start, self.downlink.initialize(), work, self.aggregation.initialize(), optimizer)
         )
 
-    def next(self, state: tff.Value, client_data: tff.Value) -> tuple[tff.Value, tff.Value]:
-        """Returns the server's next state, and the round's metrics."""
+    def next(
+        self, state: tff.Value, client_data: tff.Value, kept: tff.Value
+    ) -> tuple[tff.Value, tff.Value, ClientState]:
+        """Returns the server's next state, the round's metrics and the clients' next states."""
         start, sent = self.downlink.send(state.distributor, state.global_model_weights)
-        work = state.client_work
-        round_num, hparams = map(tff.federated_broadcast, (work.round, work.hparams))
-        trained = self.training.run(start, round_num, hparams, client_data)
-        received = self.aggregation.next(state.aggregator, trained.update, trained.verdict)
+        instructions = tff.federated_broadcast(
+            tff.federated_map(tff.tensorflow.computation(self._instruct), state.client_work)
+        )
+        trained = self.training.run(start, instructions, kept.algorithm, client_data)
+        upload = trained.update, trained.verdict
+        if self.aggregation.difference is not None:
+            upload = tff.federated_map(self.aggregation.difference, (*upload, kept.aggregator))
+        received = self.aggregation.next(state.aggregator, *upload, kept.aggregator)
+        kept = ClientState(
+            trained.state,
+            kept.aggregator if received.client_state is None else received.client_state,
+        )
+        received = received._replace(client_state=tff.federated_value((), tff.SERVER))
         sums, summaries = tff.federated_sum(trained.sums), measurements.collect(trained.summary)
         # A TFF computation cannot trace the metrics' variables, so this is traced before it.
         scores = self.model.trace_scores()
@@ -56,38 +84,50 @@ class Round:
             return state, collections.OrderedDict(train=train, model_updated=updated, **counts)
 
         state, metrics = tff.federated_map(conclude, (state, sent, received, sums, summaries))
-        return state, metrics
+        return state, metrics, kept
 
     def _first_tensors(self) -> tuple[Any, Any, Any]:
+        trainable = self.model.weight_specs.trainable
         work = collections.OrderedDict(
             round=tf.constant(0, tf.int64),
             hparams=self.training.first_hparams(),
             totals=round_metrics.no_totals(),
+            algorithm=weights.zeros_like(self.training.rule.server_specs(trainable)),
         )
         start = tf.nest.map_structure(tf.constant, self.model.initial_weights)
-        return start, work, self.server_optimizer.initialize(self.model.weight_specs.trainable)
+        return start, work, self.server_optimizer.initialize(trainable)
+
+    def _instruct(self, work: collections.OrderedDict) -> Instructions:
+        message = self.training.rule.message(work["algorithm"])
+        return Instructions(work["round"], work["hparams"], message)
 
     def _step(
         self, state: State, sent: Sent, received: validity.Aggregated, sums: ClientSums
     ) -> tuple[State, tf.Tensor]:
         """Returns the state after the server's step, and whether the model changed."""
+        work = collections.OrderedDict(state.client_work, round=state.client_work["round"] + 1)
+        update, work["algorithm"] = self.training.rule.combine(
+            work["algorithm"], received.result, sums.report, sums.weight
+        )
         new_weights, optimizer_state, updated = server_update(
             self.server_optimizer,
             state.finalizer,
             state.global_model_weights,
-            received.result,
+            update,
             dict(zip(self.training.statistics, weights.mean(sums.statistics, sums.weight))),
             any_valid=sums.weight > 0,
         )
-        work = collections.OrderedDict(state.client_work, round=state.client_work["round"] + 1)
         return State(new_weights, sent.state, work, received.state, optimizer_state), updated
 
     def _count(
         self, state: State, sent: Sent, received: validity.Aggregated, summaries: ClientSummary
     ) -> tuple[State, collections.OrderedDict]:
         """Returns the state with the new byte totals, and the metrics of clients and traffic."""
+        clients = tf.size(summaries.valid, tf.int64)
+        model_bytes = self.downlink.count_bytes(sent, clients)
+        message_bytes = clients * weights.num_bytes(self._instruct(state.client_work).message)
         other = round_metrics.OtherBytes(
-            down=self.downlink.count_bytes(sent, tf.size(summaries.valid, tf.int64)),
+            down=None if model_bytes is None else model_bytes + message_bytes,
             up=self.training.uplink_bytes,
         )
         counts, totals = round_metrics.report(

@@ -36,6 +36,7 @@ PRINTS = {
         "Test accuracy #%, with ε = # for each client",
         lambda accuracy, epsilon: accuracy > 75 and epsilon == 3.7,  # Its noise has no seed.
     ),
+    "algorithms.md": ("w = #\nw = #\n", lambda *weights: weights == (0.69, 0.8)),
     "data.md": (
         "patients.csv: # clients (natural) with # training rows",
         lambda *sizes: sizes == (3, 480),

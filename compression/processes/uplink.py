@@ -58,23 +58,26 @@ class CompressedMeanFactory(validity.ScreeningFactory):
         def divide(total: Tensors, weight: tf.Tensor) -> Any:
             return nest.restore(weights.mean(total, weight))
 
-        def aggregate(state: tff.Value, value: tff.Value, verdict: tff.Value) -> Any:
+        def aggregate(state: tff.Value, value: tff.Value, verdict: tff.Value, _: Any) -> Any:
             clients = tff.federated_map(prepare, (value, verdict))
             total, traffic = self._weighted_sum(nest, tff.federated_broadcast(state), clients)
-            measured = measurements.of_traffic(traffic)
-            if self._measure_error:
-                measured = tff.federated_map(
-                    tff.tensorflow.computation(_with_error),
-                    (measured, _error(nest, total, clients)),
-                )
             return validity.Aggregated(
                 state=round_counter.advance(state),
                 result=tff.federated_map(divide, (total, tff.federated_sum(clients.weight))),
                 traffic=traffic,
-                measurements=measured,
+                measurements=self._measurements(nest, total, clients, traffic),
             )
 
         return validity.Aggregation(initialize, aggregate)
+
+    def _measurements(
+        self, nest: Nest, total: tff.Value, clients: tff.Value, traffic: tff.Value
+    ) -> tff.Value:
+        measured = measurements.of_traffic(traffic)
+        if not self._measure_error:
+            return measured
+        add_error = tff.tensorflow.computation(_with_error)
+        return tff.federated_map(add_error, (measured, _error(nest, total, clients)))
 
     def _weighted_sum(
         self, nest: Nest, round_number: tff.Value, clients: tff.Value

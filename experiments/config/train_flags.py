@@ -110,6 +110,11 @@ class Settings:
         (lambda v: 0 <= v < 2**32, "from 0 to 4,294,967,295"),
     )
 
+    algorithm: str = _flag(
+        ["fedavg", "scaffold", "fednova"],
+        "fedavg",
+        "scaffold corrects for clients' differing data, and fednova for their differing steps.",
+    )
     client_optimizer: str = _flag(_OPTIMIZERS, "sgd", "It starts afresh in each round.")
     client_learning_rate: float | None = _flag(
         float, None, "Unset, follows the data, the model and the optimizer.", _POSITIVE
@@ -161,6 +166,9 @@ class Settings:
     )
     entropy_coding: bool = _flag(
         bool, False, "Codes a quantizer's symbols losslessly.", of_codec=True
+    )
+    error_feedback: str = _flag(
+        ["none", "classic", "ef21"], "none", "Clients remember what the codec left out."
     )
     measure_error: bool = _flag(bool, False, "Logs the codec's aggregate_error in each round.")
     downlink_bits: int | None = _flag(
@@ -295,7 +303,7 @@ def _refuse_contradictions(values: flags.FlagValues) -> None:
     needs((values.model or "").endswith(".keras"), "--model=FILE.keras", "keep_split")
     sampling = ("importance_sampling", "j_max_iter_greedy_alg")
     needs(values.expected_clients_per_round, "--expected_clients_per_round", *sampling)
-    codec = (*codec_flags(), "measure_error")
+    codec = (*codec_flags(), "error_feedback", "measure_error")
     needs(values.compression != "none", "a codec: add --compression", *codec)
     needs(values.runtime == "ray", "--runtime=ray", "ray_address")
     for side in ("client", "server"):
@@ -304,5 +312,6 @@ def _refuse_contradictions(values: flags.FlagValues) -> None:
     federated = not values.baseline, "a server, and --baseline has none; remove one of them"
     needs(*federated, "expected_clients_per_round", "compression", "downlink_bits")
     needs(*federated, "server_optimizer", "server_learning_rate", "replay", "cycle_average")
+    needs(*federated, "algorithm")
     if values.client_epochs_per_round and values.client_steps_per_round:
         raise UserError("Give --client_epochs_per_round or --client_steps_per_round, not both.")

@@ -37,10 +37,10 @@ def warnings(study: Study) -> list[str]:
                 f"{variant.name} has a run whose metrics.csv lost rounds before it resumed, so it "
                 f"is not known when that met the target."
             )
-        if variant.runs[0].flags["compression"] in _BIASED:
+        if run.flags["compression"] in _BIASED and run.flags["error_feedback"] == "none":
             found.append(
                 f"{variant.name} has a biased codec that is usually run with error feedback. "
-                f"Stateless clients cannot keep that, so it runs without."
+                f"It runs without; add --error_feedback=classic."
             )
     return found
 

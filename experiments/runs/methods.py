@@ -106,6 +106,7 @@ def build(
         model.model_fn,
         model.loss,
         data.input_spec,
+        algorithm=_algorithm(settings, len(data.clients)),
         client_optimizer=_optimizer(settings.client_optimizer, 1.0, settings.client_momentum),
         server_optimizer=_server_optimizer(settings, len(data.blocks)),
         aggregator=_aggregator(settings),
@@ -137,6 +138,14 @@ def check(settings: Settings) -> None:
     _distributor(settings)
 
 
+def _algorithm(
+    settings: Settings, num_clients: int
+) -> simple_fedavg.Scaffold | simple_fedavg.FedNova | None:
+    if settings.algorithm == "scaffold":
+        return simple_fedavg.Scaffold(num_clients)
+    return simple_fedavg.FedNova() if settings.algorithm == "fednova" else None
+
+
 def _distributor(settings: Settings) -> compression.CompressedDistributor | None:
     bits = settings.downlink_bits
     return compression.build_downlink(bits, seed=settings.random_seed) if bits else None
@@ -144,7 +153,7 @@ def _distributor(settings: Settings) -> compression.CompressedDistributor | None
 
 def _aggregator(settings: Settings) -> tff.aggregators.WeightedAggregationFactory | None:
     """Returns the codec's factory inside the sampler's; None for the plain mean."""
-    inner, seed = _compression(settings), settings.random_seed
+    inner, seed = _with_feedback(_compression(settings), settings), settings.random_seed
     expected = settings.expected_clients_per_round
     if expected is None:
         return inner
@@ -153,6 +162,20 @@ def _aggregator(settings: Settings) -> tff.aggregators.WeightedAggregationFactor
     return simple_fedavg.ImportanceSamplingFactory(
         expected, inner, max_iterations=settings.j_max_iter_greedy_alg, seed=seed
     )
+
+
+def _with_feedback(factory: Any, settings: Settings) -> Any:
+    """Returns the codec's factory, or the one that has --error_feedback around the same codec."""
+    if settings.error_feedback == "none":
+        return factory
+    if type(factory) is not compression.CompressedMeanFactory:
+        raise UserError(
+            f"--error_feedback needs a codec that each client runs alone, such as topk, and "
+            f"--compression={settings.compression} is not one."
+        )
+    classic = settings.error_feedback == "classic"
+    feedback = compression.ErrorFeedbackFactory if classic else compression.Ef21Factory
+    return feedback(factory.codec, seed=settings.random_seed, measure_error=settings.measure_error)
 
 
 def _compression(settings: Settings) -> tff.aggregators.WeightedAggregationFactory | None:

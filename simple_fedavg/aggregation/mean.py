@@ -21,7 +21,7 @@ class MeanFactory(validity.ScreeningFactory):
         def initialize() -> tff.Value:
             return tff.federated_value((), tff.SERVER)
 
-        def aggregate(state: tff.Value, value: tff.Value, verdict: tff.Value) -> Any:
+        def aggregate(state: tff.Value, value: tff.Value, verdict: tff.Value, _: Any) -> Any:
             weighted, uplink, uploaded, valid = tff.federated_map(send, (value, verdict))
             divide = tff.tensorflow.computation(weights.mean)
             mean = tff.federated_map(divide, tff.federated_sum(weighted))

@@ -59,10 +59,15 @@ class _SamplingFactory(validity.ScreeningFactory):
             seed = seeds.derive(self._seed, self._STREAM, round_num, verdict.key)
             coin = tf.random.stateless_uniform([], seed, dtype=tf.float64, alg="philox")
             selected = coin < tf.cast(p, tf.float64)
-            send, skip = lambda: weights.scale(value, 1 / p), lambda: weights.zeros_like(value)
+            # Where the server remembers those who do not upload, nobody has to stand in for them.
+            divisor = p if inner.difference is None else tf.constant(1.0)
+            send, skip = (
+                lambda: weights.scale(value, 1 / divisor),
+                lambda: weights.zeros_like(value),
+            )
             value = tf.cond(selected, send, skip)
             # Dividing by p can take a value past what the inner aggregator can send.
-            norm = tf.where(selected, verdict.norm / tf.cast(p, tf.float64), 0)
+            norm = tf.where(selected, verdict.norm / tf.cast(divisor, tf.float64), 0)
             verdict = self._inner.judge(value, verdict.weight, verdict.key, norm)
             return validity.zero_unless(verdict.valid, value), verdict, (p, selected)
 
@@ -72,19 +77,19 @@ class _SamplingFactory(validity.ScreeningFactory):
             state = collections.OrderedDict(round=round_num, inner=inner.initialize())
             return tff.federated_zip(state)
 
-        def aggregate(state: tff.Value, value: tff.Value, verdict: tff.Value) -> Any:
+        def aggregate(state: tff.Value, value: tff.Value, verdict: tff.Value, kept: Any) -> Any:
             p, sent = self._rule(verdict.weight, tff.federated_map(weighted_norm, verdict))
             round_num = tff.federated_broadcast(state.round)
             value, verdict, draw = tff.federated_map(flip, (value, verdict, p, round_num))
-            output = inner.next(state.inner, value, verdict)
+            output = inner.next(state.inner, value, verdict, kept)
             received = output.state, output.traffic, output.measurements
             state, traffic, measured = tff.federated_map(
                 tff.tensorflow.computation(_conclude),
                 (state.round, received, measurements.collect(draw), sent),
             )
-            return validity.Aggregated(state, output.result, traffic, measured)
+            return output._replace(state=state, traffic=traffic, measurements=measured)
 
-        return validity.Aggregation(initialize, aggregate)
+        return inner._replace(initialize=initialize, next=aggregate)
 
 
 def _conclude(round_num: tf.Tensor, inner: Any, draws: Any, sent: Any) -> Any:

@@ -65,7 +65,7 @@ class _Adapter(validity.ScreeningFactory):
         def read_traffic(measured: Any) -> Traffic:
             return Traffic.from_measurements(measured)
 
-        def aggregate(state: tff.Value, value: tff.Value, verdict: tff.Value) -> Any:
+        def aggregate(state: tff.Value, value: tff.Value, verdict: tff.Value, _: Any) -> Any:
             output = inner.next(state, value, *[verdict.weight] * weighted)
             result = _over_valid(output.result, verdict) if counts_clients else output.result
             traffic = tff.federated_map(read_traffic, output.measurements)

@@ -1,1 +1,1 @@
-"""A client's local training."""
+"""A client's local training, and the algorithms that change it."""

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from fed_core import seeds, validity, weights
 from fed_core.imports import tf, tff
+from simple_fedavg.clients.rule import ClientRule, LocalResult
 from simple_fedavg.keras_model.pure_model import ModelWeights, PureModel, Tally
 
 
@@ -13,11 +14,20 @@ class ClientSettings:
     """How a client trains; `build_fed_avg` describes the fields."""
 
     optimizer: tff.learning.optimizers.Optimizer
+    rule: ClientRule
     by_examples: bool
     proximal_strength: float
     weight_decay: float
     clip_norm: float | None
     seed: int | None
+
+
+class Instructions(NamedTuple):
+    """What every client receives beside the model."""
+
+    round: Any
+    hparams: Any
+    message: Any  # The rule's.
 
 
 class ClientSummary(NamedTuple):
@@ -34,15 +44,24 @@ class ClientSums(NamedTuple):
     weight: Any
     statistics: Any  # In float64, times the weight.
     tally: Tally
+    report: Any  # The rule's.
 
 
 class ClientOutput(NamedTuple):
     """What a client has after training. If it is not valid, its update and sums are zeros."""
 
-    update: Any  # Its first trainable weights minus its last.
+    update: Any  # Its first trainable weights minus its last, unless the rule says otherwise.
     verdict: validity.Verdict
     sums: ClientSums
     summary: ClientSummary
+    state: Any  # The rule's.
+
+
+class _Probe(NamedTuple):
+    """A scalar that the optimizer trains on a constant gradient, to measure the steps' sum."""
+
+    optimizer: Any
+    position: Any
 
 
 class _Progress(NamedTuple):
@@ -53,13 +72,17 @@ class _Progress(NamedTuple):
     anchor: Any  # The weights that FedProx pulls towards.
     key: Any  # A checksum of the batches so far, if the aggregator needs one.
     loss_scale: Any
+    correction: Any  # What the rule adds to each gradient.
+    probe: Any  # A `_Probe`, if the rule needs one.
 
 
 class LocalTraining:
     """Trains each client on its own batches, from the weights that it received.
 
     Attributes:
+        rule: The algorithm's.
         statistics: The indices of the non-trainable weights that training assigns.
+        client_specs: The specs of what each client keeps between rounds.
         uplink_bytes: What a valid client sends beside its update.
     """
 
@@ -69,39 +92,52 @@ class LocalTraining:
         self._model, self._settings, self._aggregator = model, settings, aggregator
         self._train, self.statistics = model.trace(training=True)
         others = model.weight_specs.non_trainable
-        self.uplink_bytes = weights.num_bytes([others[i] for i in self.statistics])
+        self.rule = settings.rule
+        self.client_specs = self.rule.client_specs(model.weight_specs.trainable)
+        statistics_bytes = weights.num_bytes([others[i] for i in self.statistics])
+        self.uplink_bytes = statistics_bytes + self.rule.report_bytes
 
     def first_hparams(self) -> Any:
         """Returns the hyperparameters that the client optimizer was built with."""
         optimizer = self._settings.optimizer
         return optimizer.get_hparams(optimizer.initialize(self._model.weight_specs.trainable))
 
-    def run(self, start: Any, round_num: tff.Value, hparams: tff.Value, data: tff.Value) -> Any:
+    def run(self, start: Any, instructions: tff.Value, kept: tff.Value, data: tff.Value) -> Any:
         """Returns each client's `ClientOutput`. All the arguments are at the clients."""
         model = self._model
-        given = model.weights_type, round_num.type_signature.member, hparams.type_signature.member
+        given = model.weights_type, instructions.type_signature.member, kept.type_signature.member
         begin = tff.tensorflow.computation(self._begin, *given)
         progress = begin.type_signature.result
         step = tff.tensorflow.computation(self._step, progress, model.batch_type)
-        finish = tff.tensorflow.computation(self._finish, model.weights_type, progress)
+        finish = tff.tensorflow.computation(self._finish, *given, progress)
 
         @tff.federated_computation(*given, tff.SequenceType(model.batch_type))
-        def client_update(start: Any, round_num: Any, hparams: Any, data: Any) -> Any:
-            return finish(start, tff.sequence_reduce(data, begin(start, round_num, hparams), step))
+        def client_update(start: Any, instructions: Any, kept: Any, data: Any) -> Any:
+            end = tff.sequence_reduce(data, begin(start, instructions, kept), step)
+            return finish(start, instructions, kept, end)
 
-        return tff.federated_map(client_update, (start, round_num, hparams, data))
+        return tff.federated_map(client_update, (start, instructions, kept, data))
 
-    def _begin(self, start: ModelWeights, round_num: tf.Tensor, hparams: Any) -> _Progress:
+    def _begin(self, start: ModelWeights, instructions: Instructions, kept: Any) -> _Progress:
         model, settings = self._model, self._settings
-        first = settings.optimizer.initialize(model.weight_specs.trainable)
+
+        def first_state(specs: Any) -> Any:
+            optimizer = settings.optimizer
+            return optimizer.set_hparams(optimizer.initialize(specs), instructions.hparams)
+
+        probe: Any = ()
+        if self.rule.uses_step_sum:
+            probe = _Probe(first_state(tf.TensorSpec([])), tf.zeros([]))
         return _Progress(
             current=start,
-            optimizer=settings.optimizer.set_hparams(first, hparams),
+            optimizer=first_state(model.weight_specs.trainable),
             tally=model.empty_tally(),
-            seed=seeds.derive(settings.seed, "client_update", round_num),
+            seed=seeds.derive(settings.seed, "client_update", instructions.round),
             anchor=start.trainable if settings.proximal_strength else (),
             key=tf.constant(0, tf.int64) if self._aggregator.uses_keys else (),
             loss_scale=model.loss_scale(),
+            correction=self.rule.correction(instructions.message, kept),
+            probe=probe,
         )
 
     def _step(self, progress: _Progress, batch: Any) -> _Progress:
@@ -118,6 +154,8 @@ class LocalTraining:
             gradients = weights.add(gradients, weights.scale(pull, settings.proximal_strength))
         if settings.weight_decay:
             gradients = weights.add(gradients, weights.scale(trainable, settings.weight_decay))
+        if progress.correction:
+            gradients = weights.add(gradients, progress.correction)
         state, trainable = settings.optimizer.next(progress.optimizer, trainable, gradients)
         for index, value in zip(self.statistics, statistics):
             others[index] = value
@@ -127,9 +165,16 @@ class LocalTraining:
             tally=tally,
             key=progress.key + checksum if self._aggregator.uses_keys else (),
             loss_scale=loss_scale,
+            probe=progress.probe and self._step_probe(progress.probe),
         )
 
-    def _finish(self, start: ModelWeights, end: _Progress) -> ClientOutput:
+    def _step_probe(self, probe: _Probe) -> _Probe:
+        gradient = self._settings.proximal_strength * probe.position - 1
+        return _Probe(*self._settings.optimizer.next(probe.optimizer, probe.position, gradient))
+
+    def _finish(
+        self, start: ModelWeights, instructions: Instructions, kept: Any, end: _Progress
+    ) -> ClientOutput:
         settings, others = self._settings, end.current.non_trainable
         update = weights.subtract(start.trainable, end.current.trainable)
         statistics = tuple(tf.cast(others[i], tf.float64) for i in self.statistics)
@@ -137,11 +182,20 @@ class LocalTraining:
         if settings.clip_norm is not None:
             factor = settings.clip_norm / tf.maximum(norm, settings.clip_norm)
             update, norm = weights.scale(update, factor), norm * factor
-        weight = examples if settings.by_examples else tf.minimum(examples, 1)
+        weight = tf.cast(examples if settings.by_examples else tf.minimum(examples, 1), tf.float32)
+        result = LocalResult(update, weight, end.probe and end.probe.position)
+        outcome = self.rule.finish(result, instructions.message, kept)
+        if outcome.update is not update:
+            norm = weights.norm(outcome.update)
         trained = tf.math.is_finite(end.tally.loss + sum(map(tf.reduce_sum, statistics)))
+        if tf.nest.flatten(outcome.report):
+            trained &= validity.summable(outcome.report)
         key = end.key if self._aggregator.uses_keys else tf.constant(0, tf.int64)
-        verdict = self._aggregator.judge(update, tf.where(trained, weight, 0), key, norm)
-        sums = ClientSums(verdict.weight, weights.scale(statistics, verdict.weight), end.tally)
-        update, sums = validity.zero_unless(verdict.valid, (update, sums))
+        verdict = self._aggregator.judge(outcome.update, tf.where(trained, weight, 0), key, norm)
+        statistics = weights.scale(statistics, verdict.weight)
+        sums = ClientSums(verdict.weight, statistics, end.tally, outcome.report)
+        update, sums = validity.zero_unless(verdict.valid, (outcome.update, sums))
         loss = tf.cast(end.tally.loss / tf.cast(examples, tf.float64), tf.float32)
-        return ClientOutput(update, verdict, sums, ClientSummary(examples, loss, verdict.valid))
+        summary = ClientSummary(examples, loss, verdict.valid)
+        state = weights.select(verdict.valid, outcome.state, kept)
+        return ClientOutput(update, verdict, sums, summary, state)

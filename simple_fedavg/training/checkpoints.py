@@ -2,9 +2,13 @@
 
 A checkpoint is `round_N.npz`: a NumPy archive with one array for each tensor of the state, named
 by its path, and a JSON header. Nothing in it is pickled, and the archive's checksums reveal damage.
+
+Clients' states lie beside the archives, in one file that they share. They are committed first, and
+the header holds their digest, so a checkpoint exists only once all of it does.
 """
 
 import contextlib
+import itertools
 import json
 import logging
 import os
@@ -21,8 +25,9 @@ from fed_core import files
 from fed_core.checks import check_whole
 from fed_core.errors import UserError
 from fed_core.imports import tff
+from simple_fedavg.training.client_store import ClientStore
 
-_FORMAT = 1
+_FORMAT = 2  # Adds clients' states. A checkpoint without them is still written as version 1.
 _HEADER = "fedlean"
 _LEAST_SECONDS = 5.0
 _SHARE_OF_TIME = 0.02
@@ -52,6 +57,7 @@ class Checkpoints:
         self, folder: str | os.PathLike, *, keep: int = 3, seconds: float | None = None
     ) -> None:
         self.folder, self._keep, self._seconds = Path(folder), check_whole("keep", keep, 1), seconds
+        self.clients_file = self.folder / "clients.sqlite"
         self._schedule(cost=0.0)
 
     def rounds(self) -> list[int]:
@@ -71,10 +77,13 @@ class Checkpoints:
                 leftover.unlink()
             yield
 
-    def save(self, checkpoint: Checkpoint) -> None:
+    def save(self, checkpoint: Checkpoint, clients: ClientStore | None = None) -> None:
         """Writes a checkpoint; only then are the oldest removed, and any of later rounds."""
         began = time.monotonic()
-        header = {"format": _FORMAT, "round": checkpoint.round, "notes": checkpoint.notes}
+        header = {"format": 1, "round": checkpoint.round, "notes": checkpoint.notes}
+        if clients is not None:
+            digest = clients.commit(checkpoint.round)
+            header |= {"format": _FORMAT, "clients": {"layout": clients.layout, "digest": digest}}
         arrays = _arrays(_plain(checkpoint.state))
         self.folder.mkdir(parents=True, exist_ok=True)
         with files.replacing(self._path(checkpoint.round)) as partial:
@@ -85,11 +94,12 @@ class Checkpoints:
             self._path(number).unlink()
         self._schedule(cost=time.monotonic() - began)
 
-    def load(self, like: Any) -> Checkpoint | None:
+    def load(self, like: Any, clients: ClientStore | None = None) -> Checkpoint | None:
         """Returns the newest sound checkpoint, or None if there has never been one.
 
         Args:
             like: A state of the process, such as `process.initialize()`, for its structure.
+            clients: The store that is to hold the clients' saved states, if they keep any.
         """
         damaged: list[Path] = []
         for path in map(self._path, reversed(self.rounds())):
@@ -107,6 +117,9 @@ class Checkpoints:
                     f"{path} comes from a newer release of fedlean; upgrade to read it."
                 )
             state = _restore(_plain(like), arrays, path)
+            _check_client_layout(header, clients, path)
+            if clients is not None:
+                clients.open(self.clients_file, header["round"], header["clients"]["digest"])
             for bad in damaged:
                 _log.warning("%s is damaged; going back to round %d.", bad, header["round"])
                 bad.replace(bad.with_suffix(".damaged"))
@@ -123,6 +136,17 @@ class Checkpoints:
     def _schedule(self, cost: float) -> None:
         wait = max(_LEAST_SECONDS, cost / _SHARE_OF_TIME)
         self._next = time.monotonic() + (wait if self._seconds is None else self._seconds)
+
+
+def _check_client_layout(header: dict[str, Any], clients: ClientStore | None, path: Path) -> None:
+    saved = header["clients"]["layout"] if "clients" in header else []
+    for there, here in itertools.zip_longest(saved, [] if clients is None else clients.layout):
+        if there != here:
+            raise UserError(
+                f"{path} belongs to another process: its clients keep {there or 'nothing'} where "
+                f"these keep {here or 'nothing'}. Build the process as it was, or choose another "
+                f"folder."
+            )
 
 
 def _plain(state: Any) -> Any:

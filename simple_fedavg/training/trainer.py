@@ -13,7 +13,9 @@ from typing import Any
 from fed_core.checks import check_whole
 from fed_core.errors import UserError
 from fed_core.imports import tff
+from simple_fedavg.process import StatefulProcess
 from simple_fedavg.training.checkpoints import Checkpoint, Checkpoints
+from simple_fedavg.training.client_store import ClientStore
 from simple_fedavg.training.health import DivergedError, Health
 from simple_fedavg.training.progress import Progress
 from simple_fedavg.training.sinks import Record, Row, Sink, scalars
@@ -30,9 +32,10 @@ class Trainer:
     trainer with the same checkpoints carries on from there.
 
     Args:
-        process: A `LearningProcess`, ours or TFF's.
+        process: A `LearningProcess`, ours or TFF's, or a `StatefulProcess`.
         cohort: Gives a round's clients: a list of their data, or a dict from id to data. A run
             resumes exactly if this depends on the round alone. A list or dict serves every round.
+            For a `StatefulProcess`, a function must give dicts.
         total_rounds: The round to end at.
         evaluate: Gives a state's scores as a dict, such as `scorer` makes. It is called at the
             start, at the end and every `rounds_per_eval` rounds.
@@ -42,6 +45,8 @@ class Trainer:
         checkpoints: A folder, or `Checkpoints` for other settings than the default.
         notes: A dict of JSON values, saved with each checkpoint and refilled from it on resuming.
         initial_state: Where a new run starts, instead of `process.initialize()`.
+        initial_client_states: The `client_states` that go with that state, by id.
+        client_memory: The bytes of clients' states that stay in memory; the rest go to disk.
         progress: Whether to show the bar.
         metric: The test score that the bar shows, such as `auc`. By default, accuracy or RMSE.
     """
@@ -60,6 +65,8 @@ class Trainer:
         checkpoints: Checkpoints | str | os.PathLike | None = None,
         notes: dict[str, Any] | None = None,
         initial_state: Any = None,
+        initial_client_states: Mapping[Any, Any] | None = None,
+        client_memory: int = 500_000_000,
         progress: bool = True,
         metric: str | None = None,
     ) -> None:
@@ -68,7 +75,9 @@ class Trainer:
         if isinstance(checkpoints, str | os.PathLike):
             checkpoints = Checkpoints(checkpoints)
         self._process, self._total_rounds = process, total_rounds
-        self._cohort = cohort if callable(cohort) else lambda _: cohort
+        self._cohort = cohort if callable(cohort) else lambda _: _by_id(cohort)
+        self._clients = _client_store(process, initial_state, initial_client_states, client_memory)
+        self._initial_client_states = initial_client_states or {}
         self._evaluate, self._rounds_per_eval = evaluate, rounds_per_eval
         self._before_round, self._reduce_metrics = before_round, reduce_metrics
         self._sinks = list(sinks)
@@ -80,6 +89,7 @@ class Trainer:
         kept = {"user": {} if notes is None else notes, "first_losses": {}}
         self._at = Checkpoint(-1, initial_state, kept)
         self._saved_round = -1
+        self._rounds_on_disk: list[int] = []
         self._stopping = threading.Event()
         self._running: futures.Future | None = None
 
@@ -92,6 +102,11 @@ class Trainer:
     def state(self) -> Any:
         """The state after those rounds."""
         return self._at.state
+
+    @property
+    def client_states(self) -> Mapping[Any, Any]:
+        """The state of each client whose state has changed, by id. It is read as it is needed."""
+        return {} if self._clients is None else self._clients
 
     def run(self) -> Any:
         """Trains up to `total_rounds`, or until `stop()`, and returns the state.
@@ -147,6 +162,9 @@ class Trainer:
             if self._checkpoints:
                 stack.enter_context(self._checkpoints.held())
                 self._resume(self._checkpoints)
+            if self._clients is not None:
+                self._open_clients(self._clients)
+                stack.callback(self._rewind_clients, self._clients)
             for sink in self._sinks:
                 if isinstance(sink, Sink):
                     sink.open(self._at.round + 1)
@@ -156,7 +174,8 @@ class Trainer:
         return self.state
 
     def _resume(self, checkpoints: Checkpoints) -> None:
-        saved = checkpoints.load(like=self.state)
+        saved = checkpoints.load(self.state, self._clients)
+        self._rounds_on_disk = checkpoints.rounds()
         if saved is None:
             return
         if saved.round > self._total_rounds:
@@ -168,6 +187,17 @@ class Trainer:
             part.update(saved.notes.get(name, {}))
         self._at, self._saved_round = saved._replace(notes=self._at.notes), saved.round
         _log.info("Resuming after round %d.", saved.round)
+
+    def _open_clients(self, clients: ClientStore) -> None:
+        """Starts the store of a new run. One that resumes has it from its checkpoint."""
+        if self._at.round < 0:
+            clients.open(self._checkpoints.clients_file if self._checkpoints else None)
+            clients.put(0, self._initial_client_states.items())
+
+    def _rewind_clients(self, clients: ClientStore) -> None:
+        """Drops what came after the round that the run ends at, unless a checkpoint needs it."""
+        saved = self._checkpoints.rounds() if self._checkpoints else []
+        clients.rewind(max([self._at.round, *saved]))
 
     def _loop(self) -> None:
         health = Health(self._at.notes["first_losses"])
@@ -185,6 +215,8 @@ class Trainer:
                 health.observe_test(record)
                 if not health.fault and self._checkpoints and self._checkpoints.due():
                     self._save()
+                if self._clients is not None:
+                    self._clients.retain({good.round, *self._rounds_on_disk})
                 if health.fault and self.round == self._total_rounds and good.round == 0:
                     health.fail(health.fault, record)
         except DivergedError:
@@ -195,8 +227,17 @@ class Trainer:
         state = self._before_round(self.state, number)
         began = time.perf_counter()
         cohort = self._cohort(number)
-        clients = cohort if isinstance(cohort, Mapping) else dict(enumerate(cohort))
-        output = self._process.next(state, list(clients.values()))
+        clients = _by_id(cohort)
+        if self._clients is None:
+            output = self._process.next(state, list(clients.values()))
+        elif isinstance(cohort, Mapping):
+            output = self._process.next(state, list(clients.values()), self._clients.fetch(clients))
+            self._clients.put(number, zip(clients, output.client_states))
+        else:
+            raise UserError(
+                "This process keeps a state for each client, so cohort must return a dict from "
+                f"each client's id to its data, not a {type(cohort).__name__}."
+            )
         seconds = round(time.perf_counter() - began, 6)
         found = scalars(output.metrics)
         reduced = found if self._reduce_metrics is scalars else self._reduce_metrics(output.metrics)
@@ -219,8 +260,30 @@ class Trainer:
             for sink in self._sinks:
                 if isinstance(sink, Sink):
                     sink.sync()
-            self._checkpoints.save(self._at)
-            self._saved_round = self._at.round
+            self._checkpoints.save(self._at, self._clients)
+            self._saved_round, self._rounds_on_disk = self._at.round, self._checkpoints.rounds()
+
+
+def _by_id(cohort: Cohort) -> Mapping[Any, Any]:
+    return cohort if isinstance(cohort, Mapping) else dict(enumerate(cohort))
+
+
+def _client_store(
+    process: Any, state: Any, client_states: Mapping[Any, Any] | None, max_bytes: int
+) -> ClientStore | None:
+    """Returns an empty store, or None for a process whose clients keep nothing."""
+    max_bytes = check_whole("client_memory", max_bytes, 0)
+    if not isinstance(process, StatefulProcess):
+        if client_states:
+            raise UserError("This process's clients keep no state: remove initial_client_states.")
+        return None
+    trained = state is not None and process.rounds_done(state) > 0
+    if (client_states is None and trained) or (client_states and not trained):
+        raise UserError(
+            "A trained initial_state and its initial_client_states go together: give both, as a "
+            "trainer's state and client_states. To keep only the model, use set_model_weights."
+        )
+    return ClientStore(process.initial_client_state(), max_bytes)
 
 
 @contextlib.contextmanager

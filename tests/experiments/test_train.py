@@ -152,6 +152,37 @@ def test_flags_txt_repeats_a_run_and_more_rounds_extend_it(whole, reuse, tmp_pat
     assert_same_run(tmp_path, whole)
 
 
+@pytest.mark.parametrize(
+    ("method", "most_up", "down"),
+    [
+        ("--algorithm=scaffold", 2600 + 12, 2 * 2600),
+        ("--algorithm=fednova --compression=float16 --error_feedback=ef21", 1400, 2600),
+    ],
+)
+def test_a_run_whose_clients_remember_resumes_exactly(reuse, tmp_path, method, most_up, down):
+    args = [*EVERYTHING[:4], "--rounds_per_eval=3", *method.split()]
+    trained(reuse, tmp_path / "whole", *args)
+    trained(reuse, tmp_path / "cut", *args, "--total_rounds=3")
+    trained(reuse, tmp_path / "cut", *args)
+    assert_same_run(tmp_path / "cut", tmp_path / "whole")
+    rows = metrics(tmp_path / "cut")
+    assert rows["uplink_bytes"][8] <= 8 * most_up and rows["downlink_bytes"][8] == 8 * down
+    assert (tmp_path / "cut/checkpoints/clients.sqlite").exists()
+
+
+@pytest.mark.parametrize(
+    ("args", "message"),
+    [
+        ("--error_feedback=ef21", "needs a codec"),
+        ("--error_feedback=classic --compression=shared_step", "shared_step is not one"),
+        ("--algorithm=scaffold --baseline=local_only", "--algorithm needs a server"),
+    ],
+)
+def test_an_algorithm_or_feedback_that_could_not_act_is_refused(args, message):
+    with pytest.raises(UserError, match=message):
+        run.Run(settings(*args.split()))
+
+
 def test_a_folder_of_another_run_or_of_anything_else_is_left_alone(whole, reuse, tmp_path):
     before = contents(whole)
     (tmp_path / "thesis.txt").write_text("mine")

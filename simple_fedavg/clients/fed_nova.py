@@ -1,0 +1,30 @@
+"""FedNova: Wang et al., Tackling the Objective Inconsistency Problem in Heterogeneous Federated
+Optimization, 2020."""
+
+from typing import Any
+
+from fed_core import weights
+from fed_core.imports import tf
+from simple_fedavg.clients.rule import ClientRule, LocalResult, Outcome
+
+
+class FedNova(ClientRule):
+    """Keeps clients that take more steps from pulling the model towards their own optimum.
+
+    Client i sends Δᵢ/τᵢ and τᵢ, and the server steps by mean(τ)·mean(Δ/τ), with the clients' usual
+    weights in both means. τᵢ is the sum of its step sizes, counting momentum and FedProx's pull.
+    """
+
+    uses_step_sum = True
+    report_bytes = 4
+
+    def finish(self, result: LocalResult, message: Any, state: Any) -> Outcome:
+        return Outcome(
+            update=weights.scale(result.update, tf.math.reciprocal_no_nan(result.step_sum)),
+            report=result.weight * result.step_sum,
+        )
+
+    def combine(
+        self, server_state: Any, update: Any, reports: Any, weight: tf.Tensor
+    ) -> tuple[Any, Any]:
+        return weights.scale(update, weights.mean(reports, weight)), server_state

@@ -1,0 +1,77 @@
+"""SCAFFOLD: Karimireddy et al., Stochastic Controlled Averaging for Federated Learning, 2020."""
+
+from typing import Any, NamedTuple
+
+from fed_core import weights
+from fed_core.checks import check_whole
+from fed_core.imports import tf
+from simple_fedavg.clients.rule import ClientRule, LocalResult, Outcome
+
+
+class _ClientState(NamedTuple):
+    variate: Any  # cᵢ.
+    weight: Any  # wᵢ, from the client's first round on; 0 before it.
+
+
+class _Sums(NamedTuple):
+    """Sums over the clients that have taken part, or one client's addition to them."""
+
+    variates: Any  # Σ wᵢcᵢ.
+    weight: Any
+    clients: Any
+
+
+class Scaffold(ClientRule):
+    """Corrects each local step by how the client's gradient differs from everyone's.
+
+    Client i steps along g - cᵢ + c, and then adds Δᵢ/τᵢ - c to cᵢ, where τᵢ is the sum of the step
+    sizes that it took (the paper's option II). All variates start at zero. c goes down with the
+    model. The server can compute the change of cᵢ from Δᵢ, so unlike in the paper one vector goes
+    up, with τᵢ and wᵢ.
+
+    c is the weighted mean of cᵢ over the whole population. A client stays in it with the weight of
+    its first round, and one that has not yet taken part counts with the mean weight of the others.
+
+    Args:
+        num_clients: The size of the population that cohorts are drawn from.
+    """
+
+    uses_step_sum = True
+    needs_exact_updates = True
+    report_bytes = 8
+
+    def __init__(self, num_clients: int) -> None:
+        self._num_clients = check_whole("num_clients", num_clients, 1)
+
+    def client_specs(self, trainable: Any) -> _ClientState:
+        return _ClientState(trainable, tf.TensorSpec([], tf.float32))
+
+    def server_specs(self, trainable: Any) -> _Sums:
+        return _Sums(trainable, tf.TensorSpec([], tf.float64), tf.TensorSpec([], tf.float64))
+
+    def message(self, server_state: _Sums) -> Any:
+        seen = tf.minimum(server_state.clients / self._num_clients, 1)
+        return weights.scale(server_state.variates, weights.mean(seen, server_state.weight))
+
+    def correction(self, message: Any, state: _ClientState) -> Any:
+        return weights.subtract(message, state.variate)
+
+    def finish(self, result: LocalResult, message: Any, state: _ClientState) -> Outcome:
+        is_new = tf.equal(state.weight, 0)
+        weight = tf.where(is_new, result.weight, state.weight)
+        # At a rate of 0 the client has measured no gradient, so its variate must stay.
+        mean_gradient = weights.scale(result.update, tf.math.reciprocal_no_nan(result.step_sum))
+        change = weights.subtract(mean_gradient, weights.scale(message, tf.sign(result.step_sum)))
+        joined = tf.cast(is_new, tf.float64)
+        return Outcome(
+            update=result.update,
+            report=_Sums(
+                weights.scale(change, weight), joined * tf.cast(weight, tf.float64), joined
+            ),
+            state=_ClientState(weights.add(state.variate, change), weight),
+        )
+
+    def combine(
+        self, server_state: _Sums, update: Any, reports: _Sums, weight: tf.Tensor
+    ) -> tuple[Any, _Sums]:
+        return update, weights.add(server_state, reports)

@@ -1,0 +1,45 @@
+"""The table of methods that would be wrong together."""
+
+from fed_core import validity
+from fed_core.errors import UserError
+from fed_core.imports import tff
+from simple_fedavg.aggregation.mean import MeanFactory
+from simple_fedavg.rounds import Round
+
+_SGD = type(tff.learning.optimizers.build_sgdm(1.0))
+
+
+def check(
+    parts: Round,
+    client_optimizer: tff.learning.optimizers.Optimizer,
+    aggregator: validity.ScreeningFactory,
+) -> None:
+    """Refuses a round whose parts do not go together."""
+    rule, name = parts.training.rule, type(parts.training.rule).__name__
+    private = parts.aggregation.privacy is not validity.Privacy.NONE
+    refusals = [
+        (
+            private and parts.training.statistics,
+            "The model keeps statistics of its data, as BatchNormalization does, and they would "
+            "reach the server past the differentially private aggregator. Use LayerNormalization "
+            "or GroupNormalization instead.",
+        ),
+        (
+            private and rule.report_bytes,
+            f"{name} tells the server how many steps each client took, past the differentially "
+            f"private aggregator. Use one or the other.",
+        ),
+        (
+            rule.uses_step_sum and not isinstance(client_optimizer, _SGD),
+            f"{name} divides an update by the sum of its step sizes, which an adaptive optimizer "
+            f"does not have. Give the clients SGD, with or without momentum.",
+        ),
+        (
+            rule.needs_exact_updates and type(aggregator) is not MeanFactory,
+            f"{name}'s server needs every client's exact update. Remove the codec, the sampler or "
+            f"the aggregator, or use FedNova or FedAvg with it.",
+        ),
+    ]
+    for applies, message in refusals:
+        if applies:
+            raise UserError(message)

@@ -1,0 +1,171 @@
+"""Each client's state by its id: in memory up to a bound, and on disk beyond it.
+
+A state is never overwritten. A round adds a version for each client that it changed, and an old
+version goes once no round that the run may return to needs it. So a checkpoint writes only the new
+versions, and a run can go back to an earlier checkpoint, or to its last good round.
+"""
+
+import collections
+import itertools
+import json
+import threading
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import tree
+
+from fed_core.errors import UserError
+from simple_fedavg.training.state_file import MAX_STATE_BYTES, StateFile, Version
+
+
+class _Replaced(NamedTuple):
+    version: Version
+    until: int  # The round that replaced it.
+
+
+class ClientStore(Mapping):
+    """Maps the id of each client whose state has changed to that state, in read-only arrays.
+
+    Args:
+        first_state: The state of every other client: a nest of numeric arrays.
+        max_bytes: How much may wait in memory. Beyond it, the oldest states go to disk.
+    """
+
+    def __init__(self, first_state: Any, max_bytes: int) -> None:
+        self._first_state, self._leaves = first_state, tree.flatten(first_state)
+        self._first = self._pack(first_state)
+        if len(self._first) > MAX_STATE_BYTES:
+            raise UserError(
+                f"A client's state may take {MAX_STATE_BYTES:,} bytes, not {len(self._first):,}. "
+                f"Use a smaller model, or a method that keeps no state."
+            )
+        self._capacity = max_bytes // len(self._first)
+        self._lock = threading.RLock()
+        self._file = StateFile(None)
+        self._unwritten: collections.OrderedDict[Version, bytes] = collections.OrderedDict()
+        self._fetched: dict[str, bytes] = {}
+        # These two are an index of the file and of `_unwritten`, which `rewind` builds anew.
+        self._latest: dict[str, Version] = {}
+        self._replaced: dict[int | None, list[_Replaced]] = {}  # By a round that needs them.
+
+    def __getitem__(self, id_: Any) -> Any:
+        with self._lock:
+            if _key(id_) not in self._latest:
+                raise KeyError(id_)
+            return self._unpack(self._read(_key(id_)))
+
+    def __iter__(self) -> Iterator[Any]:
+        with self._lock:
+            return map(json.loads, list(self._latest))
+
+    def __len__(self) -> int:
+        return len(self._latest)
+
+    @property
+    def layout(self) -> list[str]:
+        """The name, type and shape of each array of a state, in the order of its bytes."""
+        return [
+            f"{'/'.join(map(str, path))} {leaf.dtype.name}{list(leaf.shape)}"
+            for path, leaf in tree.flatten_with_path(self._first_state)
+        ]
+
+    def open(self, path: Path | None, round_number: int = -1, digest: Any = None) -> None:
+        """Takes up a file as it was after a round, if it matches the digest that `commit` gave."""
+        with self._lock:
+            self._file.close()
+            self._unwritten.clear()
+            self._file = StateFile(path)
+            if digest is not None and self._file.digest(round_number) != digest:
+                raise self._file.damaged(f"it lacks the clients' states of round {round_number}")
+            self.rewind(round_number)
+
+    def fetch(self, ids: Iterable[Any]) -> list[Any]:
+        """Returns a cohort's states."""
+        with self._lock:
+            keys = list(map(_key, ids))
+            self._fetched = {key: self._read(key) for key in keys}
+            return [self._unpack(self._fetched[key]) for key in keys]
+
+    def put(self, round_number: int, states: Iterable[tuple[Any, Any]]) -> None:
+        """Takes the (id, state) pairs of a round that is later than all before it."""
+        with self._lock:
+            for id_, state in states:
+                version, packed = Version(_key(id_), round_number), self._pack(state)
+                if packed != self._fetched.pop(version.client, None):
+                    self._unwritten[version] = packed
+                    self._index(version)
+                if len(self._unwritten) > self._capacity:
+                    self._write(next(iter(self._unwritten)))
+
+    def retain(self, rounds: Collection[int]) -> None:
+        """Drops the old versions that did not hold after any of these rounds."""
+        with self._lock:
+            for released in self._replaced.keys() - rounds:
+                for old in self._replaced.pop(released):
+                    if needed := [r for r in rounds if old.version.round <= r < old.until]:
+                        self._replaced.setdefault(min(needed), []).append(old)
+                    elif self._unwritten.pop(old.version, None) is None:
+                        self._file.delete(old.version)
+
+    def commit(self, round_number: int) -> list[int]:
+        """Makes the states up to a round survive a crash, and returns their digest."""
+        with self._lock:
+            for version in [v for v in self._unwritten if v.round <= round_number]:
+                self._write(version)
+            self._file.commit()
+            return self._file.digest(round_number)
+
+    def rewind(self, round_number: int) -> None:
+        """Forgets all later rounds, and whatever an interrupt left half done."""
+        with self._lock:
+            self._latest, self._replaced, self._fetched = {}, {}, {}
+            for version in sorted({*self._file.versions(), *self._unwritten}):
+                if version.round <= round_number:
+                    self._index(version)
+                else:
+                    self._unwritten.pop(version, None)
+                    self._file.delete(version)
+            self._file.commit()
+
+    def _index(self, version: Version) -> None:
+        if old := self._latest.get(version.client):
+            self._replaced.setdefault(None, []).append(_Replaced(old, version.round))
+        self._latest[version.client] = version
+
+    def _read(self, key: str) -> bytes:
+        version = self._latest.get(key)
+        if version is None:
+            return self._first
+        return self._unwritten.get(version) or self._file.read(version)
+
+    def _write(self, version: Version) -> None:
+        self._file.write(version, self._unwritten[version])
+        del self._unwritten[version]
+
+    def _pack(self, state: Any) -> bytes:
+        """Copies the arrays, which may be rows of one that holds a whole cohort."""
+        leaves = tree.flatten(state)
+        found, expected = ([np.shape(leaf) for leaf in side] for side in (leaves, self._leaves))
+        if found != expected:
+            raise UserError(f"A client's state has the shapes {expected} here, not {found}.")
+        pairs = zip(leaves, self._leaves)
+        return b"".join(np.asarray(leaf, like.dtype).ravel().data for leaf, like in pairs)
+
+    def _unpack(self, packed: bytes) -> Any:
+        offsets = itertools.accumulate((leaf.nbytes for leaf in self._leaves), initial=0)
+        arrays = [
+            np.frombuffer(packed, like.dtype, like.size, offset).reshape(like.shape)
+            for like, offset in zip(self._leaves, offsets)
+        ]
+        return tree.unflatten_as(self._first_state, arrays)
+
+
+def _key(id_: Any) -> str:
+    plain = id_.item() if isinstance(id_, np.generic) else id_
+    if not isinstance(plain, str | int):
+        raise UserError(
+            f"A client that keeps a state needs a string or an integer id, not {id_!r}."
+        )
+    return json.dumps(plain)
