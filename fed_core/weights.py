@@ -50,11 +50,6 @@ def scale(weights: Any, factor: Any) -> Any:
     return tf.nest.map_structure(lambda w: times(tf.convert_to_tensor(w)), weights)
 
 
-def select(condition: tf.Tensor, chosen: Any, otherwise: Any) -> Any:
-    """Returns one of two sets of weights by a scalar condition, with no branch in the graph."""
-    return _pairwise(lambda a, b: tf.where(condition, a, b), chosen, otherwise)
-
-
 def mean(total: Any, weight: tf.Tensor) -> Any:
     """Returns total / weight, or zeros where the weight is 0."""
     return tf.nest.map_structure(

@@ -35,7 +35,9 @@ class ErrorFeedbackFactory(FeedbackFactory):
         @tff.tensorflow.computation(add_error.type_signature.result, nest.flat_type, nest.flat_type)
         def keep_error(offer: Any, delivered: Tensors, error: Tensors) -> Tensors:
             total, verdict = offer
-            return weights.select(verdict.norm > 0, weights.subtract(total, delivered), error)
+            return tf.cond(
+                verdict.norm > 0, lambda: weights.subtract(total, delivered), lambda: error
+            )
 
         @tff.tensorflow.computation(nest.flat_type, np.float32)
         def divide(total: Tensors, weight: tf.Tensor) -> Any:

@@ -194,8 +194,10 @@ class LocalTraining:
         verdict = self._aggregator.judge(outcome.update, tf.where(trained, weight, 0), key, norm)
         statistics = weights.scale(statistics, verdict.weight)
         sums = ClientSums(verdict.weight, statistics, end.tally, outcome.report)
-        update, sums = validity.zero_unless(verdict.valid, (outcome.update, sums))
+        sent = outcome.update, sums
+        (update, sums), state = tf.cond(
+            verdict.valid, lambda: (sent, outcome.state), lambda: (weights.zeros_like(sent), kept)
+        )
         loss = tf.cast(end.tally.loss / tf.cast(examples, tf.float64), tf.float32)
         summary = ClientSummary(examples, loss, verdict.valid)
-        state = weights.select(verdict.valid, outcome.state, kept)
         return ClientOutput(update, verdict, sums, summary, state)
