@@ -5,6 +5,7 @@ as its weight. That is the same as its absence to a weighted aggregator, to a su
 mean, whose count of valid clients must stay hidden. An unweighted mean is corrected afterwards.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from fed_core import validity, weights
 from fed_core.errors import UserError
 from fed_core.imports import tf, tff
 from fed_core.measurements import Traffic
+from simple_fedavg.aggregation import foreign_quantiles
 
 _SUMS = (
     tff.aggregators.EncodedSumFactory,
@@ -54,6 +56,7 @@ class _Adapter(validity.ScreeningFactory):
         # These are what TFF's private aggregator and unweighted mean report, however deep they lie.
         private = _has_measurement(inner, "dp_query_metrics")
         counts_clients = _has_measurement(inner, "mean_count") and not private
+        adapts = foreign_quantiles.has_estimator(inner.state_type)
         if not (weighted or counts_clients or private or isinstance(self._factory, _SUMS)):
             raise UserError(
                 f"{type(self._factory).__name__} takes no weights, so an empty or diverged client "
@@ -66,24 +69,32 @@ class _Adapter(validity.ScreeningFactory):
             return Traffic.from_measurements(measured)
 
         def aggregate(state: tff.Value, value: tff.Value, verdict: tff.Value, _: Any) -> Any:
-            output = inner.next(state, value, *[verdict.weight] * weighted)
-            result = _over_valid(output.result, verdict) if counts_clients else output.result
+            counts = _counts(verdict) if counts_clients or adapts else None
+            start = _map(foreign_quantiles.for_valid_clients, state, counts) if adapts else state
+            output = inner.next(start, value, *[verdict.weight] * weighted)
+            end = _map(foreign_quantiles.restored, output.state, state) if adapts else output.state
+            result = _map(_over_valid, output.result, counts) if counts_clients else output.result
             traffic = tff.federated_map(read_traffic, output.measurements)
-            return validity.Aggregated(output.state, result, traffic, output.measurements)
+            return validity.Aggregated(end, result, traffic, output.measurements)
 
         privacy = validity.Privacy.CLIENT if private else validity.Privacy.NONE
         return validity.Aggregation(inner.initialize, aggregate, privacy)
 
 
-def _over_valid(mean: tff.Value, verdict: tff.Value) -> tff.Value:
-    """Turns a mean over all clients into the mean over the valid ones."""
+def _map(function: Callable[..., Any], *values: Any) -> tff.Value:
+    return tff.federated_map(tff.tensorflow.computation(function), values)
+
+
+def _counts(verdict: tff.Value) -> tff.Value:
+    """Returns the number of all clients, and of the valid ones."""
 
     @tff.tensorflow.computation(validity.VERDICT_TYPE)
     def count(verdict: validity.Verdict) -> tuple[tf.Tensor, tf.Tensor]:
         return tf.constant(1), tf.cast(verdict.valid, tf.int32)
 
-    @tff.tensorflow.computation
-    def correct(mean: Any, counts: Any) -> Any:
-        return weights.scale(mean, counts[0] / tf.maximum(counts[1], 1))
+    return tff.federated_sum(tff.federated_map(count, verdict))
 
-    return tff.federated_map(correct, (mean, tff.federated_sum(tff.federated_map(count, verdict))))
+
+def _over_valid(mean: Any, counts: Any) -> Any:
+    """Turns a mean over all clients into the mean over the valid ones."""
+    return weights.scale(mean, counts[0] / tf.maximum(counts[1], 1))
