@@ -126,6 +126,11 @@ class Settings:
         (lambda v: 0 <= v < 2**32, "from 0 to 4,294,967,295"),
     )
 
+    algorithm: str = _flag(
+        ["fedavg", "scaffold", "fednova"],
+        "fedavg",
+        "scaffold corrects for clients' differing data, and fednova for their differing steps.",
+    )
     client_optimizer: str = _flag(
         _OPTIMIZERS, "sgd", "It starts afresh in each round.", plugin=True
     )
@@ -184,6 +189,9 @@ class Settings:
     )
     entropy_coding: bool = _flag(
         bool, False, "Codes a quantizer's symbols losslessly.", of_codec=True
+    )
+    error_feedback: str = _flag(
+        ["none", "classic", "ef21"], "none", "Clients remember what the codec left out."
     )
     measure_error: bool = _flag(bool, False, "Logs the codec's aggregate_error in each round.")
     downlink_bits: int | None = _flag(
@@ -342,7 +350,7 @@ def _refuse_contradictions(values: flags.FlagValues) -> None:
     needs((values.model or "").endswith(".keras"), "--model=FILE.keras", "keep_split")
     sampling = ("importance_sampling", "j_max_iter_greedy_alg")
     needs(values.expected_clients_per_round, "--expected_clients_per_round", *sampling)
-    codec = (*codec_flags(), "measure_error")
+    codec = (*codec_flags(), "error_feedback", "measure_error")
     needs(values.compression != "none", "a codec: add --compression", *codec)
     has_plugin = any(":" in (values[name].value or "") for name in plugin_flags())
     needs(has_plugin, "a function of your own, given to a flag as module:function", "option")
@@ -353,5 +361,6 @@ def _refuse_contradictions(values: flags.FlagValues) -> None:
     federated = not values.baseline, "a server, and --baseline has none; remove one of them"
     needs(*federated, "expected_clients_per_round", "compression", "downlink_bits", "aggregator")
     needs(*federated, "server_optimizer", "server_learning_rate", "replay", "cycle_average")
+    needs(*federated, "algorithm")
     if values.client_epochs_per_round and values.client_steps_per_round:
         raise UserError("Give --client_epochs_per_round or --client_steps_per_round, not both.")

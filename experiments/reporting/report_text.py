@@ -39,10 +39,10 @@ def warnings(study: Study) -> list[str]:
             )
         if "name" in run.flags and run.summary["uplink_bytes"] is None:
             found.append(f"{variant.name} does not count its bytes, so they are unknown, not zero.")
-        if variant.runs[0].flags["compression"] in _BIASED:
+        if run.flags["compression"] in _BIASED and run.flags["error_feedback"] == "none":
             found.append(
                 f"{variant.name} has a biased codec that is usually run with error feedback. "
-                f"Stateless clients cannot keep that, so it runs without."
+                f"It runs without; add --error_feedback=classic."
             )
     return found
 

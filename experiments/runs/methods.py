@@ -112,6 +112,7 @@ def build(
         model.model_fn,
         user_parts.loss(own_loss, data, model) if own_loss else model.loss,
         data.input_spec,
+        algorithm=_algorithm(settings, len(data.clients)),
         client_optimizer=_client_optimizer(settings),
         server_optimizer=_server_optimizer(settings, len(data.blocks)),
         aggregator=_aggregator(settings),
@@ -163,6 +164,14 @@ def _check_aggregator(settings: Settings) -> None:
         contracts.check_aggregator(_aggregator(settings))
 
 
+def _algorithm(
+    settings: Settings, num_clients: int
+) -> simple_fedavg.Scaffold | simple_fedavg.FedNova | None:
+    if settings.algorithm == "scaffold":
+        return simple_fedavg.Scaffold(num_clients)
+    return simple_fedavg.FedNova() if settings.algorithm == "fednova" else None
+
+
 def _distributor(settings: Settings) -> compression.CompressedDistributor | None:
     bits = settings.downlink_bits
     return compression.build_downlink(bits, seed=settings.random_seed) if bits else None
@@ -178,7 +187,7 @@ def _aggregator(settings: Settings) -> tff.aggregators.AggregationFactory | None
 
 def _sampling(settings: Settings) -> tff.aggregators.WeightedAggregationFactory | None:
     """Returns the codec's factory inside the sampler's; None for the plain mean."""
-    inner, seed = _compression(settings), settings.random_seed
+    inner, seed = _with_feedback(_compression(settings), settings), settings.random_seed
     expected = settings.expected_clients_per_round
     if expected is None:
         return inner
@@ -187,6 +196,20 @@ def _sampling(settings: Settings) -> tff.aggregators.WeightedAggregationFactory 
     return simple_fedavg.ImportanceSamplingFactory(
         expected, inner, max_iterations=settings.j_max_iter_greedy_alg, seed=seed
     )
+
+
+def _with_feedback(factory: Any, settings: Settings) -> Any:
+    """Returns the codec's factory, or the one that has --error_feedback around the same codec."""
+    if settings.error_feedback == "none":
+        return factory
+    if type(factory) is not compression.CompressedMeanFactory:
+        raise UserError(
+            f"--error_feedback needs a codec that each client runs alone, such as topk, and "
+            f"--compression={settings.compression} is not one."
+        )
+    classic = settings.error_feedback == "classic"
+    feedback = compression.ErrorFeedbackFactory if classic else compression.Ef21Factory
+    return feedback(factory.codec, seed=settings.random_seed, measure_error=settings.measure_error)
 
 
 def _compression(settings: Settings) -> tff.aggregators.WeightedAggregationFactory | None:

@@ -68,7 +68,7 @@ class _Adapter(validity.ScreeningFactory):
         def read_traffic(measured: Any) -> Traffic:
             return Traffic.from_measurements(measured)
 
-        def aggregate(state: tff.Value, value: tff.Value, verdict: tff.Value) -> Any:
+        def aggregate(state: tff.Value, value: tff.Value, verdict: tff.Value, _: Any) -> Any:
             counts = _counts(verdict) if counts_clients or adapts else None
             start = _map(foreign_quantiles.for_valid_clients, state, counts) if adapts else state
             output = inner.next(start, value, *[verdict.weight] * weighted)
