@@ -1,5 +1,7 @@
 """A user's loss, from `compile` or from `--loss`, fitted to the data's labels."""
 
+import types
+from collections.abc import Callable
 from typing import Any
 
 from fed_core.errors import UserError, cause
@@ -71,3 +73,15 @@ def fitted(given: Any, model: tf.keras.Model, data: FederatedData, origin: str) 
             f"{outputs.shape} ({cause(error)}). Use another, or none."
         ) from error
     return loss
+
+
+def removed(model_fn: Callable[[], tf.keras.Model]) -> Callable[[], tf.keras.Model]:
+    """Returns a function that builds the model without its compiled loss and `compute_loss`."""
+
+    def build() -> tf.keras.Model:
+        model = model_fn()
+        model.compiled_loss = None
+        model.compute_loss = types.MethodType(tf.keras.Model.compute_loss, model)
+        return model
+
+    return build

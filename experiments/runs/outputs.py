@@ -37,6 +37,7 @@ def manifest(
         "derived": sorted(derived),
         "digests": {"data": data.digest, "model's file": model.digest, "codec's source": codec}
         | sources,
+        "own_loss": settings.own_loss,
         **describe(data, str(settings.metric), chances),
     }
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fed_core import private
+from fed_core.compat import private
 from fed_core.imports import tf
 from fed_runtime.backends.xla.facts import Array, Fact, Known, Refusal, TensorList, as_array
 from fed_runtime.ir.nodes import Node
