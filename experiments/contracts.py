@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from fed_core import measurements, weights
-from fed_core.errors import cause
+from fed_core.errors import UserError, cause
 from fed_core.imports import tf, tff
 from simple_fedavg.aggregation import tff_adapter
 
@@ -108,6 +108,8 @@ def _rule(rule: str) -> Iterator[None]:
     """Counts any error of the block as a breach of this rule."""
     try:
         yield
+    except UserError as error:  # One of our own refusals, which names its rule.
+        raise AssertionError(str(error)) from error
     except Exception as error:
         raise AssertionError(f"{rule} ({cause(error)}).") from error
 

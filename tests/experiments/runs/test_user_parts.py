@@ -120,10 +120,11 @@ def test_an_option_reaches_a_model_even_when_runs_share_their_work():
     [
         ("--aggregator=median", "must be mean or module:function"),
         ("--aggregator=own.py:broken", "own.py:broken cannot be built: ZeroDivisionError"),
-        ("--aggregator=own.py:flat", "An aggregator must be a tff.aggregators factory"),
+        ("--aggregator=own.py:flat", "aggregator must be a tff.aggregators factory"),
         ("--aggregator=own.py:uncounted", "must count its bytes"),
         ("--aggregator=own.py:unweighted", "must leave out the clients whose weight is 0"),
         ("--aggregator=own.py:unweighted --compression=drive", "must have a parameter inner"),
+        ("--aggregator=own.py:loose --compression=topk --error_feedback=ef21", "keeps a state"),
         ("--aggregator=own.py:loose --baseline=centralized", "needs a server"),
         ("--client_optimizer=own.py:keras", "must be a tff.learning.optimizers.Optimizer"),
         ("--client_optimizer=own.py:flat", "must have a parameter learning_rate"),

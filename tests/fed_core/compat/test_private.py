@@ -19,7 +19,7 @@ def test_every_private_name_has_a_canary():
 
 
 def test_only_compat_imports_private_modules():
-    inner = re.compile(r"^\s*(from|import) (keras\.src|tensorflow(_federated)?\.python)", re.M)
+    inner = re.compile(r"^\s*(from|import) (keras\.src|tensorflow\w*\.(python|compiler))", re.M)
     packages = [path.parent for path in ROOT.glob("*/__init__.py")]
     files = [path for package in packages for path in package.rglob("*.py")]
     folders = {path.parent for path in files if inner.search(path.read_text())}
@@ -122,6 +122,18 @@ def test_a_loop_s_body_is_a_graph_whose_first_input_counts():
 def test_the_limit_on_one_thread_s_kernels_is_exported():
     library = ctypes.CDLL(f"{tf.sysconfig.get_lib()}/libtensorflow_framework.so.2")
     assert hasattr(library, "_ZN10tensorflow26SetPerThreadMaxParallelismEi")
+
+
+def test_xla_s_slices_and_its_serialized_module():
+    @tf.function(jit_compile=True, autograph=False)
+    def second_pair(values):
+        changed = private.xla.dynamic_update_slice(values, [7.0], [1])
+        return private.xla.dynamic_slice(changed, [1], [2])
+
+    values = tf.range(4.0)
+    assert second_pair(values).numpy().tolist() == [7, 2]
+    serialized = second_pair.experimental_get_compiler_ir(values)(stage="hlo_serialized")
+    assert private.HloModuleProto.FromString(serialized).computations
 
 
 def test_tff_s_conversions():
