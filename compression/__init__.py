@@ -1,20 +1,28 @@
 """Codecs that make real bytes, the aggregators and distributor that use them, weights as bytes."""
 
-from compression.baselines import Qsgd, RandK, ScaledSign, TopK
 from compression.codec import Codec
+from compression.codecs.drive import Drive
+from compression.codecs.eden import Eden
+from compression.codecs.floats import Float
+from compression.codecs.low_rank import LowRank
+from compression.codecs.qsgd import Qsgd
+from compression.codecs.scaled_sign import ScaledSign
+from compression.codecs.sparse import RandK, TopK
+from compression.codecs.terngrad import TernGrad
+from compression.codecs.uniform import Binary, RotatedUniform, Uniform
 from compression.contract import check_codec
-from compression.downlink import CompressedDistributor
-from compression.drive import Drive
-from compression.eden import Eden
-from compression.entropy import arithmetic_coding_bound
-from compression.floats import Float
-from compression.low_rank import LowRank
-from compression.mean import CompressedMeanFactory
-from compression.shared_step import SharedStepFactory
+from compression.processes.declared_bytes import declare_bytes
+from compression.processes.downlink import CompressedDistributor
+from compression.processes.ef21 import Ef21Factory
+from compression.processes.error_feedback import ErrorFeedbackFactory
+from compression.processes.shared_step import SharedStepFactory
+from compression.processes.uplink import CompressedMeanFactory
 from compression.table import METHODS, build_aggregator, build_downlink
-from compression.terngrad import TernGrad
-from compression.uniform import Binary, RotatedUniform, Uniform
+from compression.vectors import flatten, split
 from compression.weight_bytes import RunningSum, from_bytes, to_bytes
+from compression.wire.entropy import arithmetic_coding_bound
+from compression.wire.packing import pack, unpack
+from compression.wire.positions import read_positions, write_positions
 from fed_core import weights
 
 __all__ = [
@@ -24,6 +32,8 @@ __all__ = [
     "CompressedMeanFactory",
     "Drive",
     "Eden",
+    "Ef21Factory",
+    "ErrorFeedbackFactory",
     "Float",
     "LowRank",
     "METHODS",
@@ -40,7 +50,14 @@ __all__ = [
     "build_aggregator",
     "build_downlink",
     "check_codec",
+    "declare_bytes",
+    "flatten",
     "from_bytes",
+    "pack",
+    "read_positions",
+    "split",
     "to_bytes",
+    "unpack",
     "weights",
+    "write_positions",
 ]

@@ -1,15 +1,31 @@
 """Raw features into a model's input: in NumPy for training, in stock Keras layers for export."""
 
 import dataclasses
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from fed_core.imports import tf
-from fed_data.outliers import Limits
 
 _CHUNK = 1 << 16  # Values converted to float64 at a time; they stay in the cache.
+
+
+class Limits(NamedTuple):
+    """A value below `floor` or above `ceiling` is stray. All others seen lie in `low` to `high`."""
+
+    floor: float
+    low: float
+    high: float
+    ceiling: float
+
+    def strays(self, values: np.ndarray) -> np.ndarray:
+        """Marks the stray values."""
+        return (values < self.floor) | (values > self.ceiling)
+
+    def applied(self, values: np.ndarray) -> np.ndarray:
+        """Returns the values, with each stray one replaced by the nearer of `low` and `high`."""
+        return np.where(self.strays(values), np.clip(values, self.low, self.high), values)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,8 +40,11 @@ class Scaler:
     mean: tuple[float, ...] = (0.0,)
     scale: tuple[float, ...] = (1.0,)
     fill: tuple[float, ...] = (0.0,)  # What a missing value gives; the mean if nothing is scaled.
-    # By column, where one has stray values. The data's digest has the repr, and must not change.
+    # By column, where one has stray values. They are no part of the data's digest.
     limits: tuple[tuple[int, Limits], ...] = dataclasses.field(default=(), repr=False)
+
+    def __repr__(self) -> str:
+        return _stored_text("Scaler", self)
 
     def __call__(self, raw: np.ndarray) -> np.ndarray:
         raw = raw.reshape(len(raw), np.prod(self.shape))
@@ -77,6 +96,9 @@ class TableEncoder:
     categories: dict[str, tuple[Any, ...]]
     sentinels: dict[str, tuple[float, ...]]  # Numbers that stand for a missing value in a column.
 
+    def __repr__(self) -> str:
+        return _stored_text("TableEncoder", self)
+
     def __call__(self, table: pd.DataFrame) -> np.ndarray:
         start = len(self.numeric)
         width = start + sum(map(len, self.categories.values()))
@@ -117,6 +139,9 @@ class Tokenizer:
 
     characters: str  # Sorted.
 
+    def __repr__(self) -> str:
+        return _stored_text("Tokenizer", self)
+
     def __call__(self, texts: np.ndarray) -> np.ndarray:
         """Takes strings of one length, as a NumPy array of dtype `str`."""
         points = np.ascontiguousarray(texts).view(np.uint32).reshape(-1, texts.itemsize // 4)
@@ -151,3 +176,9 @@ def _equals(raw: Any, values: tuple[float, ...]) -> Any:
         raw, values = tf.cast(tf.cast(raw, tf.float32), tf.float64), narrow
     distance = _minus(tf.tile(raw, [1, len(values)]), values)
     return tf.equal(distance, tf.zeros_like(distance))
+
+
+def _stored_text(name: str, encoder: Encoder) -> str:
+    """Returns the text that the data's digest hashes. Run folders hold that: never change it."""
+    shown = (field.name for field in dataclasses.fields(encoder) if field.repr)
+    return f"{name}({', '.join(f'{key}={getattr(encoder, key)!r}' for key in shown)})"

@@ -7,8 +7,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from experiments import plugins
-from experiments.models import compiled_loss, keras_files, objectives, user_models, zoo
+from experiments.config import plugins
+from experiments.models import keras_files, objectives, user_losses, user_models, zoo
 from fed_core.errors import UserError
 from fed_core.imports import tf
 from fed_data import FederatedData
@@ -41,9 +41,12 @@ class Choice:
     digest: str
 
 
-def choose(name: str | None, data: FederatedData, *, own_loss: bool = True) -> Choice:
+def choose(
+    name: str | None, data: FederatedData, options: tuple[str, ...] = (), *, own_loss: bool = True
+) -> Choice:
     """Returns the model of that name, or the data's default. Refuses one that does not fit.
 
+    `options` are the run's `--option` values, for a model that is a user's function.
     Without `own_loss`, the loss follows the last layer even if the model brings another.
     """
     default = "gru" if data.kind == "text" else "mlp"
@@ -56,7 +59,8 @@ def choose(name: str | None, data: FederatedData, *, own_loss: bool = True) -> C
         model_fn = user_models.checked(name, lambda: keras_files.load(name, data), data)
         digest = plugins.file_digest(name)
     elif ":" in name:
-        model_fn = user_models.checked(name, user_models.from_function(name, data), data)
+        make = user_models.from_function(plugins.Plugin("model", name, options), data)
+        model_fn = user_models.checked(name, make, data)
         digest = plugins.digest(name)
     else:
         raise UserError(
@@ -64,10 +68,10 @@ def choose(name: str | None, data: FederatedData, *, own_loss: bool = True) -> C
             f"not {name!r}."
         )
     if digest:
-        model_fn = model_fn if own_loss else compiled_loss.removed(model_fn)
+        model_fn = model_fn if own_loss else user_losses.removed(model_fn)
         model = model_fn()
         loss, probabilities = objectives.of_model(model, data)
-        loss = compiled_loss.of_model(name, model, data) or loss
+        loss = user_losses.of_model(name, model, data) or loss
     else:
         loss, probabilities = objectives.of_logits(data)
     rate = zoo.MODELS.get(name, zoo.MODELS[default])[1][data.kind]

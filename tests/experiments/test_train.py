@@ -13,8 +13,10 @@ from absl import flags
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import simple_fedavg
-from experiments import cli, compare_plan, run, train, train_flags
-from experiments.schedule import Schedule
+from experiments import cli, compare_plan, train
+from experiments.config import train_flags
+from experiments.runs import run
+from experiments.runs.schedule import Schedule
 from fed_core import files
 from fed_core.errors import UserError
 from fed_core.imports import tf
@@ -148,6 +150,37 @@ def test_flags_txt_repeats_a_run_and_more_rounds_extend_it(whole, reuse, tmp_pat
     trained(reuse, tmp_path, f"--flagfile={whole}/flags.txt", "--total_rounds=4")
     assert trained(reuse, tmp_path, *EVERYTHING)["rounds"] == 8
     assert_same_run(tmp_path, whole)
+
+
+@pytest.mark.parametrize(
+    ("method", "most_up", "down"),
+    [
+        ("--algorithm=scaffold", 2600 + 12, 2 * 2600),
+        ("--algorithm=fednova --compression=float16 --error_feedback=ef21", 1400, 2600),
+    ],
+)
+def test_a_run_whose_clients_remember_resumes_exactly(reuse, tmp_path, method, most_up, down):
+    args = [*EVERYTHING[:4], "--rounds_per_eval=3", *method.split()]
+    trained(reuse, tmp_path / "whole", *args)
+    trained(reuse, tmp_path / "cut", *args, "--total_rounds=3")
+    trained(reuse, tmp_path / "cut", *args)
+    assert_same_run(tmp_path / "cut", tmp_path / "whole")
+    rows = metrics(tmp_path / "cut")
+    assert rows["uplink_bytes"][8] <= 8 * most_up and rows["downlink_bytes"][8] == 8 * down
+    assert (tmp_path / "cut/checkpoints/clients.sqlite").exists()
+
+
+@pytest.mark.parametrize(
+    ("args", "message"),
+    [
+        ("--error_feedback=ef21", "needs a codec"),
+        ("--error_feedback=classic --compression=shared_step", "shared_step is not one"),
+        ("--algorithm=scaffold --baseline=local_only", "--algorithm needs a server"),
+    ],
+)
+def test_an_algorithm_or_feedback_that_could_not_act_is_refused(args, message):
+    with pytest.raises(UserError, match=message):
+        run.Run(settings(*args.split()))
 
 
 def test_a_folder_of_another_run_or_of_anything_else_is_left_alone(whole, reuse, tmp_path):

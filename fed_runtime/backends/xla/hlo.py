@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from fed_core import private
+from fed_core.compat import private
 from fed_core.imports import tf
 from fed_runtime.backends.xla.facts import Array
 from fed_xla.records import Spec

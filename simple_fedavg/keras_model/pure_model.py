@@ -1,0 +1,216 @@
+"""A Keras model, its loss and its metrics, as functions of tensors that hold no variables."""
+
+import collections
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import tree
+
+from fed_core import random_ops, weights
+from fed_core.errors import UserError
+from fed_core.imports import tf, tff
+from simple_fedavg.keras_model import (
+    keras_loss,
+    keras_setup,
+    loss_scaling,
+    pure_ops,
+    pure_variables,
+)
+
+ModelWeights: TypeAlias = tff.learning.models.ModelWeights
+
+
+class Tally(NamedTuple):
+    """The sums over batches and clients from which the loss and the metrics are computed."""
+
+    examples: Any
+    loss: Any  # The batches' losses, each times its examples.
+    metrics: Any  # The values of the metrics' variables.
+
+
+class Pass(NamedTuple):
+    """The result of one batch. In evaluation the last two are empty."""
+
+    tally: Tally
+    gradients: Any
+    statistics: Any  # New values of the non-trainable weights that the model assigned, by index.
+
+
+class PureModel:
+    """Builds a model once, and traces its passes outside TFF."""
+
+    def __init__(
+        self,
+        model_fn: Callable[[], tf.keras.Model],
+        loss: Any,
+        input_spec: Any,
+        metrics_fn: Callable[[], Any] | None = None,
+        seed: int | None = None,
+    ) -> None:
+        # tf.data orders a dict by its keys, and the native sequence_reduce assumes the type does.
+        self._batch_spec = tree.traverse(_sorted_by_key, input_spec, top_down=False)
+        features, labels = _split(self._batch_spec)
+        self._model = keras_setup.build(model_fn, features, seed)
+        self._loss = keras_loss.KerasLoss(self._model, loss)
+        self._metrics = metrics_fn() if metrics_fn else []
+        if not all(m.built and getattr(m, "_built", True) for m in tf.nest.flatten(self._metrics)):
+            # Some metrics make their variables when they first see a batch.
+            outputs = self._model(keras_setup.one_batch(features), training=False)
+            self._update_metrics(keras_setup.one_batch(labels), outputs)
+        self._metric_variables = [v for m in tf.nest.flatten(self._metrics) for v in m.variables]
+        self._variables = ModelWeights(
+            tuple(self._model.trainable_weights), tuple(self._model.non_trainable_weights)
+        )
+        self.initial_weights = tf.nest.map_structure(lambda v: v.numpy(), self._variables)
+        self.weight_specs = tf.nest.map_structure(_spec, self._variables)
+        self.tally_specs = Tally(
+            tf.TensorSpec([], tf.int64),
+            tf.TensorSpec([], tf.float64),
+            tuple(map(_spec, self._metric_variables)),
+        )
+        self.weights_type = tff.types.tensorflow_to_type(self.weight_specs)
+        self.batch_type = tff.types.tensorflow_to_type(self._batch_spec)
+
+    def trace(self, *, training: bool) -> tuple[Callable[..., tuple[Pass, Any]], list[int]]:
+        """Returns a pass over one batch, and the indices of the statistics.
+
+        The pass is (weights, tally, batch, seed, loss scale) -> (Pass, the next loss scale).
+        """
+        keras_loss.check_step(self._model, training=training)
+        scale_spec = tf.nest.map_structure(_spec, self.loss_scale()) if training else ()
+        seed_spec = tf.TensorSpec(2, tf.int64)
+        specs = self.weight_specs, self.tally_specs, self._batch_spec, seed_spec, scale_spec
+        assigned: list[int] = []
+
+        def traced(in_resources: bool) -> Callable[..., Pass]:
+            def run(*args: Any) -> Pass:
+                result = self._pass(*args, training=training, in_resources=in_resources)
+                assigned[:] = result.statistics
+                return result._replace(statistics=tuple(result.statistics.values()))
+
+            return pure_ops.trace(run, specs)
+
+        try:
+            attempt = traced(in_resources=False)
+        except pure_variables.NestedAssignmentError:
+            attempt = traced(in_resources=True)
+        statistics = tuple(self.weight_specs.non_trainable[i] for i in assigned)
+        result_specs = Pass(self.tally_specs, self.weight_specs.trainable, statistics)
+
+        def run_pass(*args: Any) -> tuple[Pass, Any]:
+            at_scale = functools.partial(attempt, *args[:-1])
+            return loss_scaling.until_finite(at_scale, args[-1], result_specs)
+
+        return run_pass, assigned
+
+    def loss_scale(self) -> Any:
+        """Returns the loss scale of a client's first step; `()` for a model that needs none."""
+        return loss_scaling.first_scale(self._model)
+
+    def trace_scores(self) -> Callable[[Tally], collections.OrderedDict]:
+        """Returns the function from a tally to the loss, the examples and each metric."""
+
+        def scores(tally: Tally) -> collections.OrderedDict:
+            loss = tf.cast(tally.loss / tf.cast(tally.examples, tf.float64), tf.float32)
+            result = collections.OrderedDict(loss=loss, num_examples=tally.examples)
+            with pure_variables.backed_by(self._metric_variables, tally.metrics):
+                for metric in tf.nest.flatten(self._metrics):
+                    if metric.name in result:
+                        raise UserError(f"Two scores are called {metric.name!r}; rename one.")
+                    result[metric.name] = metric.result()
+            return result
+
+        return pure_ops.trace(scores, [self.tally_specs])
+
+    def constrained(self, trainable: Sequence[tf.Tensor], seed: tf.Tensor) -> tuple[tf.Tensor, ...]:
+        """Returns the weights within their constraints, as Keras's optimizers leave them."""
+        pairs = zip(self._variables.trainable, trainable)
+        with random_ops.seeded(seed):
+            return tuple(v.constraint(value) if v.constraint else value for v, value in pairs)
+
+    def empty_tally(self) -> Tally:
+        """Returns the tally of no batches."""
+        return weights.zeros_like(self.tally_specs)
+
+    def _pass(
+        self,
+        current: ModelWeights,
+        tally: Tally,
+        batch: Any,
+        seed: tf.Tensor,
+        loss_scale: Any,
+        *,
+        training: bool,
+        in_resources: bool,
+    ) -> Pass:
+        features, labels = _split(batch)
+        others = [*current.non_trainable, *tally.metrics]
+        with (
+            pure_variables.backed_by(self._variables.trainable, current.trainable),
+            pure_variables.backed_by(
+                [*self._variables.non_trainable, *self._metric_variables],
+                others,
+                in_resources=in_resources,
+            ) as read_others,
+            pure_ops.stateless(seed),
+        ):
+            with tf.GradientTape() as tape:
+                if training:
+                    tape.watch(current.trainable)
+                outputs = self._model(features, training=training)
+                loss = self._loss(features, labels, outputs)
+            if training:
+                gradients = loss_scaling.gradients(tape, loss, current.trainable, loss_scale)
+            self._update_metrics(labels, outputs)
+            after = read_others()
+
+        mean_loss = tf.reduce_mean(tf.cast(loss, tf.float64))
+        count = tf.shape(tf.nest.flatten(labels)[0], tf.int64)[0]
+        split = len(current.non_trainable)
+        tally = Tally(
+            tally.examples + count,
+            tally.loss + mean_loss * tf.cast(count, tf.float64),
+            tuple(after[split:]),
+        )
+        if not training:
+            return Pass(tally, (), {})
+        statistics = {i: after[i] for i in range(split) if after[i] is not others[i]}
+        return Pass(tally, gradients, statistics)
+
+    def _update_metrics(self, labels: Any, outputs: Any) -> None:
+        names = self._output_names(outputs)
+        metrics = self._metrics if isinstance(self._metrics, Mapping) else {names[0]: self._metrics}
+        if set(metrics) - set(names):
+            raise UserError(f"metrics_fn names {list(metrics)}; the outputs are {list(names)}.")
+        for name, (label, output) in zip(names, self._loss.by_output(labels, outputs)):
+            mask = getattr(output, "_keras_mask", None)
+            weight = {} if mask is None else {"sample_weight": tf.cast(mask, tf.float32)}
+            for metric in tf.nest.flatten(metrics.get(name, [])):
+                if label is None:
+                    raise UserError(f"The metric {metric.name!r} needs labels for {name!r}.")
+                metric.update_state(label, output, **weight)
+
+    def _output_names(self, outputs: Any) -> Sequence[Any]:
+        if isinstance(outputs, Mapping):
+            return sorted(outputs)
+        return self._model.output_names or range(len(tf.nest.flatten(outputs)))
+
+
+def _sorted_by_key(node: Any) -> Any:
+    return type(node)(sorted(node.items())) if isinstance(node, dict) else None
+
+
+def _spec(variable: tf.Variable) -> tf.TensorSpec:
+    return tf.TensorSpec(variable.shape, variable.dtype)
+
+
+def _split(batch: Any) -> tuple[Any, Any]:
+    if isinstance(batch, Mapping) and set(batch) == {"x", "y"}:
+        return batch["x"], batch["y"]
+    if isinstance(batch, tuple | list) and len(batch) == 2:
+        return batch[0], batch[1]
+    raise UserError(
+        f"input_spec must be the (features, labels) specs of one batch, or a dict of them under "
+        f"'x' and 'y'; found {batch!r}."
+    )
