@@ -2,7 +2,7 @@ PYTHON ?= $(shell command -v python3.11 || echo python3)
 BIN := .venv/bin
 ALL_METHODS := --expected_clients_per_round=6 --compression=drive --num_blocks=2 --replay=gaussian
 
-.PHONY: setup demo test lint unit wheel bench requirements
+.PHONY: setup gpu xla demo test lint unit wheel bench requirements
 
 setup: .venv/.installed
 
@@ -12,6 +12,12 @@ setup: .venv/.installed
 	$(BIN)/pip install --quiet --no-deps -r requirements.txt
 	$(BIN)/pip install --quiet --no-deps --no-build-isolation --editable .
 	@touch $@
+
+gpu: setup
+	$(BIN)/fedlean-install-xla
+
+xla: setup
+	$(BIN)/fedlean-install-xla --cpu
 
 demo: setup
 	$(BIN)/fedlean-train $(ALL_METHODS)
@@ -24,17 +30,19 @@ lint: setup
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-unit: setup
+unit: xla
 	$(BIN)/pytest -q -n auto --maxprocesses=4 --dist=loadfile
 
 # Installs the wheel with plain pip, outside the checkout, and trains with it.
-wheel: setup
+wheel: xla
 	tmp=$$(mktemp -d) && trap 'rm -rf "$$tmp"' EXIT && \
 	$(BIN)/python -m build --no-isolation --outdir "$$tmp" . > "$$tmp/build.log" && \
 	$(BIN)/python -m venv "$$tmp/env" && cd "$$tmp" && \
 	env/bin/pip install --quiet --no-compile fedlean-*.whl && \
 	env/bin/pip install --quiet --no-compile --no-deps tensorflow-federated==0.87.0 && \
-	env/bin/fedlean-train $(ALL_METHODS) --total_rounds=5
+	env/bin/fedlean-install-xla --help > /dev/null && \
+	FEDLEAN_XLA_ENV=$(CURDIR)/.venv/fedlean-xla \
+	env/bin/fedlean-train $(ALL_METHODS) --total_rounds=5 --devices=XLA_CPU:0
 
 bench: setup
 	$(BIN)/python benchmarks/rounds/compare.py --write docs/benchmarks.md

@@ -20,6 +20,8 @@ _SHARED = (
     "output_dir",
     "random_seed",
     "runtime",
+    "devices",
+    "tf32",
     "ray_address",
     "seeds",
     "target",

@@ -34,8 +34,9 @@ class Batched:
     @property
     def longest_batch(self) -> int:
         """The rows in its longest batch. Given a batch size, that is the first."""
-        bounds = self.bounds[:2] if self.batch_size else self.bounds
-        return max(map(operator.sub, bounds[1:], bounds), default=0)
+        if self.batch_size and len(self.bounds) > 1:
+            return self.bounds[1]
+        return max(map(operator.sub, self.bounds[1:], self.bounds), default=0)
 
     def content(self) -> Hashable:
         """Returns a key that is equal for equal arrays, in whatever batches."""
@@ -76,7 +77,8 @@ def batched(
     batch_size, epochs = check_whole("batch_size", batch_size, 1), check_whole("epochs", epochs, 1)
     if steps is not None:
         steps = check_whole("steps", steps, 1)
-    leaves = [np.asarray(leaf) for leaf in tf.nest.flatten(arrays)]
+    is_flat = type(arrays) is tuple and {*map(type, arrays)} == {np.ndarray}
+    leaves = list(arrays) if is_flat else [np.asarray(leaf) for leaf in tf.nest.flatten(arrays)]
     lengths = {len(leaf) if leaf.ndim else -1 for leaf in leaves}
     if len(lengths) != 1 or (size := lengths.pop()) < 0:
         shapes = [leaf.shape for leaf in leaves]

@@ -1,5 +1,7 @@
 """Converts between users' Python values and the flat leaves of their TFF types."""
 
+import collections
+import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -125,21 +127,40 @@ def flat(value: Any) -> list[Any]:
     return [leaf for part in value for leaf in flat(part)] if type(value) is tuple else [value]
 
 
-def to_python(type_: tff.Type, leaves: Iterator[Any]) -> Any:
-    """Returns a result in the containers that TFF gives. At each client, a leaf is a list."""
-    return tff.types.type_to_py_container(_to_struct(type_, leaves), type_)
+def python_builder(type_: tff.Type) -> Callable[[Iterator[Any]], Any]:
+    """Returns a function from leaves to a result in the containers that TFF gives.
 
-
-def _to_struct(type_: tff.Type, leaves: Iterator[Any]) -> Any:
+    A value at each client takes a range of the clients, and then a list for each of its leaves.
+    """
     if isinstance(type_, tff.StructType):
-        parts = tff.structure.iter_elements(type_)
-        return tff.structure.Struct([(name, _to_struct(part, leaves)) for name, part in parts])
-    if at_each_client(type_):
-        clients, *columns = (next(leaves) for _ in range(1 + len(leaf_types(type_))))
-        return [_to_struct(type_.member, (column[i] for column in columns)) for i in clients]
+        parts, container = [python_builder(part) for part in type_], _container(type_)
+        return lambda leaves: container([part(leaves) for part in parts])
     if isinstance(type_, tff.FederatedType):
-        return _to_struct(type_.member, leaves)
-    leaf = next(leaves)
+        member, count = python_builder(type_.member), len(leaf_types(type_))
+
+        def at_clients(leaves: Iterator[Any]) -> list[Any]:
+            clients, *columns = itertools.islice(leaves, 1 + count)
+            return [member(column[i] for column in columns) for i in clients]
+
+        return member if type_.all_equal else at_clients
     if isinstance(type_, tff.SequenceType):
-        return tf.data.experimental.from_variant(leaf, private.type_to_tf_structure(type_.element))
-    return leaf.numpy() if isinstance(leaf, tf.Tensor) else leaf
+        structure = private.type_to_tf_structure(type_.element)
+        return lambda leaves: tf.data.experimental.from_variant(next(leaves), structure)
+    return lambda leaves: leaf.numpy() if isinstance(leaf := next(leaves), tf.Tensor) else leaf
+
+
+def _container(type_: tff.StructType) -> Callable[[list[Any]], Any]:
+    """Returns what makes a structure's container. TFF's own is slow, so it gets only rare ones."""
+    names = [name for name, _ in tff.structure.iter_elements(type_)]
+
+    def by_tff(parts: list[Any]) -> Any:
+        return tff.types.type_to_py_container(tff.structure.Struct(zip(names, parts)), type_)
+
+    kind = type_.python_container or (collections.OrderedDict if any(names) else tuple)
+    if kind in (tuple, list) and not any(names):
+        return kind
+    if kind in (dict, collections.OrderedDict) and all(names):
+        return lambda parts: kind(zip(names, parts))
+    if (hasattr(kind, "_fields") or attrs.has(kind)) and all(names):
+        return lambda parts: kind(**dict(zip(names, parts)))
+    return by_tff

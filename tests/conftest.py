@@ -9,7 +9,9 @@ import pytest
 
 import fed_runtime
 from fed_core.imports import tff
+from fed_runtime.backends.xla import environment
 
+os.environ["CUDA_VISIBLE_DEVICES"] = ""  # The tests give the same results on a machine with a GPU.
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=25, database=None
 )
@@ -59,7 +61,7 @@ def native_context():
 
 @pytest.fixture(scope="session", autouse=True)
 def local_context():
-    with fed_runtime.LocalContext() as context:
+    with fed_runtime.LocalContext("CPU:0") as context:
         yield context
 
 
@@ -74,3 +76,40 @@ def on_each_runtime(request):
     """Like `on_native`, after a run on the local runtime that needs no network namespace."""
     native = request.param == "native"
     return request.getfixturevalue("on_native") if native else contextlib.nullcontext
+
+
+@pytest.fixture(scope="session")
+def xla_python():
+    if not environment.has_package("jax"):
+        pytest.skip("needs the XLA worker: make xla")
+    return environment.folder() / "bin" / "python"
+
+
+@pytest.fixture(scope="session")
+def xla(xla_python):
+    context = fed_runtime.LocalContext("XLA_CPU:0")
+    yield context
+    context.close()
+
+
+@pytest.fixture
+def on_xla(xla):
+    """`with on_xla():` runs a block on the XLA back end; all else runs on the CPU's."""
+    return lambda: tff.framework.get_context_stack().install(xla)
+
+
+@pytest.fixture
+def gpu_stand_in(tmp_path, xla_python):
+    """Environment variables under which there seem to be two GPUs; their workers use the CPU."""
+    scripts = {
+        "tools/nvidia-smi": "echo 'GPU 0: A (UUID: GPU-aa)'; echo 'GPU 1: B (UUID: GPU-bb)'",
+        "bin/python": f'JAX_PLATFORMS=cpu exec {xla_python} "$@"',
+    }
+    for name, script in scripts.items():
+        (tmp_path / name).parent.mkdir()
+        (tmp_path / name).write_text(f"#!/bin/sh\n{script}\n")
+        (tmp_path / name).chmod(0o755)
+    for package in ("jax", "jax_cuda12_plugin"):
+        (tmp_path / f"lib/python3.11/site-packages/{package}-1.dist-info").mkdir(parents=True)
+    path = f"{tmp_path}/tools:{os.environ['PATH']}"
+    return {"FEDLEAN_XLA_ENV": str(tmp_path), "PATH": path, "CUDA_VISIBLE_DEVICES": "0,1"}

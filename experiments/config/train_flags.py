@@ -210,6 +210,13 @@ class Settings:
     )
 
     runtime: str = _flag(["local", "native", "ray"], "local", "What executes the rounds.")
+    devices: str | None = _flag(
+        str,
+        None,
+        "Such as GPU:0,GPU:1, CPU:0 or XLA_CPU:0. Unset, every GPU, or the CPU.",
+        free=True,
+    )
+    tf32: bool = _flag(bool, True, "Lets a GPU round the inputs of float32 products to TF32.")
     ray_address: str | None = _flag(
         str, None, "A Ray cluster to join. Unset, a private one.", free=True
     )
@@ -356,6 +363,8 @@ def _refuse_contradictions(values: flags.FlagValues) -> None:
     has_plugin = any(":" in (values[name].value or "") for name in plugin_flags())
     needs(has_plugin, "a function of your own, given to a flag as module:function", "option")
     needs(values.runtime == "ray", "--runtime=ray", "ray_address")
+    needs(values.runtime == "local", "--runtime=local", "devices")
+    needs(values.runtime != "native", "--runtime=local or ray, which can use a GPU", "tf32")
     for side in ("client", "server"):
         uses = values[f"{side}_optimizer"].value == "momentum"
         needs(uses, f"--{side}_optimizer=momentum", f"{side}_momentum")

@@ -6,6 +6,7 @@ import zipfile
 from typing import Any
 
 from experiments.models import objectives
+from fed_core.compat import private
 from fed_core.errors import UserError
 from fed_core.imports import tf
 from fed_data import FederatedData
@@ -23,7 +24,7 @@ _MEANING = "meaning_v1_"
 def exportable(model: tf.keras.Model, data: FederatedData) -> tf.keras.Model:
     """Wraps a trained model in stock layers: raw features in, probabilities or raw targets out."""
     # A loss, metric or optimizer of the user's own would keep stock Keras from loading the file.
-    for part in (model, *model.submodules):
+    for part in private.layers_of(model):
         if isinstance(part, tf.keras.Model):
             part.get_compile_config = lambda: None
     record = tf.keras.layers.Identity(name=_MEANING + json.dumps(_meaning(data)).encode().hex())

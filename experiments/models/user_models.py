@@ -8,6 +8,7 @@ import numpy as np
 
 from experiments.config import plugins
 from experiments.models import zoo
+from fed_core.compat import private
 from fed_core.errors import UserError, cause
 from fed_core.imports import tf
 from fed_data import FederatedData
@@ -92,7 +93,7 @@ def _check_scaling(name: str, model: tf.keras.Model, data: FederatedData) -> Non
     """Refuses a model that is plainly made for raw values, where the data has been scaled."""
     layers = tf.keras.layers
     scaled = isinstance(data.encoder, Scaler) and data.encoder.scale != (1.0,)
-    for layer in model.submodules if scaled else ():
+    for layer in private.layers_of(model) if scaled else ():
         rescales = isinstance(layer, layers.Rescaling) and np.max(layer.scale) < 0.1
         if rescales or isinstance(layer, layers.Embedding):
             raise UserError(

@@ -38,10 +38,10 @@ _log = logging.getLogger(__name__)
 def context(settings: Settings) -> tff.framework.SyncContext:
     """Starts the runtime, for a `with` block."""
     if settings.runtime == "ray":
-        return fed_runtime.set_ray_context(settings.ray_address)
+        return fed_runtime.set_ray_context(settings.ray_address, tf32=settings.tf32)
     if settings.runtime == "native":
         return fed_runtime.set_native_context()
-    return fed_runtime.set_local_context()
+    return fed_runtime.set_local_context(settings.devices, tf32=settings.tf32)
 
 
 def resolve(given: Settings, data: FederatedData, model: models.Choice) -> Settings:

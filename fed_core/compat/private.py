@@ -30,3 +30,6 @@ from tensorflow_federated.python.core.impl.types.type_conversions import (
     type_to_tf_structure,
 )
 from tensorflow_federated.python.core.impl.utils.tensorflow_utils import make_data_set_from_elements
+
+# A model and all its layers. The public `submodules` fails on an RNN that has drawn dropout masks.
+layers_of = fed_core.imports.tf.keras.layers.Layer._flatten_layers

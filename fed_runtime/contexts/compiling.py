@@ -43,7 +43,7 @@ class CompilingContext(Context):
     def __init__(self, backend: Backend, cores: int, default_num_clients: int) -> None:
         self._backend, self._cores = backend, cores
         self._default_num_clients = default_num_clients
-        self._known: dict[int, tuple[ArgumentReader | None, dict[tuple, Program]]] = {}
+        self._known: dict[int, tuple[ArgumentReader | None, Callable, dict[tuple, Program]]] = {}
         self._threads = threads.Threads()
         self._notes: dict[str, None] = {}  # The programs' notes, each once.
         self.compilations = 0
@@ -68,9 +68,10 @@ class CompilingContext(Context):
         """Runs a computation."""
         if id(comp) not in self._known:  # Its hash would serialize it.
             parameter = comp.type_signature.parameter
-            self._known[id(comp)] = (None if parameter is None else ArgumentReader(parameter), {})
+            reader = None if parameter is None else ArgumentReader(parameter)
+            self._known[id(comp)] = reader, values.python_builder(comp.type_signature.result), {}
             weakref.finalize(comp, self._known.pop, id(comp), None)
-        reader, programs = self._known[id(comp)]
+        reader, to_python, programs = self._known[id(comp)]
         with collector.paused():
             leaves, count = reader(arg) if reader else ([], None)
         forms = tuple(leaf.form if isinstance(leaf, Column) else None for leaf in leaves)
@@ -82,8 +83,7 @@ class CompilingContext(Context):
             self.compilations += 1
             self._notes.update(dict.fromkeys(program.notes))
         count = self._default_num_clients if count is None else count
-        results = self._run(program, leaves, count)
-        return values.to_python(comp.type_signature.result, iter(results))
+        return to_python(iter(self._run(program, leaves, count)))
 
     def _with_notes(self, description: str, backends: Iterable[Backend]) -> str:
         notes = dict.fromkeys([*self._notes, *(note for each in backends for note in each.notes())])

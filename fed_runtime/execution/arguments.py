@@ -52,6 +52,8 @@ class ArgumentReader:
                     f"A value of the type {type_} is a list with an entry for each client; "
                     f"found a {type(clients).__name__}."
                 )
+            if not isinstance(type_.member, tff.StructType):
+                return [readers[0](list(clients))], len(clients)
             rows = _for_each(flatten, clients)
             return [read([row[i] for row in rows]) for i, read in enumerate(readers)], len(rows)
 
@@ -94,6 +96,7 @@ class _Sequences:
         self._element = element = Element.of_type(type_.element)
         has_rows = lambda spec: spec.shape.rank and spec.shape[1:].is_fully_defined()
         self._packable = bool(element.specs) and all(map(has_rows, element.specs))
+        self._is_flat_tuple = element.structure == tuple(element.specs)
         if self._packable:
             self._rows = [
                 (tuple(s.shape[1:]), np.dtype(s.dtype.as_numpy_dtype)) for s in element.specs
@@ -129,6 +132,8 @@ class _Sequences:
 
     def _packed(self, value: Any) -> Batched | None:
         """Returns batches whose leaves are checked and in the type's order, if they have rows."""
+        if type(value) is Batched and self._fits_as_it_is(value.arrays):
+            return value
         if isinstance(value, tf.data.Dataset):
             value = datasets.sliced_batches(value)
             if value is None:
@@ -151,6 +156,12 @@ class _Sequences:
                 f"size as None to allow others."
             )
         return Batched(None, leaves, value.bounds, value.rows, value.batch_size)
+
+    def _fits_as_it_is(self, arrays: Any) -> bool:
+        """Recognizes the usual client, a tuple of the right arrays, in a fraction of the time."""
+        if not self._is_flat_tuple or type(arrays) is not tuple or self._fixed_sizes:
+            return False
+        return [type(a) is np.ndarray and (a.shape[1:], a.dtype) for a in arrays] == self._rows
 
     def _joined(self, batches: list[list[np.ndarray]]) -> Batched | None:
         if any(len(leaf) != len(batch[0]) for batch in batches for leaf in batch):

@@ -23,7 +23,7 @@ def build(model_fn: Callable[[], tf.keras.Model], features: Any, seed: int | Non
             raise UserError(f"model_fn must return a tf.keras.Model, not a {type(model).__name__}.")
         if not model.built:
             model(one_batch(features), training=False)
-    for layer in model.submodules:
+    for layer in private.layers_of(model):
         _use_portable_kernels(layer)
     return model
 

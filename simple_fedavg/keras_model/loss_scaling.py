@@ -7,6 +7,7 @@ client starts afresh in every round and may have one step only, so here such a s
 from collections.abc import Callable
 from typing import Any
 
+from fed_core.compat import private
 from fed_core.imports import tf
 
 _FIRST_SCALE = 2.0**15
@@ -15,7 +16,7 @@ _BACKOFF = 4
 
 def first_scale(model: tf.keras.Model) -> Any:
     """Returns the scale of a client's first step, or `()` if no layer computes in float16."""
-    layers = model._flatten_layers()  # `submodules` fails on an RNN that has drawn dropout masks.
+    layers = private.layers_of(model)
     needed = any(getattr(layer, "compute_dtype", None) == "float16" for layer in layers)
     return tf.constant(_FIRST_SCALE) if needed else ()
 

@@ -4,6 +4,7 @@ import json
 import logging
 import os
 import signal
+import sys
 import time
 import types
 
@@ -139,6 +140,18 @@ with fed_runtime.set_ray_context() as context:
 found["busy_warnings"] = found.pop("warnings")[1:]
 ray.shutdown()
 cluster.shutdown()
+psutil.wait_procs(descendants(), timeout=20)
+
+os.environ.update(
+    json.loads(sys.argv[1])
+)  # From here on, a GPU that XLA's processor stands in for.
+ray.init(num_cpus=1, num_gpus=1, include_dashboard=False, _node_ip_address="127.0.0.1")
+with fed_runtime.set_ray_context() as context:
+    found["gpu_gap"] = float(abs(train(combined) - expected_combined).max())
+    found["gpu_describe"] = context.describe()
+    steps = lambda actor: actor._backend.device.busy_steps
+    found["gpu_steps"] = ray.get(context._pool.members[0].actor.__ray_call__.remote(steps))
+ray.shutdown()
 psutil.wait_procs(descendants(), timeout=20)
 
 with fed_runtime.set_ray_context(workers=1):

@@ -13,11 +13,16 @@ from fed_core.errors import UserError
 CONFINE = ["unshare", "-rn", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
 
 
-def test_two_nodes_lost_workers_a_busy_cluster_and_a_private_instance():
+def test_two_nodes_lost_workers_a_busy_cluster_and_a_private_instance(gpu_stand_in):
     if subprocess.run([*CONFINE, "true"], capture_output=True).returncode:
         pytest.skip("needs `unshare -rn` and `ip`, to keep Ray off the network")
     done = subprocess.run(
-        [*CONFINE, sys.executable, Path(__file__).with_name("ray_scenario.py")],
+        [
+            *CONFINE,
+            sys.executable,
+            Path(__file__).with_name("ray_scenario.py"),
+            json.dumps(gpu_stand_in),
+        ],
         capture_output=True,
         text=True,
         timeout=500,
@@ -32,6 +37,8 @@ def test_two_nodes_lost_workers_a_busy_cluster_and_a_private_instance():
     assert found["worker_died"] and found["gap_after_loss"] == 0
     assert found["gap_out_of_memory"] == 0 and found["gap_when_busy"] == 0
     assert "Using the Ray cluster's cores" in found["gpu_warning"]
+    assert found["gpu_describe"].startswith("ray runtime: 1 GPU worker(s) on 1 node(s), TF32")
+    assert found["gpu_gap"] < 1e-5 and found["gpu_steps"] == 3 * 37
     waiting, started = found["busy_warnings"]
     assert "needs a free CPU" in waiting and started.startswith("1 of 2 Ray workers")
     assert found["private_sum"] == 6

@@ -1,6 +1,7 @@
 """The Ray context: the server's stages run here, and the shards of the cohort on actors."""
 
 import contextlib
+import functools
 import itertools
 import logging
 import weakref
@@ -11,8 +12,17 @@ import ray
 
 from fed_core.checks import check_whole
 from fed_core.errors import UserError
-from fed_runtime.backends.interface import Columns, CompiledPhase, Outcome, Program, Tensors
+from fed_runtime.backends.interface import (
+    Backend,
+    Columns,
+    CompiledPhase,
+    Outcome,
+    Program,
+    Tensors,
+)
 from fed_runtime.backends.tf_graph.backend import CpuBackend
+from fed_runtime.backends.xla.backend import XlaBackend
+from fed_runtime.backends.xla.device import Device
 from fed_runtime.contexts.compiling import CompilingContext, RunPhase
 from fed_runtime.contexts.ray import cluster
 from fed_runtime.contexts.ray.actor import as_tensors, portable, restored
@@ -36,6 +46,7 @@ class RayContext(CompilingContext):
         *,
         workers: int | None = None,
         cache_bytes: int = 2 << 30,
+        tf32: bool = True,
         default_num_clients: int = 0,
     ) -> None:
         if workers is not None:
@@ -46,24 +57,34 @@ class RayContext(CompilingContext):
         if self._owns_ray:
             cluster.connect(address)
         try:
-            self._start_workers(workers)
+            backend = self._start_workers(workers, tf32)
         except BaseException:
             if self._owns_ray:
                 ray.shutdown()
             raise
-        super().__init__(CpuBackend(), 1, default_num_clients)
+        super().__init__(backend, 1, default_num_clients)
         self.data = cluster.DataStore(cache_bytes)
         self._numbers: weakref.WeakKeyDictionary[Program, int] = weakref.WeakKeyDictionary()
         self._counter = itertools.count()
         RayContext._open = self
 
-    def _start_workers(self, limit: int | None) -> None:
+    def _start_workers(self, limit: int | None, tf32: bool) -> Backend:
+        """Starts a worker for each GPU, or else each core. Returns what compiles for them."""
         resources = ray.cluster_resources()
-        if resources.get("GPU"):  # Ray counts every GPU that the driver reports, usable or not.
-            _log.warning("Using the Ray cluster's cores, as the Ray runtime cannot use its GPUs.")
+        if gpus := int(resources.get("GPU", 0)):
+            self._kind, self._workers = "GPU", min(limit or gpus, gpus)
+            self._products = f", {'TF32' if tf32 else 'float32'} products"
+            try:
+                self._pool = Pool(self._workers, True, functools.partial(_on_own_gpu, tf32))
+                return XlaBackend(None)
+            except (
+                UserError
+            ) as error:  # Ray counts every GPU that the driver reports, usable or not.
+                _log.warning(f"Using the Ray cluster's cores, and not its GPUs. {error}")
         cores = max(1, int(resources.get("CPU", 0)))
         self._kind, self._workers = "CPU", min(limit or cores, cores)
-        self._pool = Pool(self._workers, False, CpuBackend)
+        self._pool, self._products = Pool(self._workers, False, CpuBackend), ""
+        return CpuBackend()
 
     @property
     def num_shards(self) -> int:
@@ -73,7 +94,8 @@ class RayContext(CompilingContext):
     def describe(self) -> str:
         """Says what the context runs on."""
         nodes = sum(node["Alive"] for node in ray.nodes())
-        return f"ray runtime: {self._workers} {self._kind} worker(s) on {nodes} node(s)"
+        workers = f"{self._workers} {self._kind} worker(s) on {nodes} node(s){self._products}"
+        return self._with_notes(f"ray runtime: {workers}", [])
 
     def close(self) -> None:
         """Ends the workers, and Ray too if this context started it."""
@@ -113,6 +135,11 @@ class RayContext(CompilingContext):
         clients = clients_of(chunks)
         refer = self.data.reference
         return {key: {c: refer(column[c]) for c in clients} for key, column in columns.items()}
+
+
+def _on_own_gpu(tf32: bool) -> Backend:
+    """Runs in an actor, to which Ray shows one GPU."""
+    return XlaBackend(Device("GPU:0", tf32=tf32, cache_bytes=None))
 
 
 class _RemoteShard:

@@ -18,6 +18,7 @@ def set_ray_context(address: str | None = None, **options: Any) -> Context:
     Options:
         workers: At most this many actors; by default one for each GPU, or else each core.
         cache_bytes: How much client data stays in Ray's object store between rounds.
+        tf32: Whether a GPU's float32 products round their inputs to 10 bits; True by default.
         default_num_clients: The cohort's size where no argument tells it.
     """
     if importlib.util.find_spec("ray") is None:

@@ -145,3 +145,27 @@ def test_tff_s_conversions():
     assert private.array_from_proto(call.argument.proto.literal.value) == 3
     compiled = private.desugar_and_transform_to_native(constant)
     assert compiled.type_signature == constant.type_signature
+
+
+def test_a_model_s_layers_include_those_of_an_rnn_that_has_drawn_masks():
+    rnn = tf.keras.layers.LSTM(2, dropout=0.5)
+    model = tf.keras.Sequential([tf.keras.layers.Input([3, 1]), rnn])
+    for training in (True, False):
+        tf.function(model)(tf.ones([1, 3, 1]), training=training)
+    assert {model, rnn, rnn.cell} <= set(private.layers_of(model))
+
+
+def test_one_op_runs_by_its_name():
+    context, one = private.eager_context.context(), tf.constant(1)
+    assert private.execute(b"AddV2", 1, [one, one], ("T", tf.int32), context)[0] == 2
+
+
+def test_xla_s_own_ops_are_written_as_an_hlo_proto():
+    def shifted(x, start):
+        return private.xla.dynamic_update_slice(x, private.xla.dynamic_slice(x, start, [1]), [0])
+
+    specs = tf.TensorSpec([3]), tf.TensorSpec([1], tf.int32)
+    write = tf.function(shifted, jit_compile=True).experimental_get_compiler_ir(*specs)
+    module = private.HloModuleProto.FromString(write(stage="hlo_serialized"))
+    opcodes = {op.opcode for each in module.computations for op in each.instructions}
+    assert {"dynamic-slice", "dynamic-update-slice"} <= opcodes
