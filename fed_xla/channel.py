@@ -7,14 +7,14 @@ import json
 import mmap
 import os
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from fed_xla.records import WORD_BYTES, Records
 
 Header = dict[str, Any]
-Section = np.ndarray | Records  # An array has 32-bit elements.
+Section: TypeAlias = np.ndarray | Records  # An array has 32-bit elements.
 
 
 class Channel:

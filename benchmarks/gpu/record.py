@@ -1,9 +1,11 @@
 """Records what the host sends the XLA worker over some rounds, and the CPU back end's answers.
 
 Training magnifies rounding, so it also records how far those answers move when the weights are
-rounded, as a yardstick for a device's. And it measures the host's own share of a round. To keep the recording small, every round starts
-from the same weights and images have 16 shades; neither changes the work. No GPU is needed: the
-lanes are planned as for one of --device_gb, and a stand-in gives the CPU back end's answers.
+rounded, as a yardstick for a device's. And it measures the host's own share of a round.
+
+To keep the recording small, every round starts from the same weights and images have 16 shades;
+neither changes the work. No GPU is needed: the lanes are planned as for one of --device_gb, and a
+stand-in gives the CPU back end's answers.
 """
 
 import argparse
@@ -28,7 +30,7 @@ import keras_cases
 import recording
 import workloads
 
-TIMED_PASSES = 4
+TIMED_PASSES = 10
 ROUNDING = {"float32": 2.0**-23, "TF32": 2.0**-11}
 
 
@@ -105,7 +107,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workload", choices=keras_cases.NAMES)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--rounds", type=int, default=12)
+    parser.add_argument("--rounds", type=int, default=6)
     parser.add_argument("--device_gb", type=int, default=60, help="that XLA may use")
     args = parser.parse_args()
     case = keras_cases.load(args.workload)

@@ -26,8 +26,9 @@ ROOT = Path(__file__).resolve().parents[2]
 sys.path.append(str(ROOT))
 from fed_xla import process, records  # noqa: E402
 
-# An answer may be this many times as far off as rounding the weights moves the CPU's own, plus this.
+# An answer may be off by MARGIN times what rounding the weights does to the CPU's own, plus FLOOR.
 MARGIN, FLOOR = 3, 1e-5
+FEDJAX_ROUNDS = 12
 
 
 def replay(folder: Path, gpu: str | None, tf32: bool, passes: int) -> dict[str, Any]:
@@ -77,7 +78,6 @@ def replay(folder: Path, gpu: str | None, tf32: bool, passes: int) -> dict[str, 
         "worker_ms": 1e3 * statistics.median(waits),
         "host_ms": 1e3 * facts["host_s"],
         "round_ms": 1e3 * statistics.median(whole),
-        "rounds": len(first),
     }
 
 
@@ -94,7 +94,7 @@ def main() -> None:
     parser.add_argument("folders", type=Path, nargs="+")
     parser.add_argument("--tf32", action=argparse.BooleanOptionalAction, default=True)
     parser.add_argument("--fedjax", action=argparse.BooleanOptionalAction, default=True)
-    parser.add_argument("--passes", type=int, default=3, help="timed, after the checked one")
+    parser.add_argument("--passes", type=int, default=5, help="timed, after the checked one")
     args = parser.parse_args()
     gpu = os.environ.get("CUDA_VISIBLE_DEVICES", "0") if shutil.which("nvidia-smi") else ""
     wrong = []
@@ -102,7 +102,7 @@ def main() -> None:
         result = replay(folder, gpu.split(",")[0] or None, args.tf32, args.passes)
         is_shared = result["workload"] in ("linear", "mlp", "cnn", "cnn256")
         if args.fedjax and is_shared and importlib.util.find_spec("fedjax"):
-            result["fedjax_ms"] = fedjax_ms(result["workload"], result["rounds"])
+            result["fedjax_ms"] = fedjax_ms(result["workload"], FEDJAX_ROUNDS)
             result["times_faster"] = result["fedjax_ms"] / result["round_ms"]
         shown = {k: float(f"{v:.3g}") if isinstance(v, float) else v for k, v in result.items()}
         print(json.dumps(shown), flush=True)

@@ -193,7 +193,10 @@ class Analysis:
         sizes = [(a.shape == b.shape, a.size) for a, b in zip(full, longer)]
         if not all(same and size <= inference.MAX_CONSTANT_SIZE for same, size in sizes):
             return None
-        table = [full] if is_constant else [*map(evaluate, range(1, self.batch_rows)), full, longer]
+        shorter = (
+            [] if is_constant else [evaluate(rows) or [] for rows in range(1, self.batch_rows)]
+        )
+        table = [*shorter, full, longer]
         if not all(table):
             return Refusal(f"the op {node.op} fails for some size of batch")
         self._memo[key] = [Known.of(*pair) for pair in zip(node.dtypes, zip(*table))]

@@ -57,10 +57,10 @@ def install() -> None:
     parser = argparse.ArgumentParser(prog=INSTALL_COMMAND, description=install.__doc__)
     parser.add_argument("--cpu", action="store_true", help="without CUDA, for XLA_CPU:0 only")
     requirement = f"jax{'' if parser.parse_args().cpu else '[cuda12]'}=={JAX_VERSION}"
-    python = folder() / "bin" / "python"
-    steps = [] if python.exists() else [[sys.executable, "-m", "venv", folder()]]
+    python = str(folder() / "bin" / "python")
+    steps = [] if os.path.exists(python) else [[sys.executable, "-m", "venv", str(folder())]]
     for command in [*steps, [python, "-I", "-m", "pip", "install", "--quiet", requirement]]:
-        if subprocess.run(command).returncode:  # type: ignore[call-overload]
+        if subprocess.run(command).returncode:
             sys.exit(
                 f"Could not install {requirement} in {folder()}. For another folder, set "
                 f"FEDLEAN_XLA_ENV, now and whenever you train."

@@ -130,7 +130,7 @@ class Placement:
 
     def _following(self, loop: Node, nodes: Sequence[Node], done: set[Node]) -> set[Node]:
         """Returns the loop and the nodes after it that the device can compute without the host."""
-        possible, following = set(), {loop}
+        possible, following = set[Node](), {loop}
         for node in nodes:
             sources = {ref.node for ref in node.needs if ref.node.depth == ir.CLIENT} - done
             is_other_loop = isinstance(node.kind, ir.Reduce) and node is not loop

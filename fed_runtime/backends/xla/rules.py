@@ -115,7 +115,7 @@ def _reverses_padding(call: Call) -> bool:
     ]
     if None in steps:
         steps[steps.index(None) : steps.index(None) + 1] = [1] * (len(whole.shape) - len(steps) + 1)
-    return any(axis in whole.padded and step < 0 for axis, step in enumerate(steps))
+    return any(axis in whole.padded and (step or 0) < 0 for axis, step in enumerate(steps))
 
 
 def _inherited_but(call: Call, axis: int, blocks: int) -> Blocks:
@@ -200,14 +200,13 @@ def _position(fill: Callable[[tf.DType], Any]) -> Rule:
 _THREEFRY = 2  # The one generator for which TensorFlow's CPU kernels do not run Philox.
 _ELEMENTWISE = """
     Abs Acos Acosh Add AddN AddV2 Asin Asinh Atan Atan2 Atanh BiasAdd Bitcast BitwiseAnd BitwiseOr
-    LeftShift RightShift
     BitwiseXor Cast Ceil ClipByValue Cos Cosh DivNoNan Elu EluGrad Equal Erf Erfc Exp Expm1 Floor
     Greater GreaterEqual Invert IsFinite IsInf IsNan LeakyRelu LeakyReluGrad Less LessEqual Lgamma
     Log Log1p LogicalAnd LogicalNot LogicalOr Maximum Minimum Mul MulNoNan Neg NotEqual OnesLike
-    RealDiv Reciprocal ReciprocalGrad Relu Relu6 Relu6Grad ReluGrad Rint Round Rsqrt RsqrtGrad Select
-    SelectV2 Selu SeluGrad Sigmoid SigmoidGrad Sign Sin Sinh Softplus SoftplusGrad Softsign
+    RealDiv Reciprocal ReciprocalGrad Relu Relu6 Relu6Grad ReluGrad Rint Round Rsqrt RsqrtGrad
+    Select SelectV2 Selu SeluGrad Sigmoid SigmoidGrad Sign Sin Sinh Softplus SoftplusGrad Softsign
     SoftsignGrad Sqrt SqrtGrad Square SquaredDifference Sub Tan Tanh TanhGrad Xdivy Xlog1py Xlogy
-    ZerosLike
+    ZerosLike LeftShift RightShift
 """
 _CONVOLUTIONS = {
     "Conv2D": ("Conv2DBackpropInput", "Conv2DBackpropFilter"),

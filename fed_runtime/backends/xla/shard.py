@@ -140,7 +140,7 @@ class _Wave:
         """Runs a phase, and returns accumulators that remain to be merged."""
         totals: list[Tensors] = [{}]
         for part in work.parts:
-            sums = part.lanes and self._on_device(part.lanes, work.forms, shared, starts)
+            sums = self._on_device(part.lanes, work.forms, shared, starts) if part.lanes else None
             partial = self._on_host(part, work.forms, shared, starts) if sums is None else [sums]
             totals += [{} for _ in partial[len(totals) :]]
             for total, more in zip(totals, partial):
@@ -156,7 +156,7 @@ class _Wave:
         return splitting.in_cohort_order(pieces, self._places)
 
     def release(self, keys: Sequence[Key]) -> None:
-        """Lets go of values that no later phase needs, and fetches others if the device is short."""
+        """Frees values that no later phase needs. If the device is short, fetches the rest."""
         for key in keys:
             self._columns.pop(key, None)
         for shard in self._shards:

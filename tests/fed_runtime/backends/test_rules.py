@@ -75,6 +75,7 @@ DENSE = {
     ],
     "bias_gradient": lambda x, w: raw.BiasAddGrad(out_backprop=x * w),
     "shapes": lambda x, w: [tf.size(x), *raw.ShapeN(input=[x, w]), raw.Shape(input=x)],
+    "reshape": lambda x, w: [flat(x * w), tf.reshape(w, [-1])],
     "broadcast": lambda x, w: tf.broadcast_to(w[0], tf.shape(x)),
     "join": lambda x, w: [tf.concat([x, x * w], -1), tf.stack([x, x * w], 1)],
     "axes": lambda x, w: tf.transpose(tf.squeeze(tf.expand_dims(x * w, -2), [2]), [2, 0, 1]),
@@ -187,7 +188,7 @@ DIFFERENTIATED = {
             tf.random.stateless_uniform(tf.shape(x), seed(w), dtype=dtype, alg="philox")
             for dtype in (tf.float32, tf.float64, tf.float16)
         ],
-        "normal": lambda x, w: tf.random.stateless_normal([rows(x), 3], seed(w), alg="philox"),
+        "normal": lambda x, w: tf.random.stateless_normal([rows(x), 3], seed(w)),
         "integers": lambda x, w: [
             tf.random.stateless_uniform([rows(x)], seed(w), -3, 9, tf.int32, alg="philox"),
             tf.random.stateless_uniform([2], seed(w), None, None, tf.int64, alg="philox") % 99,
