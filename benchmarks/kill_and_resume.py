@@ -2,8 +2,8 @@
 
     python benchmarks/kill_and_resume.py [KILLS]
 
-Sampling, compression, replay and momentum are on. Every attempt is a fork of this process, which
-has imported everything and run nothing.
+Sampling, compression, error feedback, replay and momentum are on. Every attempt is a fork of this
+process, which has imported everything and run nothing.
 """
 
 import filecmp
@@ -24,7 +24,7 @@ from experiments.runs import run  # noqa: F401  (`run` brings in what takes seco
 ROUNDS = 200
 FLAGS = f"""--model=linear --train_clients_per_round=12 --expected_clients_per_round=4
     --compression=drive --num_blocks=2 --replay=gaussian --server_optimizer=momentum
-    --total_rounds={ROUNDS} --checkpoint_seconds=0.02 --noprogress""".split()
+    --error_feedback=classic --total_rounds={ROUNDS} --checkpoint_seconds=0.02 --noprogress""".split()
 
 
 def attempt(folder: Path) -> multiprocessing.process.BaseProcess:
