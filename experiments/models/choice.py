@@ -41,10 +41,13 @@ class Choice:
     digest: str
 
 
-def choose(name: str | None, data: FederatedData, options: tuple[str, ...] = ()) -> Choice:
+def choose(
+    name: str | None, data: FederatedData, options: tuple[str, ...] = (), *, own_loss: bool = True
+) -> Choice:
     """Returns the model of that name, or the data's default. Refuses one that does not fit.
 
     `options` are the run's `--option` values, for a model that is a user's function.
+    Without `own_loss`, the loss follows the last layer even if the model brings another.
     """
     default = "gru" if data.kind == "text" else "mlp"
     name = default if name is None else name
@@ -65,6 +68,7 @@ def choose(name: str | None, data: FederatedData, options: tuple[str, ...] = ())
             f"not {name!r}."
         )
     if digest:
+        model_fn = model_fn if own_loss else user_losses.removed(model_fn)
         model = model_fn()
         loss, probabilities = objectives.of_model(model, data)
         loss = user_losses.of_model(name, model, data) or loss

@@ -74,8 +74,10 @@ class Run:
         source = asked.source, asked.random_seed, self._trained if asked.keep_split else ()
         self.data = data = self._reuse.get("data", source, lambda: data_flags.load(*source))
         options = asked.plugins()["model"].options if "model" in asked.plugins() else ()
-        choose = lambda: models.choose(asked.model, data, options)
-        self._model = model = self._reuse.get("model", (source, asked.model, options), choose)
+        choose = lambda: models.choose(asked.model, data, options, own_loss=asked.own_loss)
+        self._model = model = self._reuse.get(
+            "model", (source, asked.model, options, asked.own_loss), choose
+        )
         self.settings = methods.resolve(asked, data, model)
         # A run that an earlier release began with idle blocks may go on.
         if not saved or self.settings.total_rounds < saved["flags"]["total_rounds"]:
@@ -131,13 +133,13 @@ class Run:
 
     def _build(self) -> tuple[Any, Any, scoring.Scorer]:
         settings, data, model = self.settings, self.data, self._model
-        shared = methods.process_key(settings)
+        shared = methods.process_key(settings), settings.own_loss
         process = self._reuse.get("process", shared, lambda: methods.build(settings, data, model))
         # A plug-in may be given the data, so only a built-in model is the same for other seeds.
         key = model.name, model.digest and data.digest, data.input_spec, data.num_classes
         evaluation = self._reuse.get(
             "evaluation",
-            (key, data.target_scale, model.digest and settings.option),
+            (key, data.target_scale, model.digest and settings.option, settings.own_loss),
             lambda: scoring.build_evaluation(data, model),
         )
         state = methods.first_state(process, settings)

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fed_core import private
+from fed_core.compat import private
 from fed_core.imports import tf
 from fed_runtime.backends.xla.facts import Array, Fact, Known, Refusal, TensorList, as_array
 from fed_runtime.ir.nodes import Node
@@ -111,4 +111,6 @@ def emit(node: Node, facts: TensorList, inputs: Sequence[Any]) -> tuple[list[Any
             value = private.xla.dynamic_slice(items, start, [1, *item.shape])
             value = tf.reshape(value, item.shape)
     changed = Buffer(items, length + change if change else length)
-    return [value] if node.op == "TensorListGetItem" else [changed, value][: len(node.dtypes)], fails
+    return [value] if node.op == "TensorListGetItem" else [changed, value][
+        : len(node.dtypes)
+    ], fails

@@ -45,6 +45,14 @@ def model(width):
     return tf.keras.Sequential([layers.Flatten(), layers.Dense(width), layers.Dense(10)])
 
 
+class OwnLoss(tf.keras.Sequential):
+    def __init__(self):
+        super().__init__([tf.keras.layers.Flatten(), tf.keras.layers.Dense(10)])
+
+    def compute_loss(self, x, y, y_pred, sample_weight=None):
+        return tf.reduce_mean(y_pred**2)
+
+
 class Unweighted(tff.aggregators.WeightedAggregationFactory):
     def create(self, value_type, weight_type):
         mean = tff.aggregators.MeanFactory().create(value_type, weight_type)
@@ -112,10 +120,11 @@ def test_an_option_reaches_a_model_even_when_runs_share_their_work():
     [
         ("--aggregator=median", "must be mean or module:function"),
         ("--aggregator=own.py:broken", "own.py:broken cannot be built: ZeroDivisionError"),
-        ("--aggregator=own.py:flat", "An aggregator must be a tff.aggregators factory"),
+        ("--aggregator=own.py:flat", "aggregator must be a tff.aggregators factory"),
         ("--aggregator=own.py:uncounted", "must count its bytes"),
         ("--aggregator=own.py:unweighted", "must leave out the clients whose weight is 0"),
         ("--aggregator=own.py:unweighted --compression=drive", "must have a parameter inner"),
+        ("--aggregator=own.py:loose --compression=topk --error_feedback=ef21", "keeps a state"),
         ("--aggregator=own.py:loose --baseline=centralized", "needs a server"),
         ("--client_optimizer=own.py:keras", "must be a tff.learning.optimizers.Optimizer"),
         ("--client_optimizer=own.py:flat", "must have a parameter learning_rate"),
@@ -128,6 +137,7 @@ def test_an_option_reaches_a_model_even_when_runs_share_their_work():
         ("--loss=own.py:on_probabilities", "must have from_logits=True"),
         ("--loss=own.py:flat", "must have a gradient"),
         ("--loss=keras.losses:hinge", "must return a loss, not be one"),
+        ("--loss=own.py:scaled --option=factor=1 --model=own.py:OwnLoss", "would be ignored"),
         ("--option=factor=2", "--option needs a function of your own"),
         ("--loss=own.py:scaled --option=factor", "needs a name and a value"),
     ],
