@@ -24,7 +24,8 @@ from experiments.runs import run  # noqa: F401  (`run` brings in what takes seco
 ROUNDS = 200
 FLAGS = f"""--model=linear --train_clients_per_round=12 --expected_clients_per_round=4
     --compression=drive --num_blocks=2 --replay=gaussian --server_optimizer=momentum
-    --error_feedback=classic --total_rounds={ROUNDS} --checkpoint_seconds=0.02 --noprogress""".split()
+    --error_feedback=classic --total_rounds={ROUNDS} --checkpoint_seconds=0.02
+    --noprogress""".split()
 
 
 def attempt(folder: Path) -> multiprocessing.process.BaseProcess:
