@@ -14,6 +14,7 @@ from fed_core.errors import UserError
 from fed_core.imports import tf, tff
 
 VARIANT = tf.TensorSpec([], tf.variant)
+_MIN_ALIGNED_BYTES = 1 << 16
 _ALIGNMENT = 64  # TensorFlow copies an array that is not aligned so.
 
 
@@ -106,6 +107,13 @@ def aligned_array(shape: Sequence[int], dtype: Any) -> np.ndarray:
     return memory[start : start + size].view(dtype).reshape(shape)
 
 
+def aligned_copy(array: np.ndarray) -> np.ndarray:
+    """Returns a copy whose memory a tensor can share."""
+    copy = aligned_array(array.shape, array.dtype)
+    copy[...] = array
+    return copy
+
+
 def to_tensor(value: Any) -> tf.Tensor:
     """Returns a dataset's handle, or an array as a tensor, in the same memory if it is aligned."""
     if isinstance(value, tf.Tensor):
@@ -146,7 +154,15 @@ def python_builder(type_: tff.Type) -> Callable[[Iterator[Any]], Any]:
     if isinstance(type_, tff.SequenceType):
         structure = private.type_to_tf_structure(type_.element)
         return lambda leaves: tf.data.experimental.from_variant(next(leaves), structure)
-    return lambda leaves: leaf.numpy() if isinstance(leaf := next(leaves), tf.Tensor) else leaf
+    return lambda leaves: _copied(leaf) if isinstance(leaf := next(leaves), tf.Tensor) else leaf
+
+
+def _copied(tensor: tf.Tensor) -> Any:
+    """Returns a tensor's values. Large ones are aligned, so that they come back without a copy."""
+    view = tensor._numpy()
+    if view.nbytes < _MIN_ALIGNED_BYTES or tensor.dtype == tf.string:
+        return tensor.numpy()
+    return aligned_copy(view)
 
 
 def _container(type_: tff.StructType) -> Callable[[list[Any]], Any]:

@@ -13,16 +13,14 @@ import numpy as np
 from fed_xla.channel import Channel, Header, Section
 
 # Autotuning picks kernels by their timing, and so would give each process other bits.
-# Untuned, cuBLAS is faster than Triton.
+# Untuned, cuBLAS is faster than Triton. Do not add WHILE to xla_gpu_enable_command_buffer: it is
+# faster, but gave an RNN wrong results (JAX 0.11.2 on an H100).
 _REPEATABLE = (
     "--xla_gpu_exclude_nondeterministic_ops=true --xla_gpu_autotune_level=0 "
     "--xla_gpu_enable_triton_gemm=false"
 )
-# Whole loops become CUDA graphs, so that no step waits for the processor.
-_GRAPHS = (
-    "--xla_gpu_enable_command_buffer=FUSION,CUBLAS,CUBLASLT,CUSTOM_CALL,WHILE,CONDITIONAL "
-    "--xla_gpu_graph_min_graph_size=1"
-)
+# The processor serves tests, so it compiles quickly. Its YNNPACK kernels would turn NaN into 0.
+_ON_PROCESSOR = "--xla_backend_optimization_level=1 --xla_cpu_experimental_ynn_fusion_type="
 
 
 class WorkerError(Exception):
@@ -51,11 +49,12 @@ class Worker:
     def __init__(
         self, python: str | Path, gpu: str | None, *, tf32: bool, cache_bytes: int | None = None
     ) -> None:
+        flags = _ON_PROCESSOR if gpu is None else _REPEATABLE
         environment = {
             **os.environ,
             "CUDA_VISIBLE_DEVICES": gpu or "",
             "JAX_PLATFORMS": "cpu" if gpu is None else "cuda",
-            "XLA_FLAGS": f"{_REPEATABLE} {_GRAPHS} {os.environ.get('XLA_FLAGS', '')}",
+            "XLA_FLAGS": f"{flags} {os.environ.get('XLA_FLAGS', '')}",
             "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
         }
         (requests, to_worker), (from_worker, replies) = os.pipe(), os.pipe()

@@ -48,6 +48,7 @@ PRINTS = {
             min(train, pooled) > 0.9 and 0.7 < worst <= pooled and 0 < size < 5 * 30 * 178
         ),
     ),
+    "gpu.md": ("# local runtime: XLA on XLA_CPU:0\n", lambda examples: examples == 68),
     "runtimes.md": ("on CPU:0 #\n", lambda mean: mean == 3),
     "sampling.md": ("[#, #, #, #]", lambda *chances: chances == (0.25, 0.25, 0.5, 1)),
     # The true price is 220,000, and the mean is near 300,000.

@@ -109,6 +109,7 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     parser.add_argument("--rounds", type=int, default=6)
     parser.add_argument("--device_gb", type=int, default=60, help="that XLA may use")
+    parser.add_argument("--classes", type=int, help="adds accuracy and AUC, as the binaries do")
     args = parser.parse_args()
     case = keras_cases.load(args.workload)
     shade = lambda x: np.round(x * 15) / np.float32(15) if x.ndim == 4 else x
@@ -119,6 +120,8 @@ def main() -> None:
         keras_cases.loss(),
         case.input_spec,
         client_optimizer=optimizer(case.workload.learning_rate),
+        seed=0,
+        metrics_fn=args.classes and (lambda: simple_fedavg.classification_metrics(args.classes)),
     )
     worker, answers = StandIn(args.device_gb << 30), []
     with mock.patch.object(process, "Worker", return_value=worker):

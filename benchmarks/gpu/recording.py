@@ -21,9 +21,14 @@ def sample(array: Any) -> np.ndarray:
 
 
 def error(arrays: Any, samples: Any) -> float:
-    """Returns the largest relative distance between some arrays and samples of the right ones."""
+    """Returns the largest relative distance between some arrays and samples of the right ones.
+
+    An array that is only noise, as is the update of a bias before BatchNorm, counts against the
+    size of the others.
+    """
+    least = np.median([np.linalg.norm(right) for right in samples]) / 1000
     pairs = zip(map(sample, arrays), samples, strict=True)
-    return float(np.max([np.linalg.norm(a - b) / (np.linalg.norm(b) or 1) for a, b in pairs]))
+    return float(np.max([np.linalg.norm(a - b) / max(np.linalg.norm(b), least) for a, b in pairs]))
 
 
 class Arrays(dict):

@@ -95,6 +95,15 @@ def _batch_norm() -> Case:
     return _fashion(workloads.Workload("", 500, 32, 100, 20, 0.05), model_fn=_seeded(build))
 
 
+def _separable() -> Case:
+    def build() -> list[Any]:
+        stack = [layers.InputLayer((28, 28, 1)), layers.Conv2D(16, 3, 2, activation="relu")]
+        stack += [layers.SeparableConv2D(32, 3, activation="relu"), layers.AveragePooling2D()]
+        return [*stack, layers.Flatten(), layers.Dropout(0.25), layers.Dense(10)]
+
+    return _fashion(workloads.Workload("", 500, 32, 100, 20, 0.05), model_fn=_seeded(build))
+
+
 def _table() -> Case:
     rng = np.random.default_rng(0)
     truth = rng.normal(size=20)
@@ -149,6 +158,7 @@ WIDER: dict[str, Callable[[], Case]] = {
     "gru": _gru,
     "femnist": _femnist,
     "batch_norm": _batch_norm,
+    "separable": _separable,
     "table": _table,
     "adam": lambda: _fashion(workloads.Workload("mlp", 500, 100, 100, 20, 0.001), optimizer="adam"),
     "large_clients": lambda: _equal_clients(10),

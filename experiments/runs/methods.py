@@ -160,7 +160,7 @@ def check(settings: Settings) -> None:
 @functools.cache
 def _check_aggregator(settings: Settings) -> None:
     """The check runs the aggregator, so the runs of a comparison share it."""
-    with settings.plugins()["aggregator"].blamed():
+    with settings.plugins()["aggregator"].blamed(), fed_runtime.LocalContext("CPU:0"):
         contracts.check_aggregator(_aggregator(settings))
 
 

@@ -52,7 +52,7 @@ def usable_targets(
 def scaler(clients: list[np.ndarray], standardize: bool) -> Scaler:
     """Returns the scaler of the clients' float64 columns, by federated standardization."""
     shape = clients[0].shape[1:]
-    with fed_runtime.LocalContext():
+    with fed_runtime.LocalContext("CPU:0"):
         _, mean, scale = build_standardization(shape[0])(clients)
     if not np.isfinite(scale).all():
         raise UserError("Values beyond 1e150 cannot be standardized; rescale or remove them.")

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import grpc
+import numpy as np
 import portpicker
 import tree
 
@@ -113,6 +114,15 @@ class NativeContext(Context):
 def _as_declared(value: Any, elements: list[Any]) -> Any:
     """Returns a client's data in a form that TFF takes, or None if this is something else."""
     if isinstance(value, Batched):
+        if len(set(np.diff(value.bounds)[:-1])) < 2:
+            return list(value)
+        # TFF takes a list only if all its batches but the last are alike, so this is a dataset.
+        shapes = lambda nest: [
+            (path, leaf.shape[1:]) for path, leaf in tree.flatten_with_path(nest)
+        ]
+        for element in elements:
+            if shapes(element) == shapes(next(iter(value))):
+                return _as_dataset(value, element)
         return list(value)
     if isinstance(value, tf.data.Dataset):  # TFF minds the order of a dict's keys; we do not.
         named = lambda specs: sorted(map(str, tree.flatten_with_path(specs)))
@@ -120,6 +130,16 @@ def _as_declared(value: Any, elements: list[Any]) -> Any:
             if named(element) == named(value.element_spec):
                 return tf.data.experimental.from_variant(values.to_tensor(value), element)
     return None
+
+
+def _as_dataset(data: Batched, element: Any) -> tf.data.Dataset:
+    rows = slice(None) if data.rows is None else data.rows
+    pairs = zip(data.leaves, tf.nest.flatten(element))
+    leaves = [values.to_array(leaf[rows], tf.TensorSpec(None, spec.dtype)) for leaf, spec in pairs]
+    bounds = tf.data.Dataset.from_tensor_slices((list(data.bounds[:-1]), list(data.bounds[1:])))
+    cut = lambda first, end: tuple(tf.constant(leaf)[first:end] for leaf in leaves)
+    batches = bounds.map(tf.autograph.experimental.do_not_convert(cut))
+    return tf.data.experimental.from_variant(values.to_tensor(batches), element)
 
 
 def set_native_context(**options: Any) -> NativeContext:

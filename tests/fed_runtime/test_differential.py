@@ -334,3 +334,11 @@ def test_random_computations(seed, agree):
     other = [Sizes(1 << 28, 1 << 28), Sizes(group_bytes=0, chunk_bytes=1)][seed % 2]
     with fed_runtime.LocalContext(threads=3, sizes=other):
         assert_same(program(*args), expected)
+
+
+def test_epochs_with_short_last_batches(agree):
+    rng = np.random.default_rng(0)
+    arrays = [(rng.normal(size=(n, 3)), rng.normal(size=(n, 1))) for n in (5, 2, 7)]
+    data = [fed_runtime.batched(client, 3, epochs=2, shuffle_seed=0) for client in arrays]
+    process = ALGORITHMS["weighted"]()
+    agree(lambda: two_rounds(process, data))

@@ -194,8 +194,4 @@ class Device:
 
 def _copies(layout: Layout, records: np.ndarray) -> list[Any]:
     """Returns the tensors of records in shared memory, each in memory that TensorFlow can share."""
-    copies = []
-    for view in layout.views(records):
-        copies.append(values.aligned_array(view.shape, view.dtype))
-        copies[-1][...] = view
-    return copies
+    return [values.aligned_copy(view) for view in layout.views(records)]
