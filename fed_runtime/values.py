@@ -159,10 +159,9 @@ def python_builder(type_: tff.Type) -> Callable[[Iterator[Any]], Any]:
 
 def _copied(tensor: tf.Tensor) -> Any:
     """Returns a tensor's values. Large ones are aligned, so that they come back without a copy."""
-    view = tensor._numpy()
-    if view.nbytes < _MIN_ALIGNED_BYTES or tensor.dtype == tf.string:
-        return tensor.numpy()
-    return aligned_copy(view)
+    if tensor.dtype != tf.string and (view := tensor._numpy()).nbytes >= _MIN_ALIGNED_BYTES:
+        return aligned_copy(view)
+    return tensor.numpy()
 
 
 def _container(type_: tff.StructType) -> Callable[[list[Any]], Any]:

@@ -106,6 +106,9 @@ class Module:
     def _constant(self, op: Instruction) -> Any:
         return self._literals[op["literal"]]
 
+    def _opt_barrier(self, op: Instruction, value: Any) -> Any:
+        return lax.optimization_barrier(value)
+
     def _tuple(self, op: Instruction, *operands: Any) -> Any:
         return operands
 

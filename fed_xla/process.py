@@ -20,7 +20,11 @@ _REPEATABLE = (
     "--xla_gpu_enable_triton_gemm=false"
 )
 # The processor serves tests, so it compiles quickly. Its YNNPACK kernels would turn NaN into 0.
-_ON_PROCESSOR = "--xla_backend_optimization_level=1 --xla_cpu_experimental_ynn_fusion_type="
+# And it would drop optimization barriers before it fuses, which is what they must prevent.
+_ON_PROCESSOR = (
+    "--xla_backend_optimization_level=1 --xla_cpu_experimental_ynn_fusion_type= "
+    "--xla_disable_hlo_passes=cse_barrier_expander"
+)
 
 
 class WorkerError(Exception):

@@ -42,7 +42,10 @@ class Server:
         """Opens the device, and describes it."""
         jax.config.update("jax_enable_x64", True)
         jax.config.update("jax_default_matmul_precision", "tensorfloat32" if tf32 else "highest")
-        device = jax.devices()[0]
+        try:
+            device = jax.devices()[0]
+        except AssertionError:  # This is all that JAX says.
+            raise RuntimeError("CUDA finds no device") from None
         is_gpu = device.platform == "gpu"
         memory = device.memory_stats()["bytes_limit"] if is_gpu else _PROCESSOR_BYTES
         words = min((cache_bytes or memory // 8) // WORD_BYTES, _MAX_CACHE_WORDS)

@@ -39,30 +39,30 @@ def replay(folder: Path, gpu: str | None, tf32: bool, passes: int) -> dict[str, 
     (program,) = (r["header"]["program"] for r in requests if r["header"]["request"] == "load")
     layout = records.Layout(program["records"]["sums"])
 
-    def run(each: dict[str, Any], only_training: bool) -> tuple[float, list[np.ndarray]]:
+    def run(each: dict[str, Any], kinds: tuple[str, ...]) -> tuple[float, list[np.ndarray]]:
         """Returns the seconds that a round waits for the worker, and its sums."""
         waits, parts = [], []
         for request in each["requests"]:
-            is_training = request["header"]["request"] == "run"
-            if is_training or not only_training:
+            if (kind := request["header"]["request"]) in kinds:
                 sent = lambda: waits.append(-time.perf_counter())  # The copy is the host's share.
                 _, words = worker.call(
                     request["header"], [arrays[n] for n in request["sections"]], sent
                 )
                 waits.append(time.perf_counter())
-                parts += [layout.views(words[0].copy())] if is_training else []
+                parts += [layout.views(words[0].copy())] if kind == "run" else []
         return sum(waits), [sum(column) for column in zip(*parts)]
 
-    first = [run(each, only_training=False) for each in facts["rounds"]]
+    first = [run(each, ("load", "write", "run")) for each in facts["rounds"]]
     errors = [
         recording.error(sums, [arrays[name] for name in each["answers"]])
         for each, (_, sums) in zip(facts["rounds"], first)
     ]
     products = "TF32" if tf32 and gpu else "float32"
     digest = lambda rounds: hashlib.sha256(b"".join(s.tobytes() for _, r in rounds for s in r))
-    later = [[run(each, only_training=True) for each in facts["rounds"]] for _ in range(passes)]
+    later = [[run(each, ("run",)) for each in facts["rounds"]] for _ in range(passes)]
     waits = [seconds for rounds in later for seconds, _ in rounds]
     whole = [facts["host_s"] + max(seconds, facts["beside_s"]) for seconds in waits]
+    with_data = [run(facts["rounds"][0], ("write", "run"))[0] for _ in range(passes)]
     worker.close()
     return {
         "workload": facts["workload"],
@@ -74,7 +74,7 @@ def replay(folder: Path, gpu: str | None, tf32: bool, passes: int) -> dict[str, 
         "repeats": all(digest(rounds).digest() == digest(first).digest() for rounds in later),
         "compilations": worker.compilations,
         "first_round_s": first[0][0],
-        "first_pass_ms": 1e3 * statistics.median(seconds for seconds, _ in first),
+        "worker_with_new_data_ms": 1e3 * statistics.median(with_data),
         "worker_ms": 1e3 * statistics.median(waits),
         "host_ms": 1e3 * facts["host_s"],
         "round_ms": 1e3 * statistics.median(whole),

@@ -104,6 +104,16 @@ def _separable() -> Case:
     return _fashion(workloads.Workload("", 500, 32, 100, 20, 0.05), model_fn=_seeded(build))
 
 
+def _layer_norm() -> Case:
+    def build() -> list[Any]:
+        stack = [layers.InputLayer((28, 28, 1)), layers.Reshape((28, 28))]
+        for pool in (layers.MaxPool1D(), layers.GlobalMaxPool1D()):
+            stack += [layers.Conv1D(30, 3), layers.LayerNormalization(), pool]
+        return [*stack, layers.Dense(10)]
+
+    return _fashion(workloads.Workload("", 500, 32, 100, 20, 0.001), model_fn=_seeded(build))
+
+
 def _table() -> Case:
     rng = np.random.default_rng(0)
     truth = rng.normal(size=20)
@@ -159,6 +169,7 @@ WIDER: dict[str, Callable[[], Case]] = {
     "femnist": _femnist,
     "batch_norm": _batch_norm,
     "separable": _separable,
+    "layer_norm": _layer_norm,
     "table": _table,
     "adam": lambda: _fashion(workloads.Workload("mlp", 500, 100, 100, 20, 0.001), optimizer="adam"),
     "large_clients": lambda: _equal_clients(10),

@@ -24,6 +24,11 @@ def names(devices: Sequence[Any] | str) -> list[str]:
     cpus = [short(device.name) for device in tf.config.list_logical_devices("CPU")]
     asks_for_gpu = any(name.startswith("GPU") for name in chosen)
     gpus = [f"GPU:{n}" for n in range(len(environment.visible_gpus()) if asks_for_gpu else 0)]
+    if asks_for_gpu and not gpus:
+        raise UserError(
+            "No GPU was found. Check that nvidia-smi lists one and that CUDA_VISIBLE_DEVICES "
+            "allows it, or choose the devices CPU:0."
+        )
     on_xla = {*gpus, *(f"XLA_CPU:{n}" for n in range(_MAX_XLA_CPUS))}
     if not chosen or not {*chosen} <= {*cpus, *on_xla}:
         present = ", ".join([*cpus, *gpus, "XLA_CPU:0"])

@@ -48,6 +48,8 @@ def test_a_thousand_rounds_with_every_feature_leave_nothing_to_the_collector(tmp
         if number in (200, 1000):
             alive.append(sum(memory() is not None for memory in memories))
             garbage.append(gc.collect())  # The first clears what compiling has left.
+            while gc.collect():  # Collecting an earlier test's computation frees its program.
+                pass
         return block_replay.change_block(process, state, number % 2, 4)
 
     gc.disable()

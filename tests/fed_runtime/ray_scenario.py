@@ -7,6 +7,7 @@ import signal
 import sys
 import time
 import types
+from unittest import mock
 
 import numpy as np
 import psutil
@@ -133,11 +134,12 @@ ray.init(cluster.address, logging_level=logging.ERROR, log_to_driver=False)
 others += [OtherJob.remote(), OtherJob.remote()]
 ray.get([job.ping.remote() for job in others])
 wait_until(lambda: "CPU" not in ray.available_resources())
-with fed_runtime.set_ray_context() as context:
+only_cores = mock.patch.object(ray, "cluster_resources", lambda: {"CPU": 2})
+with only_cores, fed_runtime.set_ray_context() as context:
     found["gap_when_busy"] = float(abs(train(combined) - undisturbed).max())
     ray.kill(others.pop())
     wait_until(lambda: context._pool.member(0) is not context._pool.member(1))
-found["busy_warnings"] = found.pop("warnings")[1:]
+found["busy_warnings"] = found.pop("warnings")
 ray.shutdown()
 cluster.shutdown()
 psutil.wait_procs(descendants(), timeout=20)

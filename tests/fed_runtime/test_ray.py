@@ -26,7 +26,7 @@ def test_two_nodes_lost_workers_a_busy_cluster_and_a_private_instance(gpu_stand_
         capture_output=True,
         text=True,
         timeout=500,
-        env={**os.environ, "RAY_USAGE_STATS_ENABLED": "0"},
+        env={**os.environ, "RAY_USAGE_STATS_ENABLED": "0", "CUDA_VISIBLE_DEVICES": "99"},
     )
     assert done.returncode == 0, done.stderr[-3000:]
     found = json.loads(done.stdout.splitlines()[-1])

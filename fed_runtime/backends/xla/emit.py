@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from fed_core.compat import private
 from fed_core.imports import tf
 from fed_runtime.backends.xla import tensor_lists
 from fed_runtime.backends.xla.analysis import Analysis
@@ -12,6 +13,10 @@ from fed_runtime.backends.xla.facts import Known, Padding, Refusal, TensorList
 from fed_runtime.backends.xla.rules import RULES
 from fed_runtime.ir import nodes as ir
 from fed_runtime.ir.nodes import Node, Ref
+
+# Their gradients find the extreme by equality. So their input must be computed once: XLA would
+# compute it again for each use, and round it differently.
+_FIND_EXTREMES = {"Max", "MaxPool", "MaxPool3D", "Min"}
 
 
 class Emitter:
@@ -40,9 +45,13 @@ class Emitter:
 
     def emit(self, nodes: Sequence[Node]) -> None:
         """Emits nodes in their order."""
+        compared = {node.inputs[0] for node in nodes if node.op in _FIND_EXTREMES}
         for node in nodes:
             if node not in self._analysis.refused:
-                self._values.update(zip(node.outputs, self._outputs(node)))
+                for ref, value in zip(node.outputs, self._outputs(node)):
+                    if ref in compared and ref.dtype.is_floating and value is not None:
+                        (value,) = private.xla.optimization_barrier(value)
+                    self._values[ref] = value
 
     def call(self, body: ir.Body, args: Sequence[Any]) -> tuple[tf.Tensor, list[Any]]:
         """Emits a body, and returns whether it fails and its results."""

@@ -85,7 +85,7 @@ class Placement:
         if parts and (rest or folds):
             causes = [self._analysis.refused[node].reason for node in rest[:1]]
             cause = (*causes, "it is folded by a function of its own")[0]
-            self.notes.append(f"what clients do with their results, as {cause}")
+            self.notes.append(f"the aggregator's work on each update, as for any codec ({cause})")
         gates = self._gates(rest, [*fetched, *(ref for node in folds for ref in node.needs)])
         if predicates := [ref for ref in gates.values() if ref.node not in done]:
             parts.append(Part(schedule.claim_phase([], [], predicates, done)))

@@ -30,7 +30,18 @@ def transformer():
     return tf.keras.Model(tokens, layers.Dense(3)(layers.GlobalAveragePooling1D()(x)))
 
 
+def extremes():
+    """Gradients that find a maximum by equality, after ops that XLA could round in two ways."""
+    images = layers.Input((8, 8, 2))
+    x = layers.Reshape((16, 8))(images)
+    normalized = lambda: layers.LayerNormalization()(layers.Conv1D(6, 3, padding="same")(x))
+    pooled = [pool(normalized()) for pool in (layers.MaxPool1D(), layers.GlobalMaxPool1D())]
+    features = layers.Concatenate()([layers.Flatten()(each) for each in pooled])
+    return tf.keras.Model(images, layers.Dense(3)(features))
+
+
 MODELS = {
+    "extremes": extremes,
     "linear": stack(layers.Flatten),
     "mlp": stack(layers.Flatten, lambda: layers.Dense(20, "relu")),
     "cnn": stack(
@@ -130,7 +141,7 @@ def test_a_codec_stays_on_the_host_and_says_so(agree, xla):
     data = clients("mlp", [7, 0, 3])
     process = build("mlp", data, aggregator=compression.build_aggregator("uniform", seed=0))
     agree(lambda: train(process, data, rounds=1), 3)
-    assert "On the CPU: what clients do with their results, as" in xla.describe()
+    assert "On the CPU: the aggregator's work on each update" in xla.describe()
 
 
 def test_stock_fed_avg_gives_the_same_values(agree, xla):
