@@ -20,12 +20,13 @@ import numpy as np
 
 import fed_runtime
 import simple_fedavg
-from fed_core.imports import tf, tff
+from fed_core.imports import tf
 from fed_runtime.backends.xla import shard
 from fed_xla import channel, process
 
 sys.path.append(str(Path(__file__).resolve().parents[1] / "rounds"))
 # isort: split
+import fedlean_round
 import keras_cases
 import recording
 import workloads
@@ -114,12 +115,8 @@ def main() -> None:
     case = keras_cases.load(args.workload)
     shade = lambda x: np.round(x * 15) / np.float32(15) if x.ndim == 4 else x
     clients = [(shade(x), y) for x, y in case.clients]
-    optimizer = getattr(tff.learning.optimizers, f"build_{case.optimizer}")
-    fed_avg = simple_fedavg.build_fed_avg(
-        case.model_fn,
-        keras_cases.loss(),
-        case.input_spec,
-        client_optimizer=optimizer(case.workload.learning_rate),
+    fed_avg = fedlean_round.build(
+        case,
         seed=0,
         metrics_fn=args.classes and (lambda: simple_fedavg.classification_metrics(args.classes)),
     )

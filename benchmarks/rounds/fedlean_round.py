@@ -1,5 +1,7 @@
 """Times fedlean through its public Python interface."""
 
+from typing import Any
+
 import fed_runtime
 import simple_fedavg
 from fed_core.imports import tf, tff
@@ -8,6 +10,18 @@ from fed_core.imports import tf, tff
 import keras_cases
 import measure
 import tff_round
+
+
+def build(case: keras_cases.Case, **options: Any) -> tff.learning.templates.LearningProcess:
+    """Returns a workload's FedAvg; `options` go to `build_fed_avg`."""
+    build_optimizer = getattr(tff.learning.optimizers, f"build_{case.optimizer}")
+    return simple_fedavg.build_fed_avg(
+        case.model_fn,
+        keras_cases.loss(),
+        case.input_spec,
+        client_optimizer=build_optimizer(case.workload.learning_rate),
+        **options,
+    )
 
 
 def main() -> None:
@@ -25,14 +39,7 @@ def main() -> None:
         if args.stock:
             process, batches = tff_round.build(case), tff_round.batches
         else:
-            build_optimizer = getattr(tff.learning.optimizers, f"build_{case.optimizer}")
-            process = simple_fedavg.build_fed_avg(
-                case.model_fn,
-                keras_cases.loss(),
-                case.input_spec,
-                client_optimizer=build_optimizer(case.workload.learning_rate),
-            )
-            batches = fed_runtime.batched
+            process, batches = build(case), fed_runtime.batched
         weights = case.train(process, batches, args.rounds, watch)
     watch.report("fedlean", args.workload, case.accuracy(weights))
 

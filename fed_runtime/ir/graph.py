@@ -64,8 +64,7 @@ class Graph:
         pinned = pinned or any(node.pinned for node in inner)
         key = None
         if isinstance(kind, nodes.Op) and not pinned:
-            attrs = [attr.SerializeToString(deterministic=True) for attr in kind.attrs.values()]
-            key = (kind.name, *inputs, *attrs)
+            key = (kind.identity, *inputs)
         if key in self._known:
             return self._known[key].outputs
         needs = (*inputs, *(ref for body in bodies for ref in body.outside), *after)

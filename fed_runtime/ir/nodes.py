@@ -63,6 +63,12 @@ class Op:
     name: str
     attrs: Mapping[str, Any]
 
+    @property
+    def identity(self) -> tuple:
+        """A key that is equal for equal ops."""
+        attrs = [attr.SerializeToString(deterministic=True) for attr in self.attrs.values()]
+        return self.name, *attrs
+
 
 @dataclasses.dataclass(frozen=True)
 class Input:

@@ -289,4 +289,5 @@ def _varying(fact: Fact) -> Fact:
 
 
 def _identity(node: Node) -> tuple:
-    return node.op, *(attr.SerializeToString(deterministic=True) for attr in node.attrs.values())
+    assert isinstance(node.kind, ir.Op)
+    return node.kind.identity
