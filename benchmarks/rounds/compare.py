@@ -6,6 +6,7 @@ has only loopback, because TFF's worker listens on every interface and Ray probe
 """
 
 import argparse
+import collections
 import json
 import shutil
 import statistics
@@ -17,9 +18,9 @@ from typing import NamedTuple
 HERE = Path(__file__).resolve().parent
 ENVS = HERE.parent / ".envs"
 SHARED = ["linear", "mlp", "cnn"]
+DEEP = ["pfl_cifar", "resnet", "transformer", "lstm"]
 WIDER = ["gru", "femnist", "batch_norm", "table", "adam", "large_clients", "one_client"]
 CONFINE = ["unshare", "-rn", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
-LONG_ROUND = 5.0  # Seconds. A system whose rounds take longer is run once, to save time.
 ACCURACY_TOLERANCE = 0.02  # Early training amplifies rounding, most of all in the cnn.
 
 
@@ -30,16 +31,17 @@ class System(NamedTuple):
     flags: tuple[str, ...] = ()
     only: list[str] | None = SHARED
     launcher: tuple[str, ...] = ()
+    once: bool = False  # It is so far behind that a second run would only cost time.
 
 
 TORCHRUN = ("-m", "torch.distributed.run", "--nproc-per-node=cpu", "--master-addr=127.0.0.1")
 SYSTEMS = {
     "fedlean": System("fedlean_round", only=None),
-    "tff": System("tff_round", only=None),
+    "tff": System("tff_round", only=None, once=True),
     "fedjax": System("fedjax_round"),
-    "pfl": System("pfl_round"),
-    "pfl_processes": System("pfl_round", launcher=TORCHRUN),
-    "flower": System("flower_round"),
+    "pfl": System("pfl_round", only=SHARED + DEEP),
+    "pfl_processes": System("pfl_round", only=SHARED + DEEP, launcher=TORCHRUN),
+    "flower": System("flower_round", once=True),
     "jax": System("jax_round"),
     "torch": System("torch_round", ("--processes=2", "--threads=1")),
     "keras": System("keras_round", only=["one_client"]),
@@ -79,21 +81,36 @@ def run(name: str, workload: str, rounds: int) -> dict:
     return json.loads(reports[-1])
 
 
+def _rounds(runs: list[dict]) -> list[float]:
+    return [seconds for run in runs for seconds in run["round_seconds"]]
+
+
+def saved_runs(path: Path | None) -> dict[tuple[str, str], list[dict]]:
+    """Returns the runs in a file of results, by workload and system."""
+    results = collections.defaultdict(list)
+    for line in path.read_text().splitlines() if path and path.exists() else []:
+        report = json.loads(line)
+        results[report["workload"], report["name"]].append(report)
+    return results
+
+
 def table(results: dict[tuple[str, str], list[dict]]) -> tuple[str, list[str]]:
-    """Returns the medians as Markdown, and the runs whose accuracy is not fedlean's."""
+    """Returns the results as Markdown, and the systems whose accuracy is not fedlean's."""
     lines = [
-        "| Workload | System | Seconds a round | Times fedlean's | To the end of round 1, s "
-        "| Peak MB | Accuracy |",
-        "|---|---|--:|--:|--:|--:|--:|",
+        "| Workload | System | Rounds | Seconds a round | Quartiles | Times fedlean's "
+        "| To the end of round 1, s | Peak MB | Accuracy |",
+        "|---|---|--:|--:|--:|--:|--:|--:|--:|",
     ]
     disagree = []
     for (workload, name), runs in results.items():
         ours = results[workload, "fedlean"]
         median = lambda key, runs=runs: statistics.median(run[key] for run in runs)
-        seconds, accuracy = median("seconds_per_round"), median("accuracy")
+        low, seconds, high = statistics.quantiles(_rounds(runs), method="inclusive")
+        accuracy = median("accuracy")
         lines.append(
-            f"| {workload} | {name} | {seconds:.3g} "
-            f"| {seconds / median('seconds_per_round', ours):.2f} | {median('first_round_s'):.1f} "
+            f"| {workload} | {name} | {len(_rounds(runs))} | {seconds:.3g} "
+            f"| {low:.3g} to {high:.3g} | {seconds / statistics.median(_rounds(ours)):.2f} "
+            f"| {median('first_round_s'):.1f} "
             f"| {median('peak_rss_mb'):.0f} | {accuracy:.3f} |"
         )
         comparable = workload != "batch_norm"  # Stock TFF never updates its statistics.
@@ -107,7 +124,7 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter
     )
     parser.add_argument(
-        "--workloads", nargs="+", default=SHARED, choices=SHARED + WIDER, help="to run"
+        "--workloads", nargs="+", default=SHARED, choices=SHARED + DEEP + WIDER, help="to run"
     )
     parser.add_argument(
         "--systems",
@@ -116,31 +133,45 @@ def main() -> None:
         choices=SYSTEMS,
         help="to run beside fedlean",
     )
-    parser.add_argument("--rounds", type=int, default=3, help="timed after one warm-up round")
+    parser.add_argument("--rounds", type=int, default=10, help="timed after one warm-up round")
     parser.add_argument(
-        "--repeats", type=int, default=3, help="runs of each system with short rounds"
+        "--repeats", type=int, default=3, help="runs of each system but TFF and Flower"
+    )
+    parser.add_argument(
+        "--results",
+        type=Path,
+        help="a file that gets each run as a line of JSON; the runs already in it are not repeated",
     )
     parser.add_argument("--write", type=Path, help="a page whose table to replace")
     args = parser.parse_args()
+    if args.rounds < 2 or args.repeats < 1:
+        parser.error("A spread needs --rounds of at least 2, and --repeats of at least 1.")
+    mark = f"<!-- {' '.join(args.workloads)} -->\n"
+    if args.write and args.write.read_text().count(mark) != 2:
+        parser.error(f"{args.write} needs the line {mark.strip()} before and after its table.")
     names = list(dict.fromkeys(["fedlean", *args.systems]))
     for name in names:
         interpreter(SYSTEMS[name].script)
 
-    results: dict[tuple[str, str], list[dict]] = {}
-    for _ in range(args.repeats):
-        for workload in args.workloads:
-            for name in names:
-                if workload not in (SYSTEMS[name].only or [workload]):
-                    continue
-                runs = results.setdefault((workload, name), [])
-                if not runs or runs[0]["seconds_per_round"] < LONG_ROUND:
-                    runs.append(run(name, workload, args.rounds))
+    saved = saved_runs(args.results)
+    results = {
+        (workload, name): saved[workload, name]
+        for workload in args.workloads
+        for name in names
+        if workload in (SYSTEMS[name].only or [workload])
+    }
+    for repeat in range(args.repeats):
+        for (workload, name), runs in results.items():
+            if len(runs) <= (0 if SYSTEMS[name].once else repeat):
+                runs.append({**run(name, workload, args.rounds), "name": name})
+                if args.results:
+                    with args.results.open("a") as file:
+                        print(json.dumps(runs[-1]), file=file)
     text, disagree = table(results)
     print(text)
     if disagree:
         sys.exit(f"These do not reach the same accuracy as fedlean: {', '.join(disagree)}.")
     if args.write:
-        mark = f"<!-- {' '.join(args.workloads)} -->\n"
         before, _, after = args.write.read_text().split(mark)
         args.write.write_text(f"{before}{mark}{text}\n{mark}{after}")
 

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
+import keras_deep_models
 import measure
 import workloads
 
@@ -47,7 +48,7 @@ class Case(NamedTuple):
         model = self.model_fn()
         weights.assign_weights_to(model)
         features, labels = self.test()
-        return float(np.mean(model.predict(features, 500, verbose=0).argmax(-1) == labels))
+        return float(np.mean(model.predict(features, 100, verbose=0).argmax(-1) == labels))
 
 
 def loss() -> tf.keras.losses.Loss:
@@ -79,8 +80,10 @@ def _seeded(build: Callable[[], list[Any]]) -> Callable[[], tf.keras.Model]:
     return model_fn
 
 
-def _fashion(workload: workloads.Workload, **options: Any) -> Case:
-    options.setdefault("model_fn", lambda: shared_model(workload.model))
+def _generated(workload: workloads.Workload, **options: Any) -> Case:
+    deep = keras_deep_models.MODELS.get(workload.model)
+    options.setdefault("model_fn", deep or (lambda: shared_model(workload.model)))
+    options.setdefault("test", lambda: workloads.test_set(workload))
     return Case(workload, clients=workloads.clients(workload), **options)
 
 
@@ -92,7 +95,7 @@ def _batch_norm() -> Case:
             stack += [layers.ReLU(), layers.MaxPool2D()]
         return [*stack, layers.Flatten(), layers.Dense(10)]
 
-    return _fashion(workloads.Workload("", 500, 32, 100, 20, 0.05), model_fn=_seeded(build))
+    return _generated(workloads.Workload("", 500, 32, 100, 20, 0.05), model_fn=_seeded(build))
 
 
 def _separable() -> Case:
@@ -101,7 +104,7 @@ def _separable() -> Case:
         stack += [layers.SeparableConv2D(32, 3, activation="relu"), layers.AveragePooling2D()]
         return [*stack, layers.Flatten(), layers.Dropout(0.25), layers.Dense(10)]
 
-    return _fashion(workloads.Workload("", 500, 32, 100, 20, 0.05), model_fn=_seeded(build))
+    return _generated(workloads.Workload("", 500, 32, 100, 20, 0.05), model_fn=_seeded(build))
 
 
 def _layer_norm() -> Case:
@@ -111,7 +114,7 @@ def _layer_norm() -> Case:
             stack += [layers.Conv1D(30, 3), layers.LayerNormalization(), pool]
         return [*stack, layers.Dense(10)]
 
-    return _fashion(workloads.Workload("", 500, 32, 100, 20, 0.001), model_fn=_seeded(build))
+    return _generated(workloads.Workload("", 500, 32, 100, 20, 0.001), model_fn=_seeded(build))
 
 
 def _table() -> Case:
@@ -171,7 +174,9 @@ WIDER: dict[str, Callable[[], Case]] = {
     "separable": _separable,
     "layer_norm": _layer_norm,
     "table": _table,
-    "adam": lambda: _fashion(workloads.Workload("mlp", 500, 100, 100, 20, 0.001), optimizer="adam"),
+    "adam": lambda: _generated(
+        workloads.Workload("mlp", 500, 100, 100, 20, 0.001), optimizer="adam"
+    ),
     "large_clients": lambda: _equal_clients(10),
     "one_client": lambda: _equal_clients(1),
 }
@@ -180,4 +185,4 @@ NAMES = [*workloads.WORKLOADS, *WIDER]
 
 def load(name: str) -> Case:
     """Returns a workload by its name."""
-    return WIDER[name]() if name in WIDER else _fashion(workloads.WORKLOADS[name])
+    return WIDER[name]() if name in WIDER else _generated(workloads.WORKLOADS[name])

@@ -5,7 +5,7 @@ import json
 import os
 import statistics
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 import numpy as np
@@ -30,15 +30,21 @@ def parser(
     return result
 
 
+def kernel_source() -> Callable[..., np.ndarray]:
+    """Returns a function from a shape to the next Glorot-uniform kernel of a fixed series."""
+    rng = np.random.RandomState(0)
+
+    def draw(*shape: int) -> np.ndarray:
+        limit = np.sqrt(6 / (np.prod(shape[:-2]) * (shape[-2] + shape[-1])))
+        return rng.uniform(-limit, limit, shape).astype(np.float32)
+
+    return draw
+
+
 def initial_layers(model: str) -> list[tuple[np.ndarray, np.ndarray]]:
     """Returns each layer's Glorot-uniform kernel and zero bias, the same for every system."""
-    rng = np.random.RandomState(0)
-    layers = []
-    for shape in KERNELS[model]:
-        limit = np.sqrt(6 / (np.prod(shape[:-2]) * (shape[-2] + shape[-1])))
-        kernel = rng.uniform(-limit, limit, shape).astype(np.float32)
-        layers.append((kernel, np.zeros(shape[-1], np.float32)))
-    return layers
+    draw = kernel_source()
+    return [(draw(*shape), np.zeros(shape[-1], np.float32)) for shape in KERNELS[model]]
 
 
 def _tree_peak_mb(pid: int) -> float:
@@ -77,13 +83,13 @@ class Stopwatch:
         self._peak_mb = _tree_peak_mb(self._pid)
 
     def report(self, system: str, workload: str, accuracy: float) -> None:
-        """Prints every timed round's seconds, then the result as one line of JSON."""
+        """Prints the result as one line of JSON."""
         seconds = np.diff(self._ends).tolist()
-        print("round seconds:", *(f"{value:.4f}" for value in seconds))
         result = {
             "system": system,
             "workload": workload,
             "seconds_per_round": round(statistics.median(seconds), 4),
+            "round_seconds": [round(value, 5) for value in seconds],
             "first_round_s": round(self._ends[0], 2),
             "peak_rss_mb": round(self._peak_mb),
             "accuracy": round(accuracy, 4),

@@ -20,16 +20,25 @@ class Workload(NamedTuple):
     mean_examples: int
     batch_size: int
     learning_rate: float
+    data: str = "gray"  # Or "color", or "text".
+    size_spread: float = 0.6  # The standard deviation of the logarithm of the clients' sizes.
 
 
 # linear: 784-10 (7,850 weights). mlp: 784-200-200-10, ReLU (199,210).
 # cnn: conv5x5x32, pool, conv5x5x64, pool, dense 512, dense 10; 'same' padding, ReLU (1,663,370).
+# docs/benchmarks.md describes the others.
 WORKLOADS = {
     "linear": Workload("linear", 2500, 1000, 20, 10, 0.03),
     "mlp": Workload("mlp", 500, 100, 100, 20, 0.05),
     "cnn": Workload("cnn", 500, 32, 100, 20, 0.05),
     "cnn256": Workload("cnn", 500, 256, 100, 20, 0.05),
+    "pfl_cifar": Workload("pfl_cifar", 1000, 50, 50, 10, 0.1, "color", size_spread=0),
+    "resnet": Workload("resnet", 200, 10, 40, 20, 0.02, "color"),
+    "transformer": Workload("transformer", 200, 16, 32, 16, 0.1, "text"),
+    "lstm": Workload("lstm", 200, 10, 30, 10, 2.0, "text"),
 }
+TEXTS = {"transformer": (1000, 64), "lstm": (90, 80)}  # The vocabulary, and a sequence's length.
+_TEST_EXAMPLES = {"gray": 10_000, "color": 1000, "text": 200}
 
 
 def _idx(name: str, header: int) -> np.ndarray:
@@ -47,14 +56,48 @@ def fashion_mnist(split: str = "train") -> tuple[np.ndarray, np.ndarray]:
     return images.astype(np.float32) / 255, labels.astype(np.int32)
 
 
+def _in_color(images: np.ndarray) -> np.ndarray:
+    """Gives Fashion-MNIST the shape of CIFAR-10: a border, and a random tint for each image."""
+    tints = np.random.RandomState(0).uniform(0.5, 1, (len(images), 1, 1, 3)).astype(np.float32)
+    return np.pad(images, [(0, 0), (2, 2), (2, 2), (0, 0)]) * tints
+
+
+def _text(tokens: int, length: int, split: str) -> tuple[np.ndarray, np.ndarray]:
+    """Returns sequences and their next tokens, from a Markov chain.
+
+    Half the time a token is followed by its own fixed successor, and else by a draw by Zipf's law.
+    """
+    successors = np.random.RandomState(0).permutation(tokens)
+    rng, odds = np.random.RandomState(1 + (split == "train")), 1 / np.arange(1, tokens + 1)
+    text = rng.choice(tokens, (10_000, length + 1), p=odds / odds.sum()).astype(np.int32)
+    for place in range(length):
+        follows = rng.rand(len(text)) < 0.5
+        text[follows, place + 1] = successors[text[follows, place]]
+    return text[:, :-1], text[:, 1:]
+
+
+def _examples(workload: Workload, split: str) -> tuple[np.ndarray, np.ndarray]:
+    return _text(*TEXTS[workload.model], split) if workload.data == "text" else fashion_mnist(split)
+
+
+def _select(workload: Workload, examples: tuple, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    features, labels = (array[rows] for array in examples)
+    return _in_color(features) if workload.data == "color" else features, labels
+
+
+def test_set(workload: Workload) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the examples on which the systems' accuracies are compared."""
+    return _select(workload, _examples(workload, "t10k"), np.arange(_TEST_EXAMPLES[workload.data]))
+
+
 def clients(workload: Workload, seed: int = 0) -> list[tuple[np.ndarray, np.ndarray]]:
     """Splits the training set into clients whose sizes are log-normal around the mean."""
-    images, labels = fashion_mnist()
+    examples = _examples(workload, "train")
     rng = np.random.RandomState(seed)
-    sizes = rng.lognormal(0.0, 0.6, workload.population)
+    sizes = rng.lognormal(0.0, workload.size_spread, workload.population)
     sizes = np.maximum(1, np.round(sizes / sizes.mean() * workload.mean_examples)).astype(int)
-    rows = np.split(rng.permutation(len(labels))[: sizes.sum()], np.cumsum(sizes)[:-1])
-    return [(images[r], labels[r]) for r in rows]
+    rows = np.split(rng.permutation(len(examples[0]))[: sizes.sum()], np.cumsum(sizes)[:-1])
+    return [_select(workload, examples, r) for r in rows]
 
 
 def cohort(workload: Workload, round_num: int) -> np.ndarray:
