@@ -1,31 +1,28 @@
-"""The round loop, for binaries and Python alike."""
+"""The training loop, which both the binaries and Python programs use."""
 
 import contextlib
 import logging
 import os
-import signal
 import threading
-import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent import futures
 from typing import Any
 
 from fed_core.checks import check_whole
 from fed_core.errors import UserError
 from fed_core.imports import tff
-from simple_fedavg.cohorts.cohort import Cohort
-from simple_fedavg.cohorts.network import Network, Played
-from simple_fedavg.process import CohortProcess, StatefulProcess
+from simple_fedavg.cohorts.network import Network
+from simple_fedavg.process import StatefulProcess
+from simple_fedavg.training import running
 from simple_fedavg.training.checkpoints import Checkpoint, Checkpoints
 from simple_fedavg.training.client_store import ClientStore
 from simple_fedavg.training.early_stopping import Best, EarlyStopping, best_rounds
 from simple_fedavg.training.health import DivergedError, Health
 from simple_fedavg.training.privacy_account import PrivacyAccount
 from simple_fedavg.training.progress import Progress
+from simple_fedavg.training.round_runner import Clients, RoundRunner
 from simple_fedavg.training.setup_bytes import SetupBytes
 from simple_fedavg.training.sinks import Record, Row, Sink, scalars
-
-Clients = Mapping[Any, Any] | Sequence[Any]
 
 _log = logging.getLogger(__name__)
 
@@ -40,15 +37,15 @@ class Trainer:
         process: A `LearningProcess`, ours or TFF's, or a `StatefulProcess`.
         cohort: Gives a round's clients: a list of their data, or a dict from id to data. A run
             resumes exactly if this depends on the round alone. A list or dict serves every round.
-            For a `StatefulProcess`, a function must give dicts. A `Cohort` is one.
+            For a `StatefulProcess`, a function must give dicts. A `Cohort` is such a dict.
         total_rounds: The round to end at.
-        network: Gives the rounds their `simulated_seconds`, and loses clients.
+        network: Simulates each round's duration, and the clients that are late or drop out.
         evaluate: Gives a state's scores as a dict, such as `scorer` makes. It is called at the
             start, at the end and every `rounds_per_eval` rounds.
         early_stopping: Keeps the `best` round by a validation score, and may end the run.
         before_round: `(state, round) -> state`, to change hyperparameters or the active block.
         reduce_metrics: Turns a round's metrics into a flat dict. By default, all their scalars.
-        sinks: Functions that take each `Record`; a `Sink` also follows a resumed run back.
+        sinks: Functions that take each `Record`; a `Sink` also rewinds when a run resumes.
         checkpoints: A folder, or `Checkpoints` for other settings than the default.
         notes: A dict of JSON values, saved with each checkpoint and refilled from it on resuming.
         initial_state: Where a new run starts, instead of `process.initialize()`.
@@ -56,7 +53,7 @@ class Trainer:
         client_memory: The bytes of clients' states that stay in memory; the rest go to disk.
         progress: Whether to show the bar.
         metric: The test score that the bar shows, such as `auc`. By default, accuracy or RMSE.
-        privacy: The account of a private process. Each row gets its ε, and its budget is kept.
+        privacy: The accountant of a private process. It adds ε to each row, and enforces a budget.
     """
 
     def __init__(
@@ -90,16 +87,8 @@ class Trainer:
         if isinstance(checkpoints, str | os.PathLike):
             checkpoints = Checkpoints(checkpoints)
         self._process, self._total_rounds = process, total_rounds
-        self._cohort = cohort if callable(cohort) else lambda _: Cohort.of(cohort)
-        if not isinstance(network, Network | None):
-            raise UserError(f"network must be a Network, not a {type(network).__name__}.")
-        self._network = network or Network()
-        if privacy and privacy.unit == "example" and self._network.deadline:
-            raise UserError(
-                "A deadline drops a client by how many rows it drew, which DP-SGD's account takes "
-                "to be secret. Use client_dropout instead."
-            )
         self._clients = _client_store(process, initial_state, initial_client_states, client_memory)
+        self._rounds = RoundRunner(process, cohort, network, privacy, self._clients)
         self._initial_client_states = initial_client_states or {}
         self._evaluate, self._rounds_per_eval = evaluate, rounds_per_eval
         self._before_round, self._reduce_metrics = before_round, reduce_metrics
@@ -107,11 +96,11 @@ class Trainer:
         if progress:
             self._sinks.append(Progress(total_rounds, metric))
         self._checkpoints = checkpoints
-        # The latest whole round; -1 until the start has been recorded. One assignment moves it on,
-        # so an interrupt at any moment finds a round with its own state.
+        # `_latest` is the last finished round; -1 until the start has been recorded. A single
+        # assignment advances it, so an interrupt always finds a round number with its own state.
         kept = {"user": {} if notes is None else notes, "first_losses": {}}
         kept |= {"first_rounds": {}, "totals": {}, "validation": {}}
-        self._at = Checkpoint(-1, initial_state, kept)
+        self._latest = Checkpoint(-1, initial_state, kept)
         self._saved_round = -1
         self._rounds_on_disk: list[int] = []
         self._stopping = threading.Event()
@@ -120,12 +109,12 @@ class Trainer:
     @property
     def round(self) -> int:
         """How many rounds are done."""
-        return max(self._at.round, 0)
+        return max(self._latest.round, 0)
 
     @property
     def state(self) -> Any:
         """The state after those rounds."""
-        return self._at.state
+        return self._latest.state
 
     @property
     def client_states(self) -> Mapping[Any, Any]:
@@ -135,7 +124,7 @@ class Trainer:
     @property
     def best(self) -> Best:
         """The best round so far, by the score of `early_stopping`."""
-        at = self._at
+        at = self._latest
         if not (notes := at.notes["validation"]):
             raise UserError("There is no best round: give the trainer early_stopping, and run it.")
         if notes.get("best_between") == at.round:
@@ -146,7 +135,7 @@ class Trainer:
     @property
     def stopped_early(self) -> bool:
         """Whether the patience of `early_stopping` ran out before `total_rounds`."""
-        stopping, notes = self._early_stopping, self._at.notes["validation"]
+        stopping, notes = self._early_stopping, self._latest.notes["validation"]
         return bool(stopping and stopping.is_over(notes)) and self.round < self._total_rounds
 
     def run(self) -> Any:
@@ -156,21 +145,13 @@ class Trainer:
             DivergedError: Training could not go on. `state` is then the last good one.
         """
         self._get_ready()
-        with _sigterm_as_exit():
+        with running.sigterm_as_exit():
             return self._train()
 
     def start(self) -> None:
-        """Runs on a thread of its own, in the TFF context of the calling thread."""
+        """Starts `run` on a background thread, in the TFF context of the calling thread."""
         self._get_ready()
-        context = tff.framework.get_context_stack().current
-
-        def train() -> Any:
-            with tff.framework.get_context_stack().install(context):
-                return self._train()
-
-        pool = futures.ThreadPoolExecutor(1, "fedlean-trainer")
-        self._running = pool.submit(train)
-        pool.shutdown(wait=False)
+        self._running = running.in_background(self._train)
 
     def stop(self) -> None:
         """Asks the run to save and end after the round in progress."""
@@ -198,8 +179,8 @@ class Trainer:
 
     def _train(self) -> Any:
         with contextlib.ExitStack() as stack:
-            if self._at.state is None:
-                self._at = self._at._replace(state=self._process.initialize())
+            if self._latest.state is None:
+                self._latest = self._latest._replace(state=self._process.initialize())
             if self._checkpoints:
                 stack.enter_context(self._checkpoints.held())
                 self._resume(self._checkpoints)
@@ -208,7 +189,7 @@ class Trainer:
                 stack.callback(self._rewind_clients, self._clients)
             for sink in self._sinks:
                 if isinstance(sink, Sink):
-                    sink.open(self._at.round + 1)
+                    sink.open(self._latest.round + 1)
                     stack.callback(sink.close)
             stack.callback(self._save)
             self._loop()
@@ -230,35 +211,35 @@ class Trainer:
             )
         else:
             saved = Checkpoint(saved.round, saved.state, saved.notes | {"validation": {}})
-        self._at = self._at._replace(notes=self._at.notes | {"validation": {}})
-        for name, part in self._at.notes.items():
+        self._latest = self._latest._replace(notes=self._latest.notes | {"validation": {}})
+        for name, part in self._latest.notes.items():
             part.update(saved.notes.get(name, {}))
-        self._at, self._saved_round = saved._replace(notes=self._at.notes), saved.round
+        self._latest, self._saved_round = saved._replace(notes=self._latest.notes), saved.round
         _log.info("Resuming after round %d.", saved.round)
 
     def _open_clients(self, clients: ClientStore) -> None:
         """Starts the store of a new run. One that resumes has it from its checkpoint."""
-        if self._at.round < 0:
+        if self._latest.round < 0:
             clients.open(self._checkpoints.clients_file if self._checkpoints else None)
             clients.put(0, self._initial_client_states.items())
 
     def _rewind_clients(self, clients: ClientStore) -> None:
         """Drops what came after the round that the run ends at, unless a checkpoint needs it."""
         saved = self._checkpoints.rounds() if self._checkpoints else []
-        clients.rewind(max([self._at.round, *saved]))
+        clients.rewind(max([self._latest.round, *saved]))
 
     def _loop(self) -> None:
-        health = Health(self._at.notes["first_losses"])
-        setup = SetupBytes(self._at.notes["first_rounds"], self.round)
-        if self._at.round < 0:
+        health = Health(self._latest.notes["first_losses"])
+        setup = SetupBytes(self._latest.notes["first_rounds"], self.round)
+        if self._latest.round < 0:
             health.observe_test(self._record(self.state, Record({"round": 0}, [], {}), {}))
             self._save()
-        good = self._at  # The latest state that a round has started from without a fault.
+        good = self._latest  # The latest state that a round has started from without a fault.
         try:
             while self.round < self._total_rounds:
                 if self._stopping.is_set() or self.stopped_early:
                     break
-                before = self._at
+                before = self._latest
                 record, found = self._round(self.round + 1, setup)
                 health.observe(record, found)
                 if not (health.fault or health.idle):
@@ -268,83 +249,48 @@ class Trainer:
                     self._save()
                 if self._clients is not None:
                     needed = [good.round, *self._rounds_on_disk]
-                    bests = best_rounds(self._at.notes["validation"], [*needed, self.round])
+                    bests = best_rounds(self._latest.notes["validation"], [*needed, self.round])
                     self._clients.retain({*needed, *bests})
                 if health.fault and self.round == self._total_rounds and good.round == 0:
                     health.fail(health.fault, record)
         except DivergedError:
-            self._at = good
+            self._latest = good
             raise
 
     def _round(self, number: int, setup: SetupBytes) -> tuple[Record, Row]:
+        """Runs and records a round. Returns its record, and all the scalars of its metrics."""
         state = self._before_round(self.state, number)
-        began = time.perf_counter()
-        given = self._cohort(number)
-        cohort, has_ids = Cohort.of(given), isinstance(given, Mapping)
-        if not has_ids and (self._clients is not None or self._network.needs_ids):
-            own = "a speed" if self._clients is None else "a state"
-            raise UserError(
-                f"Here each client has {own} of its own, so cohort must return a dict from each "
-                f"client's id to its data, not a {type(given).__name__}."
-            )
-        if self._privacy:
-            self._privacy.check_batches(cohort)
-        output, simulated = self._play(number, state, cohort)
-        seconds = round(time.perf_counter() - began, 6)
-        metrics, before = output.metrics, self._at.notes["totals"]
-        totals = setup.charge(number, cohort, metrics, before, has_ids=has_ids)
-        if simulated is not None:
-            totals["simulated_seconds"] = before.get("simulated_seconds", 0) + simulated
-        if totals:
-            metrics.update(totals)
-        found = scalars(metrics)
-        reduced = found if self._reduce_metrics is scalars else self._reduce_metrics(metrics)
-        row = {"round": number, **reduced, "seconds": seconds}
-        return self._record(output.state, Record(row, list(cohort), metrics), totals), found
-
-    def _play(self, number: int, state: Any, cohort: Cohort) -> Played:
-        """Runs a round over the network, and stores the clients' states."""
-        kept = () if self._clients is None else (self._clients.fetch(cohort),)
-
-        def run(cohort: Cohort) -> Any:
-            if isinstance(self._process, CohortProcess):
-                return self._process.next_for(state, cohort, *kept)
-            if not cohort.is_plain:
-                raise UserError(
-                    "A cohort's probabilities, a deadline and dropout need a process from "
-                    "build_fed_avg. Use that, or leave them out."
-                )
-            return self._process.next(state, list(cohort.values()))
-
-        played = self._network.play(number, cohort, run)
-        if self._clients is not None:
-            self._clients.put(number, zip(cohort, played.output.client_states))
-        return played
+        result = self._rounds.run(number, state, setup, self._latest.notes["totals"])
+        found = scalars(result.metrics)
+        reduced = found if self._reduce_metrics is scalars else self._reduce_metrics(result.metrics)
+        row = {"round": number, **reduced, "seconds": result.seconds}
+        record = Record(row, result.ids, result.metrics)
+        return self._record(result.state, record, result.totals), found
 
     def _record(self, state: Any, record: Record, totals: Row) -> Record:
-        """Adds the scores that are due, passes the record to the sinks, and moves on."""
+        """Evaluates if that is due, passes the record to the sinks, and advances the round."""
         number = record.row["round"]
         if self._privacy:
             record.row.update(self._privacy.row(number))
-        regular, judged = number % self._rounds_per_eval == 0, self._at.notes["validation"]
+        regular, judged = number % self._rounds_per_eval == 0, self._latest.notes["validation"]
         if self._evaluate and (regular or number == self._total_rounds):
             record.row.update(self._evaluate(state))
             if self._early_stopping:
                 judged = self._early_stopping.after(judged, record.row, regular=regular)
         for sink in self._sinks:
             sink(record)
-        best = state if number in best_rounds(judged, [number]) else self._at.best
-        notes = self._at.notes | {"totals": totals, "validation": judged}
-        self._at = Checkpoint(number, state, notes, best)
+        best = state if number in best_rounds(judged, [number]) else self._latest.best
+        notes = self._latest.notes | {"totals": totals, "validation": judged}
+        self._latest = Checkpoint(number, state, notes, best)
         return record
 
     def _save(self) -> None:
-        if self._checkpoints and self._at.round != self._saved_round:
+        if self._checkpoints and self._latest.round != self._saved_round:
             for sink in self._sinks:
                 if isinstance(sink, Sink):
                     sink.sync()
-            self._checkpoints.save(self._at, self._clients)
-            self._saved_round, self._rounds_on_disk = self._at.round, self._checkpoints.rounds()
+            self._checkpoints.save(self._latest, self._clients)
+            self._saved_round, self._rounds_on_disk = self._latest.round, self._checkpoints.rounds()
 
 
 def _check_early_stopping(stopping: Any, evaluate: Any, privacy: PrivacyAccount | None) -> None:
@@ -375,21 +321,3 @@ def _client_store(
             "trainer's state and client_states. To keep only the model, use set_model_weights."
         )
     return ClientStore(process.initial_client_state(), max_bytes)
-
-
-@contextlib.contextmanager
-def _sigterm_as_exit() -> Iterator[None]:
-    """Lets SIGTERM unwind the stack as Ctrl-C does, unless the program handles it itself."""
-    unhandled = signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
-    if not unhandled or threading.current_thread() is not threading.main_thread():
-        yield
-        return
-
-    def leave(number: int, _: Any) -> None:
-        raise SystemExit(128 + number)
-
-    signal.signal(signal.SIGTERM, leave)
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGTERM, signal.SIG_DFL)
