@@ -6,7 +6,7 @@ Usage: python benchmarks/small_tables.py validation --decays=0,5,20 [--tables=..
 `validation` scores a fifth of the rows that is held out beside the test rows, with a weight decay
 of each of `--decays` over the training rows. `test` scores the defaults. The process and the
 cohorts are those of fedlean-train, but one process, with its starting weights, serves all splits.
-DIR holds heart/, cleveland.csv and student-mat.csv; see docs/data.md.
+DIR holds heart/, cleveland.csv and student-mat.csv; see docs/studies/public-data.md.
 """
 
 import argparse

@@ -6,12 +6,12 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parent.parent
-PAGES = [*ROOT.glob("*.md"), *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [*ROOT.glob("*.md"), *sorted(ROOT.glob("docs/**/*.md"))]
 RUNNABLE = [
     *(page for page in PAGES if re.search(r"^```(python|sh)$", page.read_text(), re.M)),
     *sorted(ROOT.glob("examples/*.py")),
 ]
-name = lambda path: path.name
+name = lambda path: str(path.relative_to(ROOT))
 
 # What each prints, with # for a number, and what must hold of those numbers. Pages train 5 rounds.
 PRINTS = {
@@ -88,6 +88,14 @@ def test_links_lead_somewhere(page):
         path = page.parent / target if target else page
         assert path.exists(), target
         if anchor:
-            headings = re.findall(r"^#+ (.*)", path.read_text(), re.M)
+            prose = re.sub(r"^```.*?^```", "", path.read_text(), flags=re.M | re.S)
+            headings = re.findall(r"^#+ (.*)", prose, re.M)
             slugs = [re.sub(r"[^\w\- ]", "", h.lower()).replace(" ", "-") for h in headings]
             assert anchor in slugs, f"{target}#{anchor}"
+
+
+@pytest.mark.parametrize("page", PAGES, ids=name)
+def test_the_scripts_and_studies_that_a_page_names_exist(page):
+    named = r"(?<![\w/])(?:benchmarks|studies|examples)/[\w/]+\.(?:py|txt|flags)\b"
+    for path in re.findall(named, page.read_text()):
+        assert (ROOT / path).exists(), path

@@ -11,7 +11,7 @@ _MOST = 0.05  # Far more shrinks the network to a constant.
 
 
 def weight_decay(given: Settings, data: FederatedData, model: models.Choice) -> float:
-    """Returns 15 over the training rows for a small table; docs/tuning.md has the evidence.
+    """Returns 15 over the training rows for a small table; docs/tuning.md has the rule.
 
     A private run has none: its noise bounds what it can learn of a row, and its count is secret.
     """
