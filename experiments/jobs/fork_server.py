@@ -1,0 +1,37 @@
+"""Starts the process that workers are forked from. It imports TensorFlow, but never runs an op.
+
+So a worker starts at once, shares those modules' memory, and inherits none of the runtime's
+threads. This module imports nothing heavy, so the server's imports can overlap the command's.
+"""
+
+import multiprocessing
+import multiprocessing.context
+import os
+import signal
+import sys
+from multiprocessing import forkserver, resource_tracker
+
+
+def start() -> multiprocessing.context.ForkServerContext:
+    """Starts the server unless it runs, and returns its context without waiting for it."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["experiments.jobs.preload"])
+    resource_tracker.ensure_running()  # It would unblock the signal below.
+    # Ctrl-C is for the command alone, which then stops each worker once.
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
+    # Python 3.11 starts the server with the working directory first on its path, and not with ours.
+    environment = os.environ.copy()
+    os.environ.update(PYTHONSAFEPATH="1", PYTHONPATH=os.pathsep.join(sys.path))
+    try:
+        forkserver.ensure_running()
+    finally:
+        set_environment(environment)
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+    return context
+
+
+def set_environment(environment: dict[str, str]) -> None:
+    """Makes these the process's only environment variables."""
+    for name in os.environ.keys() - environment.keys():
+        del os.environ[name]
+    os.environ.update(environment)

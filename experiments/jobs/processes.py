@@ -1,0 +1,83 @@
+"""A worker in a process of this machine.
+
+Each has a process and a pipe of its own. In a `ProcessPoolExecutor`, one that died would end the
+runs of all the others, and none could be asked to save.
+"""
+
+import contextlib
+import os
+import signal
+from concurrent import futures
+from multiprocessing.connection import Connection
+from multiprocessing.process import BaseProcess
+from pathlib import Path
+
+import numpy as np
+
+from experiments.config.train_flags import Settings
+from experiments.jobs import fork_server
+from experiments.jobs.worker import Outcome, OwnProcess, WorkerLost
+from fed_core import lifetime
+
+SECONDS_TO_SAVE = 120
+
+
+class ProcessWorker:
+    """A `Worker` for the comparison in `folder`. `gpu` is its CUDA_VISIBLE_DEVICES, if not ours."""
+
+    def __init__(self, folder: Path, gpu: str | None) -> None:
+        self._folder = folder
+        self._environment = {**os.environ, **({"CUDA_VISIBLE_DEVICES": gpu} if gpu else {})}
+        self._waiter = futures.ThreadPoolExecutor(1, "fedlean-job")
+        self._process: BaseProcess | None = None
+        self._running: list[futures.Future[Outcome]] = []
+
+    def start(self, settings: Settings) -> futures.Future[Outcome]:
+        if self._process is None:
+            context = fork_server.start()
+            self._pipe, theirs = context.Pipe()
+            with theirs:
+                process = context.Process(
+                    target=_serve, args=(theirs, self._folder, self._environment)
+                )
+                process.start()
+            self._process = process
+        self._running = [self._waiter.submit(self._train, self._process, settings)]
+        return self._running[0]
+
+    def _train(self, process: BaseProcess, settings: Settings) -> Outcome:
+        try:
+            self._pipe.send(settings)
+            return self._pipe.recv()
+        except (EOFError, OSError):
+            process.join()
+            self._process, status = None, process.exitcode or 0
+        if status == -signal.SIGKILL:
+            raise WorkerLost("was killed, most likely for lack of memory", out_of_memory=True)
+        cause = signal.strsignal(-status) if status < 0 else f"exit status {status}"
+        raise WorkerLost(f"died ({cause})")
+
+    def stop(self) -> None:
+        if process := self._process:
+            process.terminate()
+
+    def close(self) -> None:
+        if process := self._process:
+            try:
+                futures.wait(self._running, SECONDS_TO_SAVE)
+            finally:  # A second Ctrl-C does not wait.
+                process.kill()
+                process.join()
+        self._waiter.shutdown(wait=False)
+
+
+def _serve(pipe: Connection, folder: Path, environment: dict[str, str]) -> None:
+    """Trains each run that it is sent. It saves and ends if the command does, however that ends."""
+    lifetime.end_with_parent(signal.SIGTERM)
+    lifetime.outlive_readers()
+    fork_server.set_environment(environment)
+    np.random.seed()  # Or a plug-in's unseeded draws would be the same in every fork.
+    inside = OwnProcess()
+    with lifetime.sigterm_as_exit(), contextlib.suppress(EOFError, ConnectionError):
+        while True:
+            pipe.send(inside.train(pipe.recv(), folder))
