@@ -141,6 +141,27 @@ def check_attackers(parts: Round, *, marked: bool) -> None:
         )
 
 
+def check_subspace(aggregator: validity.ScreeningFactory) -> None:
+    """Refuses an aggregator that cannot work on a subspace's coordinates."""
+    if _factors_matrices(aggregator):
+        raise UserError(
+            "LowRank and PowerSGD factor each layer's matrix, and a subspace sends only vectors. "
+            "Remove the subspace, or use another codec, such as Eden."
+        )
+
+
+def _factors_matrices(aggregator: Any) -> bool:
+    """Returns whether an aggregator, or one inside it, compresses by low-rank factors.
+
+    This package may not import `compression`, so PowerSGD is recognized by its `rank`, and the
+    low-rank codec by its payloads' name.
+    """
+    codec_name = getattr(getattr(aggregator, "codec", None), "payload_name", None)
+    if hasattr(aggregator, "rank") or codec_name == "LowRank":
+        return True
+    return hasattr(aggregator, "inner") and _factors_matrices(aggregator.inner)
+
+
 def _refuse(refusals: list[tuple[Any, str]]) -> None:
     for applies, message in refusals:
         if applies:

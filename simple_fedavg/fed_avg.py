@@ -112,6 +112,8 @@ def build_fed_avg(
     )
     aggregator, server_rate = tff_adapter.screening(aggregator or MeanFactory()), 1.0
     combinations.check_uplink(aggregator)
+    if subspace is not None:
+        combinations.check_subspace(aggregator)
     if isinstance(aggregator, RobustFactory):
         distributor = distributor or aggregator.rule.downlink()
         server_rate = aggregator.rule.server_rate

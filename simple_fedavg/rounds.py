@@ -205,7 +205,7 @@ class Round:
             down=None if model_bytes is None else model_bytes + message_bytes,
             up=self.training.uplink_bytes,
             setup=self.downlink.setup_bytes
-            + self.personal.setup_bytes
+            + self.personal.setup_bytes(self.training.assigned)
             + self.coordinates.setup_bytes(state.client_work),
         )
         counts, totals = round_metrics.report(

@@ -60,7 +60,8 @@ _FLAGS: dict[str, tuple[Any, ...]] = {
     ),
     "numeric_ids": (
         _TEXT,
-        "What whole numbers are in a column such as id or user_id: ids (the default) or amounts.",
+        "ids (the default) reads a column such as user_id, and codes such as 01234, as categories, "
+        "and 20240320 as a date. amounts reads them all as numbers.",
         lambda run: "amounts" if run["flags"]["data"] else None,
     ),
     "task": (

@@ -125,7 +125,7 @@ def at_chance(manifest: dict[str, Any], summary: dict[str, Any]) -> bool:
     if name in ("precision", "recall") and "test_f1" in summary:  # A constant may be best in one.
         name, chance = "f1", known["f1"]
     error = abs(known.get(f"{name}_perfect", METRICS[name].perfect) - chance)
-    score = summary.get(f"personal_test_{name}") or summary[f"test_{name}"]
+    score = summary.get(f"personal_test_{name}", summary[f"test_{name}"])
     gain = sign(name) * (score - chance)
     return not gain > max(_CHANCE_MARGIN * error, known.get(f"{name}_noise", 0.0))
 

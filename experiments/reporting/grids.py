@@ -45,7 +45,4 @@ def edge_warnings(name: str, best: dict[str, str], grid: list[dict[str, str]]) -
 
 
 def _validation(runs: list[Result]) -> float:
-    """Is that of the clients' own models, where they have some."""
-    own = f"personal_validation_{runs[0].manifest['score']}" in runs[0].history
-    part = "personal_validation" if own else "validation"
-    return float(np.mean([run.settled(part) for run in runs]))
+    return float(np.mean([run.settled("validation") for run in runs]))

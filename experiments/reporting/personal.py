@@ -43,22 +43,10 @@ def by_client(study: Study) -> list[Row]:
 
 
 def drawings(study: Study) -> Iterator[Drawing]:
-    """Yields the personal score against rounds, and each client's against its global one."""
+    """Yields a scatter plot of each client's personal score against its global one."""
     name, title = study.score, METRICS[study.score].title
     if not (variants := _variants(study)):
         return
-    axes = report_figures.score_axes(name, "Round")
-    lines, names = [], []
-    for index, variant in enumerate(study.variants):
-        kind = "personal" if variant in variants else "global"
-        column = f"personal_test_{name}" if variant in variants else f"test_{name}"
-        means = report_figures.by_seed(variant, column).mean(axis=1)
-        lines.append(report_figures.line(axes, index, means.index, means))
-        names.append(f"{variant.name} ({kind})")
-    caption = "Lines are means over seeds. Clients with no model of their own use the global one."
-    figure = report_figures.with_legend(axes, lines, names)
-    yield Drawing("personal_by_round", f"Personal {title} against rounds", caption, figure)
-
     axes = report_figures.new_axes(f"The global model's {title}", f"Its own model's {title}")
     points, names = [], []
     for index, variant in enumerate(study.variants):

@@ -63,7 +63,7 @@ def scores(study: Study, target: float, cost: Cost) -> Iterator[Drawing]:
     caption = "Lines are means over seeds; bands span the lowest and highest. " * any(
         len(variant.runs) > 1 for variant in study.variants
     )
-    caption += "The thin grey line is the target."
+    caption += "The thin grey line is the target." + study.personal_note
     score = _axis_name(study.score)
     if any(variant.logs(cost.column) for variant in study.variants):
         unknown = [v.name for v in study.variants if v.federated and not v.logs(cost.column)]
@@ -150,7 +150,7 @@ def _score_figure(study: Study, target: float, cost: Cost | None) -> Figure:
     lines, names = [], []
     band = 0.18 if len(study.variants) <= len(_COLOURS) else 0.08
     for index, variant in enumerate(study.variants):
-        table = by_seed(variant, f"test_{study.score}")
+        table = by_seed(variant, variant.runs[0].score_column())
         if cost and not variant.federated:  # It spends nothing, so it is a level line.
             x = np.linspace(0, 1, 100)
             level = np.full_like(x, table.iloc[-1].mean())

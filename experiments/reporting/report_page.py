@@ -30,7 +30,6 @@ _OCCASIONAL_FIGURES = (
     "blocks",
     "confusion",
     "sampling",
-    "personal_by_round",
     "personal_by_client",
 )
 

@@ -73,11 +73,11 @@ def against_reference(study: Study, options: Options) -> list[Row]:
     goal, against = target(study, options.target), reference(study, options)
     score, rows = f"test_{study.score}", []
     for variant in study.variants:
-        scores = paired.pairs(_final_scores(against, score), _final_scores(variant, score))
+        scores = paired.pairs(_final_scores(against), _final_scores(variant))
         rows.append(
             {"variant": variant.name}
             | _ratios(against, variant, goal)
-            | means(variant, [score])
+            | {score: _mean(_final_scores(variant).values())}
             | _cells(f"{score}_difference", paired.difference(scores), variant is against)
             | _after_rounds(study, variant)
         )
@@ -173,8 +173,8 @@ def _at(variant: Variant, column: str, rounds: dict[int, int | None]) -> paired.
     return {seed: end and runs[seed].at(column, end) for seed, end in rounds.items()}
 
 
-def _final_scores(variant: Variant, score: str) -> paired.BySeed:
-    finished = {run.seed: run.summary[score] for run in variant.runs}
+def _final_scores(variant: Variant) -> paired.BySeed:
+    finished = {run.seed: run.summary[run.score_column()] for run in variant.runs}
     return dict.fromkeys(variant.failed_seeds) | finished
 
 

@@ -97,6 +97,7 @@ def to_target(group: Study, options: Options) -> Section:
     note = (
         f"The target is a test {METRICS[group.score].title} of {goal}, as the mean of three "
         f"evaluations in a row. Costs and rounds are means over the seeds that reached it."
+        f"{group.personal_note}"
     )
     if len(rows) > 1:
         note += (
@@ -114,7 +115,7 @@ def against_reference(group: Study, options: Options) -> Section:
     shown = ["variant", *ratios, score, f"{score}_difference", "after_rounds"]
     note = (
         f"Ratios are to the target, in the seeds where {name} reached it; a variant that missed it "
-        f"in one of those has none. Scores are the final ones. {_INTERVALS}"
+        f"in one of those has none. Scores are the final ones.{group.personal_note} {_INTERVALS}"
     )
     return Section(f"Against {name}, seed by seed", note, Table("paired", rows, group.score, shown))
 
@@ -123,8 +124,8 @@ def personal_models(group: Study) -> Section:
     """Returns the scores of the clients' own models, beside those of the global ones."""
     note = (
         "A personal score is that of each client's own model on its own test rows, over all "
-        "clients. Every other test score is the global model's, or local-only training's. Means "
-        "over seeds, of the final scores."
+        "clients. Targets, savings and curves go by it. The values are means over seeds of the "
+        "final scores."
     )
     return Section(
         "Personal models", note, Table("personal", personal.by_variant(group), group.score)
@@ -132,7 +133,8 @@ def personal_models(group: Study) -> Section:
 
 
 def _final_note(group: Study) -> str:
-    note = "Means over seeds, after the last round"
+    whose = " of the global model's scores" if group.personal_note else ""
+    note = f"Means over seeds{whose}, after the last round"
     if any("exported_round" in run.summary for each in group.variants for run in each.runs):
         note += ", or with --export=best after the exported one, which validation data chose"
     if not (names := group.first.manifest["classes"]):

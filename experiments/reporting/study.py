@@ -46,9 +46,17 @@ class Result:
         value = self.history.at[self.summary["rounds"] if number is None else number, column]
         return None if math.isnan(value) else float(value)
 
+    def score_column(self, part: str = "test") -> str:
+        """Returns the column of metrics.csv that the run is judged by, on "test" or "validation".
+
+        Where the clients have personal models, that is their score and not the global model's.
+        """
+        column = f"{part}_{self.manifest['score']}"
+        return f"personal_{column}" if f"personal_{column}" in self.history else column
+
     def curve(self, part: str = "test") -> pd.Series:
-        """Returns the main score at each evaluation."""
-        return self.history[f"{part}_{self.manifest['score']}"].dropna()
+        """Returns the score that the run is judged by, at each evaluation."""
+        return self.history[self.score_column(part)].dropna()
 
     def settled(self, part: str = "test") -> float:
         """Returns the mean of the last three evaluations, or of all in the last cycle of blocks.
@@ -115,3 +123,9 @@ class Study:
     def score(self) -> str:
         """The name of the score that the runs are judged by."""
         return self.first.manifest["score"]
+
+    @property
+    def personal_note(self) -> str:
+        """A sentence to append that names the variants judged by their personal models, if any."""
+        names = [v.name for v in self.variants if v.runs[0].score_column().startswith("personal_")]
+        return f" The score is the personal one for: {', '.join(names)}." if names else ""

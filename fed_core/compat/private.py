@@ -30,6 +30,7 @@ from tensorflow_federated.python.core.backends.native.compiler import (
     desugar_and_transform_to_native,
 )
 from tensorflow_federated.python.core.impl.compiler.array import from_proto as array_from_proto
+from tensorflow_federated.python.core.impl.compiler.transformations import to_call_dominant
 from tensorflow_federated.python.core.impl.types.type_conversions import (
     type_to_tf_structure,
 )

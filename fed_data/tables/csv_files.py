@@ -109,9 +109,11 @@ def _conversions(top: margins.Top, options: Options) -> dict[str, Any]:
     keys = [key(name) for name in top.names]
     ids = key(options.client_column or "")
     as_written = {ids, *map(key, options.categorical_columns)}
-    for place, name in enumerate(top.names):  # Beside a gap, a long id would be rounded.
-        cells = (cells[place] for _, cells in top.body if len(cells) > place)
-        if features.names_ids(name, options) and any(len(cell) > 15 for cell in cells):
+    for place, name in enumerate(top.names):
+        # As a number, a code would lose its leading zeros, and a long id might be rounded.
+        cells = [cells[place] for _, cells in top.body if len(cells) > place]
+        are_long_ids = features.names_ids(name, options) and any(len(cell) > 15 for cell in cells)
+        if are_long_ids or features.has_leading_zeros((c for c in cells if c[:1] == "0"), options):
             as_written.add(key(name))
     if (label := label_key(keys, options)) in keys:
         place = keys.index(label)

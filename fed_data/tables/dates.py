@@ -37,6 +37,10 @@ _SPLIT = re.compile(
     r"(?::(?P<s>[0-5]\d(?:\.\d+)?))?\s?(?P<half>[ap]m)?\s?(?:z|utc|gmt|[-+]\d\d(?::?\d\d)?)?)?",
     re.IGNORECASE,
 )
+# Digits alone, as 20240320 or 20240320153000.
+_COMPACT = re.compile(
+    r"((?:19|20)\d\d)(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])(?:T?([01]\d|2[0-3])([0-5]\d)([0-5]\d)?)?"
+)
 _SAMPLE = 200
 
 
@@ -44,8 +48,21 @@ def holds_dates(column: TableColumn) -> bool:
     """Whether most of a column's values look like dates or times."""
     if column.cells.dtype.kind in "biufM":
         return column.cells.dtype.kind == "M"
+    return _most_match(column, _LOOKS)
+
+
+def holds_compact_dates(column: TableColumn) -> bool:
+    """Whether most of a column's values are dates written in digits alone, such as 20240320."""
+    if column.cells.dtype.kind in "biuf":  # A quick test spares most numbers a conversion to text.
+        first = column.cells.dropna().iloc[:_SAMPLE].to_numpy(float)
+        if not any(_COMPACT.fullmatch(f"{number:.0f}") for number in first[first > 19e6]):
+            return False
+    return _most_match(column, _COMPACT)
+
+
+def _most_match(column: TableColumn, form: re.Pattern) -> bool:
     words = [word for word in column.words[:_SAMPLE] if word is not None]
-    return 2 * sum(bool(_LOOKS.fullmatch(word)) for word in words) > len(words)
+    return 2 * sum(bool(form.fullmatch(word)) for word in words) > len(words)
 
 
 def read(column: TableColumn, order: str | None) -> tuple[pd.DatetimeIndex, str]:
@@ -101,6 +118,8 @@ def part(times: pd.DatetimeIndex, name: str) -> Any:
 
 def _fields(word: str | None) -> tuple[str, float]:
     """Returns the text of the date, and the seconds since midnight; or NaN for other text."""
+    if word and (compact := _COMPACT.fullmatch(word)):
+        word = "{}-{}-{} {}:{}:{}".format(*compact.groups("00"))
     found = _SPLIT.fullmatch(word) if word else None
     if not found:
         return "", np.nan

@@ -1,6 +1,7 @@
 """Decides what a model gets of each column: numbers, categories, words, a date, or nothing."""
 
 import re
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,7 @@ _ID_NAME = re.compile(
     r"|order|account|session|transaction|record|row|store|book|song|subject|sample|device)?id"
 )
 _CAMEL_ID = re.compile(r".*[a-z]I[dD]")
+_ZERO_PADDED = re.compile(r"0\d+")
 _WORD = re.compile(r"[\u3040-\u30ff\u4e00-\u9fff\u0e00-\u0e7f]|[^\s\u3040-\u30ff\u4e00-\u9fff]+")
 _ORDERS = {"dmy": "day first", "mdy": "month first", "ymd": "year first"}
 _SAMPLE = 1000
@@ -27,7 +29,18 @@ _SAMPLE = 1000
 def names_ids(name: str, options: Options) -> bool:
     """Whether whole numbers under this name are ids, and not amounts."""
     named = _ID_NAME.fullmatch(key(name)) or _CAMEL_ID.fullmatch(name)
-    return bool(named) and options.numeric_ids != "amounts" and not options.domains
+    return bool(named) and _detects_codes(options)
+
+
+def has_leading_zeros(cells: Iterable[str | None], options: Options) -> bool:
+    """Whether a leading zero, as in the postcode 01234, shows that these cells are codes."""
+    padded = (cell and _ZERO_PADDED.fullmatch(cell.strip()) for cell in cells)
+    return _detects_codes(options) and any(padded)
+
+
+def _detects_codes(options: Options) -> bool:
+    """Whether whole numbers may be read as ids, codes or dates."""
+    return options.numeric_ids != "amounts" and not options.domains
 
 
 def read(column: TableColumn, declared: bool, options: Options, reading: Reading) -> dict[str, Any]:
@@ -44,7 +57,7 @@ def read(column: TableColumn, declared: bool, options: Options, reading: Reading
             reading.embedded.append(name)
             values = values.rename_categories(as_text)
         return {name: values}
-    if dates.holds_dates(column):
+    if dates.holds_dates(column) or (_detects_codes(options) and dates.holds_compact_dates(column)):
         times, order = dates.read(column, options.date_order)
         reading.dates[name] = order
         column.facts["Dates"].append(f"{name} ({_ORDERS[order]})" if order else name)
@@ -55,7 +68,9 @@ def read(column: TableColumn, declared: bool, options: Options, reading: Reading
         return {name: column.as_written()}
     if numbers is None:
         return _text(column, column.categories(), reading)
-    known = numbers.values[~np.isnan(numbers.values)] if names_ids(name, options) else np.zeros(0)
+    is_written = column.cells.dtype.kind not in "biuf" and not numbers.unit
+    are_ids = names_ids(name, options) or (is_written and has_leading_zeros(column.words, options))
+    known = numbers.values[~np.isnan(numbers.values)] if are_ids else np.zeros(0)
     if (count := len(pd.unique(known))) > 2 and not (known % 1).any():
         if count == len(known):
             return _left_out(column)

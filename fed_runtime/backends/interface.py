@@ -81,7 +81,7 @@ class Program:
             leaves of a value at each client stands None.
         grouping: How its cohorts may be split.
         library: Returns the FunctionDefs that another process needs to run its phases.
-        notes: Which of the clients' work stays on the CPU though another device was chosen.
+        notes: Which client work falls back to the CPU, and why. A shard may add to them as it runs.
     """
 
     arguments: list[Key]
@@ -140,10 +140,6 @@ class Backend(abc.ABC):
     @abc.abstractmethod
     def shard(self, grouping: Grouping, chunks: list[Chunk], columns: Columns) -> Shard:
         """Returns the runner of one of those shards."""
-
-    def notes(self) -> list[str]:
-        """Returns what has left this device for the CPU while running, and why."""
-        return []
 
     def close(self) -> None:  # noqa: B027
         """Ends the threads and processes that it has started."""

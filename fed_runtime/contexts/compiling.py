@@ -5,7 +5,7 @@ import contextlib
 import functools
 import itertools
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -85,13 +85,14 @@ class CompilingContext(Context):
                 graph = from_tff.to_graph(comp, [form is not None for form in forms])
                 program = programs[forms, variant] = self._backend.compile(graph, forms, variant)
             self.compilations += 1
-            self._notes.update(dict.fromkeys(program.notes))
         count = self._default_num_clients if count is None else count
-        return to_python(iter(self._run(program, leaves, count)))
+        try:
+            return to_python(iter(self._run(program, leaves, count)))
+        finally:
+            self._notes.update(dict.fromkeys(program.notes))
 
-    def _with_notes(self, description: str, backends: Iterable[Backend]) -> str:
-        notes = dict.fromkeys([*self._notes, *(note for each in backends for note in each.notes())])
-        return description + "".join(f". On the CPU: {note}" for note in notes)
+    def _with_notes(self, description: str) -> str:
+        return description + "".join(f". On the CPU: {note}" for note in self._notes)
 
     def _at_server(self, function: Callable[..., Any], *args: Any) -> Any:
         cancellation = threads.Cancellation()

@@ -59,7 +59,7 @@ class LocalContext(CompilingContext):
         """Says what the context runs on, and which work so far has stayed on the CPU, and why."""
         if self.xla_devices:
             names = ", ".join(device.describe() for device in self.xla_devices)
-            return self._with_notes(f"local runtime: XLA on {names}", self.backends)
+            return self._with_notes(f"local runtime: XLA on {names}")
         shards = "1 shard" if self.num_shards == 1 else f"{self.num_shards} shards"
         return f"local runtime: {shards} on {', '.join(self.devices)}"
 

@@ -42,8 +42,8 @@ class PrivateMeanFactory(validity.ScreeningFactory):
         multiplier = check_positive("noise_multiplier", noise_multiplier, or_zero=True)
         self._query = tensorflow_privacy.GaussianSumQuery(clip_norm, multiplier * clip_norm)
         self._expected_clients = check_positive("expected_clients", expected_clients)
-        self._inner: Any = inner or MeanFactory()
-        if not delivery.delivers_each(self._inner):
+        self.inner: Any = inner or MeanFactory()
+        if not delivery.delivers_each(self.inner):
             raise UserError(
                 f"{type(inner).__name__} does not give the server each client's update on its "
                 f"own, to be clipped. Use a codec that each client runs alone, such as Eden."
@@ -51,13 +51,13 @@ class PrivateMeanFactory(validity.ScreeningFactory):
 
     @property
     def uses_keys(self) -> bool:
-        return self._inner.uses_keys
+        return self.inner.uses_keys
 
     def can_send(self, value: Any, norm: tf.Tensor) -> tf.Tensor:
-        return self._inner.can_send(value, norm)
+        return self.inner.can_send(value, norm)
 
     def create_screened(self, value_type: tff.Type) -> validity.Aggregation:
-        uplink = self._inner.create_delivery(value_type)
+        uplink = self.inner.create_delivery(value_type)
 
         @tff.tensorflow.computation(value_type, validity.VERDICT_TYPE)
         def clip(value: Any, verdict: validity.Verdict) -> Any:

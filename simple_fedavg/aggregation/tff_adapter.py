@@ -64,6 +64,7 @@ class _Adapter(validity.ScreeningFactory):
         # These are what TFF's private aggregator and unweighted mean report, however deep they lie.
         private = _has_measurement(inner, "dp_query_metrics")
         counts_clients = _has_measurement(inner, "mean_count") and not private
+        inner_next = _flattened(inner.next)
         adapts = foreign_quantiles.has_estimator(inner.state_type)
         if not (weighted or counts_clients or private or isinstance(self._factory, _SUMS)):
             raise UserError(
@@ -79,7 +80,7 @@ class _Adapter(validity.ScreeningFactory):
         def aggregate(state: tff.Value, value: tff.Value, verdict: tff.Value, _: Any) -> Any:
             counts = _counts(verdict) if counts_clients or adapts else None
             start = _map(foreign_quantiles.for_valid_clients, state, counts) if adapts else state
-            output = inner.next(start, value, *[verdict.weight] * weighted)
+            output = inner_next(start, value, *[verdict.weight] * weighted)
             end = _map(foreign_quantiles.restored, output.state, state) if adapts else output.state
             result = _map(_over_valid, output.result, counts) if counts_clients else output.result
             traffic = tff.federated_map(read_traffic, output.measurements)
@@ -91,6 +92,20 @@ class _Adapter(validity.ScreeningFactory):
         return validity.Aggregation(
             inner.initialize, aggregate, privacy, statistics=median, weighted=weighted
         )
+
+
+def _flattened(computation: tff.Computation) -> tff.Computation:
+    """Returns an equal computation in which the nested federated ones are inlined.
+
+    Protobuf parses 100 levels of nesting. TFF's `ddp_secure_aggregator` uses nearly all of them, so
+    it could not be called from inside a round as it is.
+    """
+    flat = private.to_call_dominant(computation.to_building_block())
+    return tff.framework.ConcreteComputation(
+        computation_proto=flat.proto,
+        context_stack=tff.framework.get_context_stack(),
+        annotated_type=computation.type_signature,
+    )
 
 
 def _map(function: Callable[..., Any], *values: Any) -> tff.Value:

@@ -1,7 +1,7 @@
 """Local layers: Arivazhagan et al., Federated Learning with Personalization Layers, 2019."""
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, TypeAlias
 
 from fed_core import weights
@@ -37,9 +37,16 @@ class LocalLayers(personal.Personal):
                 f"local; to train clients apart, fedlean-train has --baseline=local_only."
             )
         self.client_specs = personal.own_specs(self.shared.local(model.weight_specs))
-        starts = model.initial_weights, model.weights_from(int(seed or 0) + 1)
-        pairs = zip(*(tf.nest.flatten(self.shared.local(start)) for start in starts))
-        self.setup_bytes = weights.num_bytes([a for a, b in pairs if is_pretrained(a, b)])
+        self._first = model.initial_weights
+        reseeded = model.weights_from(int(seed or 0) + 1)
+        self._pretrained = tf.nest.map_structure(is_pretrained, self._first, reseeded)
+
+    def setup_bytes(self, assigned: Collection[int]) -> int:
+        """Counts the local weights that are pretrained or frozen, as frozen shared ones count."""
+        others = enumerate(self._pretrained.non_trainable)
+        sent = self._pretrained._replace(non_trainable=[p or i not in assigned for i, p in others])
+        pairs = zip(*(tf.nest.flatten(self.shared.local(each)) for each in (self._first, sent)))
+        return weights.num_bytes([weight for weight, is_sent in pairs if is_sent])
 
     def outgoing(self, model_weights: tff.Value) -> tff.Value:
         return tff.federated_map(tff.tensorflow.computation(self.shared.of), model_weights)

@@ -85,8 +85,10 @@ class LocalTraining:
     """Trains each client on its own batches, from the weights that it received.
 
     Attributes:
-        rule: The algorithm's.
-        statistics: The indices, among the shared non-trainable weights, of those it assigns.
+        rule: The algorithm's `ClientRule`.
+        assigned: The indices of the non-trainable weights that training changes, such as
+            BatchNorm's statistics.
+        statistics: The shared ones of those, by their index among the shared non-trainable weights.
         client_specs: The specs of what each client keeps between rounds.
         report_bytes: The size of the rule's report.
         uplink_bytes: What a valid client sends beside its update.
@@ -102,10 +104,10 @@ class LocalTraining:
     ) -> None:
         self._model, self._settings, self._aggregator = model, settings, aggregator
         self._shared, self._coordinates = shared, coordinates or Coordinates(shared)
-        self._train, self._assigned = model.trace(training=True)
+        self._train, self.assigned = model.trace(training=True)
         indices = ModelWeights((), range(len(model.weight_specs.non_trainable)))
         travelling = enumerate(shared.of(indices).non_trainable)
-        self.statistics = [place for place, index in travelling if index in self._assigned]
+        self.statistics = [place for place, index in travelling if index in self.assigned]
         others = shared.weight_specs.non_trainable
         self.rule = settings.rule
         self.client_specs = self.rule.client_specs(shared.weight_specs.trainable)
@@ -181,7 +183,7 @@ class LocalTraining:
         state, trainable = settings.optimizer.next(progress.optimizer, trainable, gradients)
         if progress.shift:
             trainable = shared.added(trainable, progress.shift)
-        for index, value in zip(self._assigned, statistics):
+        for index, value in zip(self.assigned, statistics):
             others[index] = value
         return progress._replace(
             current=ModelWeights(self._model.constrained(trainable, seed + 1), tuple(others)),

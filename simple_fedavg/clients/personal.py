@@ -1,7 +1,7 @@
 """The part of a round that gives each client a model of its own. docs/personal.md has the uses."""
 
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from fed_core import weights
@@ -27,14 +27,20 @@ class Personal:
     Attributes:
         shared: The weights that travel.
         client_specs: The specs of what each client keeps between rounds.
-        setup_bytes: What each client receives once, to start its own weights from.
     """
 
     client_specs: Any = ()
-    setup_bytes = 0
 
     def __init__(self, model: PureModel) -> None:
         self.shared = SharedWeights(model)
+
+    def setup_bytes(self, assigned: Collection[int]) -> int:
+        """Returns the bytes that each client receives once, to initialize its own weights.
+
+        Args:
+            assigned: The indices of the non-trainable weights that training changes.
+        """
+        return 0
 
     def outgoing(self, model_weights: tff.Value) -> tff.Value:
         """Returns the shared ones among the server's weights."""

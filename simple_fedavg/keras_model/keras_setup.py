@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from fed_core import seeds
-from fed_core.compat import keras_internals, private
+from fed_core.compat import autograph, keras_internals, private
 from fed_core.errors import UserError
 from fed_core.imports import tf
 
@@ -20,13 +20,27 @@ def build(model_fn: Callable[[], tf.keras.Model], features: Any, seed: int | Non
         if not isinstance(model, tf.keras.Model):
             raise UserError(f"model_fn must return a tf.keras.Model, not a {type(model).__name__}.")
         if not model.built:
-            model(one_batch(features), training=False)
+            call_to_build(lambda batch: model(batch, training=False), features)
     for layer in private.layers_of(model):
         keras_internals.use_portable_kernels(layer)
     return model
 
 
-def one_batch(specs: Any) -> Any:
-    """Returns zeros that fit the specs."""
-    zeros = lambda spec: tf.zeros([size or 1 for size in spec.shape], spec.dtype)
-    return tf.nest.map_structure(zeros, specs)
+def call_to_build(function: Callable[..., Any], *specs: Any) -> None:
+    """Calls `function` on one batch of these specs, so that Keras creates the variables it uses.
+
+    Where an example's shape is not fixed, as a sequence's length, the function is only traced. Any
+    length chosen here could be too short for a convolution, or too long for a table of positions.
+    """
+
+    def zeros(spec: tf.TensorSpec) -> tf.Tensor:
+        return tf.zeros([size or 1 for size in spec.shape], spec.dtype)
+
+    def traced(*args: Any) -> None:
+        with autograph.enabled():
+            function(*args)
+
+    if all(spec.shape[1:].is_fully_defined() for spec in tf.nest.flatten(specs)):
+        function(*tf.nest.map_structure(zeros, specs))
+    else:
+        tf.function(traced, autograph=False).get_concrete_function(*specs)

@@ -55,8 +55,11 @@ class PureModel:
         self._loss = keras_loss.KerasLoss(self._model, loss)
         self._metrics = metrics_fn() if metrics_fn else []
         if not all(map(keras_internals.is_built, tf.nest.flatten(self._metrics))):
-            outputs = self._model(keras_setup.one_batch(features), training=False)
-            self._update_metrics(keras_setup.one_batch(labels), outputs)
+            keras_setup.call_to_build(
+                lambda x, y: self._update_metrics(y, self._model(x, training=False)),
+                features,
+                labels,
+            )
         self._metric_variables = [v for m in tf.nest.flatten(self._metrics) for v in m.variables]
         self._variables = ModelWeights(
             tuple(self._model.trainable_weights), tuple(self._model.non_trainable_weights)

@@ -179,5 +179,10 @@ def test_what_a_subspace_would_break_is_refused():
     with pytest.raises(UserError, match="each layer's matrix"):
         replay = block_replay.RecentAverage(block_replay.CovarianceReplay(2))
         build(subspace=200, server_optimizer=replay)
+    low_rank = compression.CompressedMeanFactory(compression.LowRank(1))
+    sampled = simple_fedavg.UniformSamplingFactory(2, low_rank)
+    for aggregator in (sampled, compression.PowerSgdFactory()):
+        with pytest.raises(UserError, match="factor each layer's matrix"):
+            build(subspace=200, aggregator=aggregator)
     with pytest.raises(UserError, match="at least 2"):
         build(subspace=1)

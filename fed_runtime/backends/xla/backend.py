@@ -71,11 +71,12 @@ class XlaBackend(Backend):
             parts = [compile_part(part) for part in placement.divide(phase)]
             forms = {ref.key: form for ref, form in compiler.forms.items()}
             inner = [key for part in parts for key in part.loop.kept]
-            return Work(parts, forms, [*keys(phase.released), *{*inner} - {*keys(phase.kept)}])
+            released = [*keys(phase.released), *{*inner} - {*keys(phase.kept)}]
+            return Work(parts, forms, released, placement.notes)
 
         program = compiler.program(schedule.schedule(computation), compile_work, placement.notes)
         for note in placement.warnings:
-            self._host.note(note)
+            self._host.warn_once(note)
         return program
 
     def split(
@@ -90,9 +91,6 @@ class XlaBackend(Backend):
     def shard(self, grouping: Grouping, chunks: list[Chunk], columns: Columns) -> XlaShard:
         assert self.device is not None
         return XlaShard(self.device, self._host, grouping, splitting.clients_of(chunks), columns)
-
-    def notes(self) -> list[str]:
-        return list(self._host.notes)
 
     def close(self) -> None:
         self._host.threads.close()

@@ -29,7 +29,7 @@ from fed_runtime.ir.nodes import Key
 from fed_xla.records import Layout, Records
 
 _WAVE_BYTES = 2 << 30  # The large values of a wave's clients may all come to the host at once.
-
+_TOO_LARGE = "clients with more data than cache_bytes, and those drawn with them"
 _log = logging.getLogger(__name__)
 
 
@@ -47,20 +47,21 @@ class Work(NamedTuple):
     parts: list[CompiledPart]
     forms: dict[Key, Form]
     released: list[Key]
+    notes: list[str]  # The `Program.notes` of its program.
 
 
 @dataclasses.dataclass
 class Host:
-    """What shards need of this process: threads, and a place to say what left the device."""
+    """The threads and cores that shards use for their work on the CPU."""
 
     threads: Threads
     cores: int
-    notes: dict[str, None] = dataclasses.field(default_factory=dict)
+    _warned: set[str] = dataclasses.field(default_factory=set)
 
-    def note(self, text: str) -> None:
-        """Says once what runs on the CPU."""
-        if text not in self.notes:
-            self.notes[text] = None
+    def warn_once(self, text: str) -> None:
+        """Logs that some work falls back to the CPU, unless that has been logged before."""
+        if text not in self._warned:
+            self._warned.add(text)
             _log.warning("On the CPU: %s.", text)
 
 
@@ -141,7 +142,7 @@ class _Wave:
         """Runs a phase, and returns accumulators that remain to be merged."""
         totals: list[Tensors] = [{}]
         for part in work.parts:
-            sums = self._on_device(part.lanes, work.forms, shared, starts) if part.lanes else None
+            sums = self._on_device(part.lanes, work, shared, starts) if part.lanes else None
             partial = self._on_host(part, work.forms, shared, starts) if sums is None else [sums]
             totals += [{} for _ in partial[len(totals) :]]
             for total, more in zip(totals, partial):
@@ -184,17 +185,19 @@ class _Wave:
             self._device.let_go(each.hold)
 
     def _on_device(
-        self, program: LaneProgram, forms: Mapping[Key, Form], shared: Tensors, starts: Tensors
+        self, program: LaneProgram, work: Work, shared: Tensors, starts: Tensors
     ) -> Tensors | None:
         """Returns the sums, or None if the host must do this part instead."""
         data, layouts, contents = self._columns[program.data], program.layouts, program.contents
         if (plan := self._device.plan(program, data)) is None:
-            self._host.note("clients with more data than cache_bytes, and those drawn with them")
+            if _TOO_LARGE not in work.notes:
+                work.notes.append(_TOO_LARGE)
+                self._host.warn_once(_TOO_LARGE)
             return None
         common = Records.of_one(
             layouts["shared"], [private.array_view(shared[key]) for key in contents["shared"]]
         )
-        columns = [self.values(key, forms[key]) for key in contents["inputs"]]
+        columns = [self.values(key, work.forms[key]) for key in contents["inputs"]]
         sums: list[np.ndarray] = []
         small, held = [], []
         for chunk in (chunk.tolist() for chunk in plan.chunks):

@@ -95,7 +95,7 @@ class RayContext(CompilingContext):
         """Says what the context runs on."""
         nodes = sum(node["Alive"] for node in ray.nodes())
         workers = f"{self._workers} {self._kind} worker(s) on {nodes} node(s){self._products}"
-        return self._with_notes(f"ray runtime: {workers}", [])
+        return self._with_notes(f"ray runtime: {workers}")
 
     def close(self) -> None:
         """Ends the workers, and Ray too if this context started it."""

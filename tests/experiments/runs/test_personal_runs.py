@@ -7,7 +7,7 @@ from absl import flags
 
 from experiments import cli, train
 from experiments.config import train_flags
-from experiments.reporting import personal, results
+from experiments.reporting import personal, report_tables, results
 from experiments.runs import run
 from fed_core.errors import UserError
 from fed_core.imports import tf
@@ -49,7 +49,10 @@ def test_every_client_is_scored_reported_and_can_be_exported(tmp_path):
     assert (summary["uplink_bytes"], summary["downlink_bytes"]) == (2 * 12, 2 * 8)
     assert "personal RMSE" in train.outcome(summary)
 
-    rows = personal.by_client(results.load([tmp_path / "r"]))
+    study = results.load([tmp_path / "r"])
+    assert study.first.curve().iloc[-1] == pytest.approx(summary["personal_test_rmse"])
+    assert report_tables.target(study, None) < 0.2  # The global model's error stays above 1.
+    rows = personal.by_client(study)
     assert sorted(row["id"] for row in rows) == SITES
     assert rows[0]["personal_rmse"] == pytest.approx(summary["worst_client_personal_rmse"])
     assert "Each client&#39;s own model" in (tmp_path / "r/report.html").read_text()

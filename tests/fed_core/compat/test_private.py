@@ -205,6 +205,9 @@ def test_tff_s_conversions():
     constant = tff.federated_computation(lambda: tff.federated_value(np.int32(3), tff.SERVER))
     call = constant.to_building_block().result.locals[0][1]
     assert private.array_from_proto(call.argument.proto.literal.value) == 3
+    assert private.to_call_dominant(constant.to_building_block()).type_signature == (
+        constant.type_signature
+    )
     compiled = private.desugar_and_transform_to_native(constant)
     assert compiled.type_signature == constant.type_signature
 

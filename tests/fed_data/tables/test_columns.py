@@ -12,6 +12,7 @@ import fed_data
 from fed_core.errors import UserError
 from fed_data import doubts
 from fed_data.partitioning import blocks
+from fed_data.readers import files
 from fed_data.tables import amounts, table_examples
 from fed_data.tables.sheets import Sheet
 
@@ -181,3 +182,15 @@ def test_a_passenger_list_needs_only_its_label():
     assert "Left out as ids: PassengerId, Ticket." in found.notes
     amounts = examples(columns, numeric_ids="amounts").x
     assert amounts.PassengerId.dtype == amounts.port_id.dtype == float
+
+
+def test_codes_with_leading_zeros_and_dates_in_digits_are_no_amounts(tmp_path):
+    rows = ["01234,20240320,20000000,y", "99501,20240321,20150000,n", "02134,,19990101,y"] * 4
+    (path := tmp_path / "t.csv").write_text("\n".join(["zip,day,price,label", *rows]))
+    read = lambda **options: files.read(path, None, fed_data.Options(**options)).x
+    x = read()
+    assert list(x) == ["zip", "day.days", "day.weekday", "price"]
+    assert list(x.zip[:3]) == ["01234", "99501", "02134"] and x.price[1] == 20150000
+    np.testing.assert_equal(x["day.days"][:3].to_numpy(), [19802, 19803, NAN])
+    assert list(x["day.weekday"][:2]) == ["Wed", "Thu"]
+    assert list(read(numeric_ids="amounts").iloc[0]) == [1234, 20240320, 20000000]

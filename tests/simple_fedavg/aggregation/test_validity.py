@@ -144,3 +144,9 @@ def test_a_subclass_s_own_create_is_called():
             return clipping.create(value_type, weight_type)
 
     assert one_round(Clipped(), [5])[0] == pytest.approx(0.1)
+
+
+@pytest.mark.filterwarnings("ignore:fedlean simulates secure")
+def test_tff_s_most_deeply_nested_aggregator_runs():
+    weight, metrics = one_round(tff.learning.ddp_secure_aggregator(1e-3, 2), [0.1, 0.3])
+    assert weight == pytest.approx(0.04, abs=2e-3) and metrics["clients_dropped"] == 0

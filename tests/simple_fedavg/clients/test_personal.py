@@ -11,6 +11,8 @@ import simple_fedavg
 from fed_core.errors import UserError
 from fed_core.imports import tf, tff
 from simple_fedavg.clients import personal
+from simple_fedavg.clients.local_layers import LocalLayers
+from simple_fedavg.keras_model.pure_model import PureModel
 
 rng = np.random.default_rng(0)
 ARRAYS = [
@@ -210,3 +212,11 @@ def test_a_named_batch_norm_stays_at_home_beside_the_other_parts():
 def test_refusals(options, message):
     with pytest.raises(UserError, match=message):
         build(**options)
+
+
+def test_frozen_local_weights_are_set_up_and_seeded_ones_are_not():
+    layers = tf.keras.layers
+    stack = lambda: [layers.Dense(2), layers.BatchNormalization(), layers.Dense(1, trainable=False)]
+    model = PureModel(lambda: tf.keras.Sequential(stack()), "mse", SPEC, seed=0)
+    _, assigned = model.trace(training=True)
+    assert LocalLayers(model, 2, 0).setup_bytes(assigned) == 4 * (2 + 1)

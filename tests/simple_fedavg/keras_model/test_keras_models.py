@@ -8,6 +8,7 @@ import pytest
 import fed_runtime
 import simple_fedavg
 from fed_core.imports import tf, tff
+from simple_fedavg.keras_model.pure_model import PureModel
 
 layers = tf.keras.layers
 MSE = tf.keras.losses.MeanSquaredError()
@@ -108,3 +109,17 @@ def test_metrics_follow_masks_and_may_be_built_late():
     scores(
         [layers.Dense(1)], (normal(3), normal(1)), lambda: tf.keras.metrics.R2Score(name="score")
     )
+
+
+def test_a_model_with_no_input_layer_is_built_for_sequences_of_any_length():
+    stack = lambda: [layers.Conv1D(2, 3), layers.GlobalMaxPool1D(), layers.Dense(1, "sigmoid")]
+    metrics_fn = lambda: [tf.keras.metrics.AUC(multi_label=True)]  # It is built by its first batch.
+    specs = [(tf.TensorSpec([None, length, 2]), tf.TensorSpec([None, 1])) for length in (None, 5)]
+    free, fixed = (
+        PureModel(lambda: tf.keras.Sequential(stack()), MSE, spec, metrics_fn, 0) for spec in specs
+    )
+    np.testing.assert_equal(tuple(free.initial_weights), tuple(fixed.initial_weights))
+    x, y = normal(9, 2), np.ones((7, 1), "f")
+    one_batch, _ = free.trace(training=True)
+    result, _ = one_batch(free.initial_weights, free.empty_tally(), (x, y), np.int64([0, 0]), ())
+    assert float(result.tally.loss) == pytest.approx(7 * float(MSE(y, free.keras(x))), rel=1e-5)
