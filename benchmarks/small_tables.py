@@ -78,7 +78,8 @@ def federated_scores(given: train_flags.Settings, splits: dict[int, Any], part: 
         model = models.choose(given.model, data)
         settings, _ = methods.resolve(given.with_values({"random_seed": seed}), data, model)
         if data.input_spec not in processes:
-            processes[data.input_spec] = methods.build(settings, data, model)
+            parts = methods.client_parts(settings, data, model)
+            processes[data.input_spec] = methods.build(settings, data, model, parts)
         process = processes[data.input_spec]
         state = simple_fedavg.Trainer(
             process,

@@ -13,7 +13,9 @@ from typing import NoReturn
 from absl import flags
 from tqdm import tqdm
 
+from experiments.config import repeated_flags
 from experiments.config.data_flags import FlagsNeeded
+from fed_core import lifetime
 from fed_core.errors import UserError
 
 _LOGGERS = ("experiments", "fed_data", "fed_runtime", "simple_fedavg")
@@ -30,7 +32,7 @@ class _Log(logging.Handler):
 def parse(values: flags.FlagValues, args: Sequence[str], *, paths: bool = False) -> list[str]:
     """Parses `args` into `values`, and returns the other arguments, if `paths` allows any."""
     try:
-        rest = values(["fedlean", *args])[1:]
+        rest = values(["fedlean", *repeated_flags.joined(values, args)])[1:]
     except flags.Error as error:
         raise UserError(str(error)) from None
     except UnicodeDecodeError:
@@ -69,16 +71,20 @@ def one_line(error: BaseException) -> str:
     return " ".join(str(error).split())
 
 
-def run(main: Callable[[list[str]], None]) -> NoReturn:
-    """Runs a binary's `main` on the command line, and exits."""
+def set_up_process(log: logging.Handler) -> None:
+    """Sends fedlean's log to this handler alone, and makes the garbage collector's passes rare."""
     for logger in map(logging.getLogger, _LOGGERS):
-        logger.handlers, logger.propagate = [_Log()], False
+        logger.handlers, logger.propagate = [log], False
         logger.setLevel(logging.INFO)
     gc.set_threshold(50_000)  # Importing and tracing make millions of objects that stay.
+
+
+def run(main: Callable[[list[str]], None]) -> NoReturn:
+    """Runs a binary's `main` on the command line, and exits."""
+    lifetime.outlive_readers()
+    set_up_process(_Log())
     try:
         main(sys.argv[1:])
-    except BrokenPipeError:  # As in `--help | head`.
-        sys.exit(141)
     except FlagsNeeded as error:
         name = Path(sys.argv[0]).stem.removeprefix("fedlean-")
         command = shlex.join([f"fedlean-{name}", *sys.argv[1:]])

@@ -6,32 +6,48 @@ The flags of fedlean-train are the base that each variant adds to. With no varia
 main methods.
 """
 
-import dataclasses
+import logging
+import os
 import sys
-import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
-from experiments import cli, compare_plan, report, train
+from tqdm import tqdm
+
+from experiments import cli, compare_plan, report
 from experiments.compare_plan import Entry
 from experiments.config import recorded_flags, train_flags
 from experiments.config.contradictions import CLOCK_FLAGS
 from experiments.folders import run_folder
+from experiments.jobs import dispatch, fork_server
 from experiments.reporting.options import Options
 from fed_core import files
 from fed_core.errors import UserError
 
+_log = logging.getLogger("experiments.compare")
 
-def main(args: list[str]) -> None:
-    """Runs the command with these arguments."""
+
+def main(args: list[str], *, default_jobs: int | None = 1) -> None:
+    """Runs the command with these arguments.
+
+    Args:
+        args: Its flags.
+        default_jobs: Stands for `--jobs` on this machine, and None for as many as fit. Workers
+            import the program's main module, so that must be safe to import.
+    """
     cli.exit_if_help(compare_plan.define(), args, __doc__)
     entries = compare_plan.plan(args)
+    base = entries[0].flags
+    jobs = base.jobs or (default_jobs if base.runtime == "local" else None)
+    several = min(len(entries), len(os.sched_getaffinity(0))) > 1
+    if base.runtime == "local" and jobs != 1 and several:
+        fork_server.start()  # It imports TensorFlow while this process does.
     settings = []
     for entry in entries:
         with cli.about(f"Variant {entry.variant!r}"):
             settings.append(train_flags.settings(entry.flags))
-    folder, base = _folder(entries, settings), entries[0].flags
+    folder = _folder(entries, settings)
     options = Options(base.target, base.cost, base.against)
     earlier = (run_folder.check(folder, run_folder.COMPARISON) or {}).get("runs", [])
     kept = _kept(folder, earlier, entries)
@@ -39,30 +55,40 @@ def main(args: list[str]) -> None:
     _check_options(options, folder, kept, entries, settings)
 
     from experiments.folders import judging
+    from experiments.jobs import sharing, team
     from experiments.reporting import report_page, report_text, results
     from experiments.runs import methods, run
 
     reuse = run.Reuse()
+    settings = [
+        own.with_values({"output_dir": str(folder / entry.folder)})
+        for entry, own in zip(entries, settings)
+    ]
 
     def prepare(index: int) -> run.Run:
-        given, path = settings[index], str(folder / entries[index].folder)
-        watched = given.progress and sys.stderr.isatty()
-        return run.Run(dataclasses.replace(given, output_dir=path, progress=watched), reuse, folder)
+        return run.Run(settings[index], reuse, folder)
 
     for entry, own in zip(entries, settings):
         with cli.about(f"Variant {entry.variant!r}"):
             methods.check(own)
+    left = len(entries)
     for index, entry in enumerate(entries):
         if (folder / entry.folder / run_folder.RUN).exists():
-            _check_resumes(prepare, index, entry.variant, folder / _top(entry.folder))
+            begun = _resumed(prepare, index, entry.variant, folder / _top(entry.folder))
+            left -= bool(begun.finished())
     first = _first_sound(prepare, len(entries))
     judging.check_target(options.target, str(first.settings.metric))
-    print(f"{first.data.description}\nRuns: {len(entries)}, in {folder}", flush=True)
+    bytes_each = sharing.bytes_for_largest(settings, prepare)
+    share = sharing.share(sharing.this_machine(), settings[0], len(entries), bytes_each, jobs)
+    print(f"{first.data.description}\nRuns: {len(entries)}{share}, in {folder}", flush=True)
     if kept:
         names = ", ".join(dict.fromkeys(repr(run["variant"]) for run in kept))
         print(f"The report keeps {names} from before; delete a variant's folder to drop it.")
-    with files.locked(folder), methods.context(settings[0]):
-        _train_all(entries, folder, kept, lambda index: prepare(index).train(for_papers=False))
+    tasks = team.tasks([entry.folder for entry in entries], settings, share)
+    with files.locked(folder):
+        with team.workers(tasks[0].settings, share, folder, reuse, left) as workers:
+            bar = base.progress and sys.stderr.isatty() and share.jobs > 1
+            _train_all(entries, folder, kept, tasks, workers, bar=bar)
         study = results.load([folder], settings[0].metric)
         page = report_page.write(study, folder, options)
     print(report_text.ending(study, options, page))
@@ -133,10 +159,10 @@ def _with_earlier_defaults(
     ]
 
 
-def _check_resumes(prepare: Callable[[int], Any], index: int, variant: str, folder: Path) -> None:
+def _resumed(prepare: Callable[[int], Any], index: int, variant: str, folder: Path) -> Any:
     """A run that has started is refused at once, or the report would lose it as a failure."""
     try:
-        prepare(index)
+        return prepare(index)
     except UserError as error:
         raise UserError(
             f"Variant {variant!r}: {error} To train it anew, delete {folder}."
@@ -154,31 +180,43 @@ def _first_sound(prepare: Callable[[int], Any], count: int) -> Any:
     raise errors[0]
 
 
-def _train_all(entries: list[Entry], folder: Path, kept: list[dict], train_one: Callable) -> None:
+def _train_all(
+    entries: list[Entry],
+    folder: Path,
+    kept: list[dict],
+    tasks: list[dispatch.Task],
+    workers: Sequence[dispatch.Worker],
+    *,
+    bar: bool,
+) -> None:
     """Goes on past a run that fails, and keeps its error in comparison.json."""
     keys = ("variant", "point", "seed", "folder")
-    listed = [
-        {key: getattr(entry, key) for key in keys}
+    listed = {
+        entry.folder: {key: getattr(entry, key) for key in keys}
         | {"rounds": entry.flags.total_rounds, "error": None}
         for entry in entries
-    ]
-    save = lambda: run_folder.write(folder / run_folder.COMPARISON, {"runs": kept + listed})
+    }
+
+    def save() -> None:
+        run_folder.write(folder / run_folder.COMPARISON, {"runs": [*kept, *listed.values()]})
+
     save()
-    for index, entry in enumerate(entries):
-        began, label = time.monotonic(), f"[{index + 1}/{len(entries)}] {entry.folder}"
-        try:
-            outcome = train.outcome(train_one(index))
-        except Exception as error:
-            kind = "" if isinstance(error, UserError) else f"{type(error).__name__}: "
-            listed[index]["error"] = kind + cli.one_line(error)
-            outcome = f"Failed. {listed[index]['error']}"
-            save()
-        print(f"{label} ({time.monotonic() - began:.0f} s): {outcome}", flush=True)
+    with dispatch.outcomes(tasks, workers) as outcomes:
+        ended = tqdm(outcomes, "Runs", len(tasks), leave=False, unit="run", disable=not bar)
+        for count, (task, outcome) in enumerate(ended, 1):
+            for level, message in outcome.log:
+                _log.log(level, "%s: %s", task.name, message)
+            if outcome.failed:
+                listed[task.name]["error"] = outcome.text
+                save()
+            label = f"[{count}/{len(tasks)}] {task.name} ({outcome.seconds:.0f} s)"
+            tqdm.write(f"{label}: {'Failed. ' * outcome.failed}{outcome.text}")
+            sys.stdout.flush()
 
 
 def run() -> NoReturn:
     """The console script."""
-    cli.run(main)
+    cli.run(lambda args: main(args, default_jobs=None))
 
 
 if __name__ == "__main__":

@@ -3,7 +3,6 @@
 import itertools
 import math
 import shlex
-from collections.abc import Iterator
 from typing import NamedTuple
 
 from absl import flags
@@ -15,11 +14,14 @@ from fed_core.errors import UserError
 
 _SEEDS = ["0", "1", "2"]
 _MAX_RUNS = 10_000
+_MAX_JOBS = 4096
 _SHARED = (
     "output_dir",
     "random_seed",
     "runtime",
     "devices",
+    "threads",
+    "jobs",
     "tf32",
     "ray_address",
     "seeds",
@@ -67,6 +69,11 @@ def define() -> flags.FlagValues:
     )
     flags.DEFINE_multi_string("grid", [], text, **where)
     flags.DEFINE_list("seeds", None, "Every variant runs with each. Unset, 0,1,2.", **where)
+    text = (
+        "How many runs train at a time; it changes no result. Unset, what the cores, memory and "
+        "GPUs allow. With --runtime=ray, the cluster gets whole runs, up to so many."
+    )
+    flags.DEFINE_integer("jobs", None, text, 1, _MAX_JOBS, **where)
     report.define_options(values)
     return train_flags.define(values)
 
@@ -75,12 +82,13 @@ def plan(args: list[str]) -> list[Entry]:
     """Returns the runs, in the order in which each has most in common with the one before."""
     base = _parsed(args)
     seeds, variants = _seeds(base), _variants(base)
-    grids = {name: _grid(base, _parsed(own, name)) for name, own in variants.items()}
+    grids = {name: _grid(base, _parsed(own, variant=name)) for name, own in variants.items()}
     sizes = [math.prod(map(len, grid.values())) for grid in grids.values()]
     if (count := len(seeds) * sum(sizes)) > _MAX_RUNS:
         raise UserError(f"That is {count:,} runs, and the limit is {_MAX_RUNS:,}. Shrink the grid.")
     tunes = max(sizes) > 1
-    stops = any(train_flags.validates(_parsed([*args, *own], n)) for n, own in variants.items())
+    each = (_parsed(args, own, variant=name) for name, own in variants.items())
+    stops = any(map(train_flags.validates, each))
     if (tunes or stops) and base.validation_fraction is None:  # So that all variants share a split.
         args = [f"--validation_fraction={train_flags.VALIDATION_FRACTION}", *args]
     if not base.variant and not base.grid:  # Or blocks would be evaluated more often than the rest.
@@ -91,7 +99,7 @@ def plan(args: list[str]) -> list[Entry]:
             place = [run_folder.safe_name(f"{flag}={value}") for flag, value in point.items()]
             folder = "/".join([run_folder.safe_name(name), *place, f"seed_{seed}"])
             more = [f"--{flag}={value}" for flag, value in (point | {"random_seed": seed}).items()]
-            values = _parsed([*args, *own, *more], name)
+            values = _parsed(args, own, more, variant=name)
             if tunes and not values.validation_fraction:
                 raise UserError("--grid chooses on validation data: --validation_fraction is 0.")
             if values.dp != "none" and values.data and len(_points(grids[name])) > 1:
@@ -110,10 +118,12 @@ def plan(args: list[str]) -> list[Entry]:
     return entries
 
 
-def _parsed(args: list[str], variant: str | None = None) -> flags.FlagValues:
+def _parsed(*layers: list[str], variant: str | None = None) -> flags.FlagValues:
+    """Each layer of arguments overrides those before it, even in a list."""
     values = define()
     with cli.about(variant and f"Variant {variant!r}"):
-        cli.parse(values, args)
+        for args in layers:
+            cli.parse(values, args)
     return values
 
 
@@ -149,8 +159,8 @@ def _grid(base: flags.FlagValues, own: flags.FlagValues) -> dict[str, list[str]]
     """A variant's own grid, or its own value of a flag, replaces the common grid for that flag."""
     fixed = {flag for flag in own if own[flag].present}
     fixed |= {f"option={name}" for name in plugin_options.values(own.option or ())}
-    common = {flag: values for flag, values in _axes(base) if flag not in fixed}
-    grid = common | dict(_axes(own))
+    common = {flag: values for flag, values in _axes(base).items() if flag not in fixed}
+    grid = common | _axes(own)
     for flag in _SHARED:
         if own[flag].present or flag in grid:
             raise UserError(f"--{flag} is the same for all variants; give it as a base flag.")
@@ -162,7 +172,9 @@ def _grid(base: flags.FlagValues, own: flags.FlagValues) -> dict[str, list[str]]
     return grid
 
 
-def _axes(values: flags.FlagValues) -> Iterator[tuple[str, list[str]]]:
+def _axes(values: flags.FlagValues) -> dict[str, list[str]]:
+    """A flag that has two grids has the values of both."""
+    axes: dict[str, list[str]] = {}
     for text in values.grid:
         flag, _, items = text.lstrip("-").partition("=")
         known = flag in values
@@ -175,7 +187,9 @@ def _axes(values: flags.FlagValues) -> Iterator[tuple[str, list[str]]]:
                 f"--grid needs a flag and its values, as in --grid=client_learning_rate=0.1,0.2 "
                 f"or --grid=option=beta=0.9,0.99; found {text!r}."
             )
-        yield flag, choices
+        earlier = axes.get(flag, [])
+        axes[flag] = earlier + [choice for choice in choices if choice not in earlier]
+    return axes
 
 
 def _points(grid: dict[str, list[str]]) -> list[dict[str, str]]:

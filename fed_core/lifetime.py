@@ -1,12 +1,10 @@
-"""What ends a process, and what must not: signals, its parent's end, and a closed pipe."""
+"""What ends a process, and what must not: the end of its parent, and a closed pipe."""
 
-import contextlib
 import ctypes
 import os
 import signal
 import sys
-import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, TextIO
 
 _PR_SET_PDEATHSIG = 1
@@ -18,29 +16,11 @@ def end_with_parent(number: signal.Signals) -> None:
     _LIBC.prctl(_PR_SET_PDEATHSIG, number)
 
 
-@contextlib.contextmanager
-def sigterm_as_exit() -> Iterator[None]:
-    """Lets SIGTERM unwind the stack as Ctrl-C does, unless the program handles it itself."""
-    unhandled = signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
-    if not unhandled or threading.current_thread() is not threading.main_thread():
-        yield
-        return
-
-    def leave(number: int, _: Any) -> None:
-        signal.signal(number, signal.SIG_IGN)  # A second one would cut the saving short.
-        raise SystemExit(128 + number)
-
-    signal.signal(signal.SIGTERM, leave)
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGTERM, signal.SIG_DFL)
-
-
 def outlive_readers() -> None:
     """From now on, what is printed to a pipe that has no reader, as after `| head`, is dropped."""
     for name in ("stdout", "stderr"):
-        stream = getattr(sys, name) or open(os.devnull, "w")  # noqa: SIM115. None after `>&-`.
+        # Python has None for a stream that the shell has closed, as with `>&-`.
+        stream = getattr(sys, name) or open(os.devnull, "w")  # noqa: SIM115
         setattr(sys, name, _Output(stream))
 
 

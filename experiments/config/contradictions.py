@@ -72,6 +72,7 @@ def refuse(values: flags.FlagValues, of_codecs: Sequence[str], of_plugins: Seque
     # The runtime.
     needs(values.runtime == "ray", "--runtime=ray", "ray_address")
     needs(values.runtime == "local", "--runtime=local", "devices")
+    needs(values.runtime != "native", "--runtime=local or ray", "threads")
     needs(values.runtime != "native", "--runtime=local or ray, which can use a GPU", "tf32")
 
     # Training.

@@ -14,6 +14,7 @@ from fed_core.errors import UserError
 from fed_core.metrics import METRICS
 
 VALIDATION_FRACTION = 0.1  # Where validation data is needed, and none was asked for.
+MAX_THREADS = 128
 
 _Rule = tuple[Callable[[Any], bool], str]
 _COUNT: _Rule = (lambda v: 1 <= v <= 10**9, "from 1 to 1,000,000,000")
@@ -397,6 +398,13 @@ class Settings:
         str,
         None,
         "Such as GPU:0,GPU:1, CPU:0 or XLA_CPU:0. Unset, every GPU, or the CPU.",
+        free=True,
+    )
+    threads: int | None = _flag(
+        int,
+        None,
+        "The cores of a run, which decide how its sums round. Unset, all, or a comparison's share.",
+        (lambda v: 1 <= v <= MAX_THREADS, f"from 1 to {MAX_THREADS}"),
         free=True,
     )
     tf32: bool = _flag(bool, True, "Lets a GPU round the inputs of float32 products to TF32.")

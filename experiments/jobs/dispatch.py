@@ -5,10 +5,9 @@ import logging
 import math
 from collections.abc import Hashable, Iterator, Sequence
 from concurrent import futures
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from experiments.config.train_flags import Settings
-from experiments.jobs.worker import Outcome, Worker, WorkerLost
 
 _log = logging.getLogger(__name__)
 
@@ -27,6 +26,43 @@ class Task(NamedTuple):
     settings: Settings
     round_key: Hashable
     cost_key: Hashable
+
+
+class Outcome(NamedTuple):
+    """How a run ended.
+
+    Attributes:
+        text: Its scores in a line, or its error.
+        failed: Whether that is an error.
+        seconds: How long it took.
+        log: The level and text of what it logged in another process.
+    """
+
+    text: str
+    failed: bool = False
+    seconds: float = 0.0
+    log: tuple[tuple[int, str], ...] = ()
+
+
+class WorkerLost(Exception):
+    """The process that trained a run has ended. The message says how."""
+
+    def __init__(self, how: str, *, out_of_memory: bool = False) -> None:
+        super().__init__(how)
+        self.out_of_memory = out_of_memory
+
+
+class Worker(Protocol):
+    """Trains one run at a time, and replaces its process if that is lost."""
+
+    def start(self, settings: Settings) -> futures.Future[Outcome]:
+        """Starts a run. The future raises `WorkerLost`, or a `UserError` that no run can pass."""
+
+    def stop(self) -> None:
+        """Asks the run in progress to save and end, and returns at once."""
+
+    def close(self) -> None:
+        """Waits for that, and ends the worker's process."""
 
 
 @contextlib.contextmanager

@@ -16,10 +16,13 @@ import numpy as np
 
 from experiments.config.train_flags import Settings
 from experiments.jobs import fork_server
-from experiments.jobs.worker import Outcome, OwnProcess, WorkerLost
+from experiments.jobs.dispatch import Outcome, WorkerLost
+from experiments.jobs.worker import OwnProcess
 from fed_core import lifetime
+from simple_fedavg.training import running
 
 SECONDS_TO_SAVE = 120
+_SECONDS_TO_EXIT = 5
 
 
 class ProcessWorker:
@@ -65,6 +68,7 @@ class ProcessWorker:
         if process := self._process:
             try:
                 futures.wait(self._running, SECONDS_TO_SAVE)
+                process.join(_SECONDS_TO_EXIT)
             finally:  # A second Ctrl-C does not wait.
                 process.kill()
                 process.join()
@@ -78,6 +82,6 @@ def _serve(pipe: Connection, folder: Path, environment: dict[str, str]) -> None:
     fork_server.set_environment(environment)
     np.random.seed()  # Or a plug-in's unseeded draws would be the same in every fork.
     inside = OwnProcess()
-    with lifetime.sigterm_as_exit(), contextlib.suppress(EOFError, ConnectionError):
+    with running.sigterm_as_exit(), contextlib.suppress(EOFError, ConnectionError):
         while True:
             pipe.send(inside.train(pipe.recv(), folder))

@@ -16,9 +16,10 @@ import ray
 from experiments import cli
 from experiments.config import plugins
 from experiments.config.train_flags import Settings
+from experiments.jobs.dispatch import Outcome, WorkerLost
 from experiments.jobs.processes import SECONDS_TO_SAVE
 from experiments.jobs.sharing import Share
-from experiments.jobs.worker import Outcome, OwnProcess, WorkerLost
+from experiments.jobs.worker import OwnProcess
 from fed_core import files
 from fed_core.errors import UserError
 from fed_runtime.contexts.ray import cluster

@@ -7,6 +7,7 @@ happens to be free. Any number of jobs then gives the same results.
 import contextlib
 import math
 import os
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,6 +15,7 @@ import joblib
 
 from experiments.config.train_flags import MAX_THREADS, Settings
 from experiments.runs import run
+from fed_data.phrases import counted
 from fed_runtime.backends.xla import environment
 
 _PROCESS_BYTES = 10**9  # TensorFlow, with a compiled round.
@@ -39,12 +41,18 @@ class Share(NamedTuple):
         threads: Those of each; None where the runtime decides.
         bytes_each: The memory that each is expected to need.
         gpus: The jobs take these in turn, one each.
+        on_ray: Whether the jobs are tasks on a Ray cluster.
     """
 
     jobs: int
     threads: int | None
     bytes_each: int = 0
     gpus: tuple[str, ...] = ()
+    on_ray: bool = False
+
+    def __str__(self) -> str:
+        threads = f" on {counted(self.threads, 'thread')} each" if self.threads else ""
+        return f", {self.jobs} at a time{threads}"
 
 
 def this_machine() -> Machine:
@@ -56,7 +64,20 @@ def this_machine() -> Machine:
     return Machine(joblib.cpu_count(), memory, tuple(environment.visible_gpus()))
 
 
-def bytes_for(job: run.Run) -> int:
+def bytes_for_largest(every: Sequence[Settings], prepare: Callable[[int], run.Run]) -> int:
+    """Returns the most that any run should need. `prepare` gives the run at a place in `every`."""
+    sizes = {}
+    for index, own in enumerate(every):
+        key = own.source.dataset, own.source.data, own.model, own.option
+        if key not in sizes:
+            try:
+                sizes[key] = _bytes_for(prepare(index))
+            except Exception:  # It fails again in its turn, and is reported then.
+                continue
+    return max(sizes.values(), default=_PROCESS_BYTES)
+
+
+def _bytes_for(job: run.Run) -> int:
     """Returns a generous guess of the memory that a process needs to train this run."""
     data = job.data
     arrays = (part for rows in (*data.clients.values(), data.test) for part in rows)
@@ -81,4 +102,4 @@ def share(
     ]
     usual = max(1, int(min(limits)))
     threads = settings.threads or min(machine.cores // usual, MAX_THREADS)
-    return Share(min(jobs or usual, runs), threads, bytes_each, gpus)
+    return Share(min(jobs or usual, runs), threads, bytes_each, gpus, settings.runtime == "ray")

@@ -1,4 +1,4 @@
-"""What trains a comparison's runs one after another, wherever it lives, and how a run ends."""
+"""Trains a comparison's runs one after another, in the command's process or in another."""
 
 import logging
 import logging.handlers
@@ -7,49 +7,12 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from pathlib import Path
-from typing import NamedTuple, Protocol
 
 from experiments import cli, train
 from experiments.config.train_flags import Settings
+from experiments.jobs.dispatch import Outcome
 from experiments.runs import methods, run
 from fed_core.errors import UserError
-
-
-class Outcome(NamedTuple):
-    """How a run ended.
-
-    Attributes:
-        text: Its scores in a line, or its error.
-        failed: Whether that is an error.
-        seconds: How long it took.
-        log: The level and text of what it logged in another process.
-    """
-
-    text: str
-    failed: bool = False
-    seconds: float = 0.0
-    log: tuple[tuple[int, str], ...] = ()
-
-
-class WorkerLost(Exception):
-    """The process that trained a run has ended. The message says how."""
-
-    def __init__(self, how: str, *, out_of_memory: bool = False) -> None:
-        super().__init__(how)
-        self.out_of_memory = out_of_memory
-
-
-class Worker(Protocol):
-    """Trains one run at a time, and replaces its process if that is lost."""
-
-    def start(self, settings: Settings) -> Future[Outcome]:
-        """Starts a run. The future raises `WorkerLost`, or a `UserError` that no run can pass."""
-
-    def stop(self) -> None:
-        """Asks the run in progress to save and end, and returns at once."""
-
-    def close(self) -> None:
-        """Waits for that, and ends the worker's process."""
 
 
 class InThisProcess:

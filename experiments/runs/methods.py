@@ -3,7 +3,7 @@
 import functools
 import logging
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import block_replay
 import compression
@@ -56,13 +56,23 @@ _OUTSIDE_THE_PROCESS = (
 _log = logging.getLogger(__name__)
 
 
+class ClientParts(NamedTuple):
+    """The clients' loss and rule. A user's are run on samples as they are built, to check them."""
+
+    loss: Any
+    algorithm: simple_fedavg.ClientRule | None
+
+
 def context(settings: Settings) -> tff.framework.SyncContext:
     """Starts the runtime, for a `with` block."""
     if settings.runtime == "ray":
-        return fed_runtime.set_ray_context(settings.ray_address, tf32=settings.tf32)
+        address, workers = settings.ray_address, settings.threads
+        return fed_runtime.set_ray_context(address, workers=workers, tf32=settings.tf32)
     if settings.runtime == "native":
         return fed_runtime.set_native_context()
-    return fed_runtime.set_local_context(settings.devices, tf32=settings.tf32)
+    return fed_runtime.set_local_context(
+        settings.devices, threads=settings.threads, tf32=settings.tf32
+    )
 
 
 def resolve(
@@ -84,9 +94,8 @@ def resolve(
         )
     if (given.expected_clients_per_round or 0) > cohort:
         _log.warning("--expected_clients_per_round is above the cohort of %d: all upload.", cohort)
-    class_weights.training_loss(settings, data, model)
-    _algorithm(settings, data)
     robustness.check_attackers(settings, data)
+    robustness.check_tolerance(settings, data, model)
     return settings, filled
 
 
@@ -122,7 +131,7 @@ def derived(given: Settings, data: FederatedData, model: models.Choice) -> dict[
         "rounds_per_eval": min(_ROUNDS_PER_EVAL, visit or _ROUNDS_PER_EVAL),
         **rates.defaults(given, rounds),
         **downlinks.defaults(given, data, cohort),
-        **robustness.defaults(given, len(data.clients), cohort),
+        **robustness.defaults(given, data, model, cohort),
     }
     unset = {name: value for name, value in defaults.items() if getattr(given, name) is None}
     unset |= privacy.derived(given, unset, data)
@@ -142,15 +151,21 @@ def check_blocks_train(settings: Settings, data: FederatedData) -> None:
         )
 
 
+def client_parts(settings: Settings, data: FederatedData, model: models.Choice) -> ClientParts:
+    """Returns the loss and the rule, or refuses one that does not fit the data and the model."""
+    loss = class_weights.training_loss(settings, data, model)
+    return ClientParts(loss, _algorithm(settings, data))
+
+
 def build(
-    settings: Settings, data: FederatedData, model: models.Choice
+    settings: Settings, data: FederatedData, model: models.Choice, parts: ClientParts
 ) -> tff.learning.templates.LearningProcess:
     """Returns the process. `first_state` sets the clients' rate, so one serves a grid of rates."""
     return simple_fedavg.build_fed_avg(
         model.model_fn,
-        class_weights.training_loss(settings, data, model),
+        parts.loss,
         data.training_spec,
-        algorithm=_algorithm(settings, data),
+        algorithm=parts.algorithm,
         client_optimizer=_client_optimizer(settings),
         server_optimizer=_server_optimizer(settings, len(data.blocks)),
         distributor=downlinks.distributor(settings),
@@ -166,13 +181,13 @@ def build(
     )
 
 
-def fine_tuning(settings: Settings, data: FederatedData, model: models.Choice) -> Any:
+def fine_tuning(settings: Settings, data: FederatedData, model: models.Choice, loss: Any) -> Any:
     """Returns the function that fine-tunes clients' models as they train, if that is asked for."""
     if settings.personalize != "finetune":
         return None
     return simple_fedavg.build_fine_tuning(
         model.model_fn,
-        class_weights.training_loss(settings, data, model),
+        loss,
         data.training_spec,
         client_optimizer=_client_optimizer(settings, settings.client_learning_rate or 1.0),
         weight_decay=settings.weight_decay or 0.0,

@@ -9,10 +9,12 @@ from typing import Any
 import scipy.stats
 
 import simple_fedavg
+from experiments import models
 from experiments.config.train_flags import Settings
 from fed_core.errors import UserError
 from fed_data import FederatedData
 from simple_fedavg import ATTACKS, MIXINGS, ROBUST_RULES, combinations
+from simple_fedavg.keras_model import keras_setup
 
 # They decide who attacks, which the cohorts say, so one process serves all their values.
 FLAGS = ("attackers",)
@@ -45,17 +47,38 @@ def _require_name(flag: str, value: str, names: list[str], *others: str) -> None
         raise UserError(f"--{flag} must be {', '.join(choices)} or {last}, not {value!r}.")
 
 
-def defaults(given: Settings, population: int, cohort: int) -> dict[str, Any]:
+def defaults(
+    given: Settings, data: FederatedData, model: models.Choice, cohort: int
+) -> dict[str, Any]:
     """Returns the defaults that follow the rule, the attack and the cohort."""
     found: dict[str, Any] = {}
     if given.attack != "none":
         found["attackers"] = _USUAL_SHARE
         found["attack_strength"] = getattr(attack(given), "strength", None)
     if make := ROBUST_RULES.get(given.aggregator):
-        found["tolerated_attackers"] = _share_of_cohort(_USUAL_SHARE, population, cohort)
+        if _uses_tolerance(given, data, model):
+            found["tolerated_attackers"] = _share_of_cohort(_USUAL_SHARE, len(data.clients), cohort)
         if make().server_rate != 1:
             found["server_learning_rate"] = make().server_rate
     return found
+
+
+def check_tolerance(settings: Settings, data: FederatedData, model: models.Choice) -> None:
+    """Refuses `--tolerated_attackers` where it would change nothing."""
+    if "tolerated_attackers" in settings.given and not _uses_tolerance(settings, data, model):
+        rules = " or ".join(name for name, make in ROBUST_RULES.items() if make().counts_attackers)
+        raise UserError(
+            f"--tolerated_attackers has no effect on --aggregator={settings.aggregator}, for a "
+            f"model without BatchNorm. Remove it, add --mixing=nnm, or use {rules}."
+        )
+
+
+def _uses_tolerance(settings: Settings, data: FederatedData, model: models.Choice) -> bool:
+    """Whether the robust rule, its mixing, or the limits on a model's statistics read f."""
+    if ROBUST_RULES[settings.aggregator]().counts_attackers or settings.mixing == "nnm":
+        return True
+    built = keras_setup.build(model.model_fn, data.input_spec[0], 0)
+    return not all(weight.trainable for weight in built.weights)  # A frozen layer's still says so.
 
 
 def _share_of_cohort(share: float, population: int, cohort: int) -> float:

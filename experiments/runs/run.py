@@ -28,6 +28,7 @@ from experiments.runs import (
 )
 from experiments.runs.schedule import Schedule
 from fed_core.errors import UserError
+from simple_fedavg.keras_model import keras_setup
 
 _T = TypeVar("_T")
 _log = logging.getLogger(__name__)
@@ -99,6 +100,9 @@ class Run:
             "model", (source, asked.model, options, asked.own_loss), choose
         )
         self.settings, derived = methods.resolve(asked, data, model)
+        self._process_key = methods.process_key(self.settings), self.settings.own_loss
+        make_parts = functools.partial(methods.client_parts, self.settings, data, model)
+        self._parts = self._reuse.get("parts", (source, self._process_key), make_parts)
         # A run that an earlier release began with idle blocks may go on.
         if not saved or self.settings.total_rounds < saved["flags"]["total_rounds"]:
             methods.check_blocks_train(self.settings, data)
@@ -118,6 +122,16 @@ class Run:
             if value != today[name] and name in kept and name != "total_rounds"
         }
 
+    def model_bytes(self) -> int:
+        """Returns the size of the model's weights in float32."""
+        built = keras_setup.build(self._model.model_fn, self.data.input_spec[0], 0)
+        return 4 * built.count_params()
+
+    def finished(self) -> dict[str, Any] | None:
+        """Returns the summary, if nothing is left to train or to export."""
+        exports = personal.export_paths(self.settings, self.data, self.folder.path).values()
+        return self.folder.summary() if all(map(Path.exists, exports)) else None
+
     def train(self, *, for_papers: bool = True) -> dict[str, Any]:
         """Does what is left to do, on the current runtime, and returns the summary.
 
@@ -127,9 +141,7 @@ class Run:
         if self.older_defaults:
             flags = " ".join(f"--{name}={value}" for name, value in self.older_defaults.items())
             _log.info("This run keeps the defaults that it began with: %s.", flags)
-        path = self.folder.path
-        exports = personal.export_paths(self.settings, self.data, path).values()
-        summary = (all(map(Path.exists, exports)) and self.folder.summary()) or self._train()
+        path, summary = self.folder.path, self.finished() or self._train()
         if not (path / run_folder.PAGE).exists():
             report_page.write(results.load([path]), path, None, for_papers=for_papers)
         return summary
@@ -170,8 +182,8 @@ class Run:
 
     def _build(self) -> tuple[Any, Any, scoring.Scorer]:
         settings, data, model = self.settings, self.data, self._model
-        shared = methods.process_key(settings), settings.own_loss
-        process = self._reuse.get("process", shared, lambda: methods.build(settings, data, model))
+        make_process = functools.partial(methods.build, settings, data, model, self._parts)
+        process = self._reuse.get("process", self._process_key, make_process)
         if settings.cohort == "by_size":
             process.check_probabilities()
         # A plug-in may be given the data, so only a built-in model is the same for other seeds.
@@ -183,7 +195,7 @@ class Run:
         evaluation = self._reuse.get("evaluation", (scored, positive), build)
         of_each = lambda: self._reuse.get("own", (scored, positive), lambda: build(personal=True))
         self._rates = rates.Rates(settings, process)
-        tune = methods.fine_tuning(settings, data, model)
+        tune = methods.fine_tuning(settings, data, model, self._parts.loss)
         self._personal = own = personal.Models(settings, data, process, tune)
         state = methods.first_state(process, settings)
         by_block = self.folder.manifest["block_score"]

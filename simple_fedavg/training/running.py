@@ -33,6 +33,7 @@ def sigterm_as_exit() -> Iterator[None]:
         return
 
     def leave(number: int, _: Any) -> None:
+        signal.signal(number, signal.SIG_IGN)  # A second one would cut the saving short.
         raise SystemExit(128 + number)
 
     signal.signal(signal.SIGTERM, leave)

@@ -7,6 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+from fed_core import lifetime
 from fed_core.errors import UserError
 
 INSTALL_COMMAND = "fedlean-install-xla"
@@ -54,6 +55,7 @@ def worker_for(name: str) -> tuple[Path, str | None]:
 
 def install() -> None:
     """Installs the XLA worker's JAX, in a virtual environment of its own."""
+    lifetime.outlive_readers()
     parser = argparse.ArgumentParser(prog=INSTALL_COMMAND, description=install.__doc__)
     parser.add_argument("--cpu", action="store_true", help="without CUDA, for XLA_CPU:0 only")
     requirement = f"jax{'' if parser.parse_args().cpu else '[cuda12]'}=={JAX_VERSION}"

@@ -7,6 +7,12 @@ from fed_core.errors import UserError
 from fed_runtime.contexts.base import Context
 
 
+def require_ray() -> None:
+    """Refuses, if Ray is not installed."""
+    if importlib.util.find_spec("ray") is None:
+        raise UserError("The Ray runtime needs Ray. Install fedlean's extra: pip install '.[ray]'")
+
+
 def set_ray_context(address: str | None = None, **options: Any) -> Context:
     """Runs TFF computations on Ray from now on, or within a `with` block.
 
@@ -21,8 +27,7 @@ def set_ray_context(address: str | None = None, **options: Any) -> Context:
         tf32: Whether a GPU's float32 products round their inputs to 10 bits; True by default.
         default_num_clients: The cohort's size where no argument tells it.
     """
-    if importlib.util.find_spec("ray") is None:
-        raise UserError("The Ray runtime needs Ray. Install fedlean's extra: pip install '.[ray]'")
+    require_ray()
     from fed_runtime.contexts.ray.context import RayContext
 
     return RayContext(address, **options).set_default()

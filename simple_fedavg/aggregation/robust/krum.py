@@ -11,6 +11,7 @@ class Krum(RobustRule):
     Some libraries count n - f - 1. With fewer than f + 3 rows, the one nearest other counts.
     """
 
+    counts_attackers = True
     selects = True
 
     def combine(self, votes: Votes) -> tf.Tensor:

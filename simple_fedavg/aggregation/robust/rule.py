@@ -52,6 +52,7 @@ class RobustRule:
 
     Attributes:
         remembers: Whether it reads `Votes.previous`.
+        counts_attackers: Whether it reads `Votes.attackers`.
         selects: Whether its result is a choice among the rows or their values, and not an average
             of them all. Nothing then makes up for a sparse or noisy codec.
         takes_codec: Whether a codec may replace its `uplink`.
@@ -59,6 +60,7 @@ class RobustRule:
     """
 
     remembers = False
+    counts_attackers = False
     selects = False
     takes_codec = True
     server_rate = 1.0

@@ -8,6 +8,7 @@ from simple_fedavg.aggregation.robust.rule import RobustRule, Votes
 class TrimmedMean(RobustRule):
     """Each coordinate's mean without its f least and f greatest values."""
 
+    counts_attackers = True
     selects = True
 
     def combine(self, votes: Votes) -> tf.Tensor:
