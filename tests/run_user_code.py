@@ -30,15 +30,18 @@ def run_commands(script):
         if line.startswith("fedlean-"):
             binary, *args = shlex.split(line, comments=True)
             module = importlib.import_module(binary.replace("fedlean-", "experiments."))
-            trains = binary in ("fedlean-train", "fedlean-compare")
-            module.main([*args, "--total_rounds=5"] if trains else args)
+            if binary in ("fedlean-train", "fedlean-compare"):
+                args.append("--total_rounds=5")
+            if binary == "fedlean-compare":
+                args.insert(0, "--seeds=0")  # A page's own seeds come later, and so count.
+            module.main(args)
         else:
             subprocess.run(line, shell=True, check=True)
 
 
 def run_page(page):
     namespace = {"__name__": "__main__"}
-    block = re.compile(r"^```(python|sh)(?: file=(\S+))?\n(.*?)^```", re.M | re.S)
+    block = re.compile(r"^```(python|sh|text(?= file=))(?: file=(\S+))?\n(.*?)^```", re.M | re.S)
     for kind, file, code in block.findall(page.read_text()):
         if file:  # The page tells the reader to save this block.
             Path(file).write_text(code)

@@ -68,7 +68,10 @@ PRINTS = {
     "runtimes.md": ("on CPU:0 #\n", lambda mean: mean == 3),
     "sampling.md": ("[#, #, #, #]", lambda *chances: chances == (0.25, 0.25, 0.5, 1)),
     # The true price is 220,000, and the mean is near 300,000.
-    "tutorial.md": ("tf.Tensor([[#]]", lambda price: 180_000 < price < 270_000),
+    "tutorial.md": (
+        "Keras: #; the file: #",
+        lambda price, saved: 180_000 < price < 270_000 and abs(price - saved) <= 1,
+    ),
 }
 
 
