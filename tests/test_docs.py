@@ -67,10 +67,10 @@ PRINTS = {
     "robustness.md": ("slope #\n", lambda slope: slope == 3),
     "runtimes.md": ("on CPU:0 #\n", lambda mean: mean == 3),
     "sampling.md": ("[#, #, #, #]", lambda *chances: chances == (0.25, 0.25, 0.5, 1)),
-    # The true price is 220,000, and the mean is near 300,000.
+    # Five rounds move it a part of the way from the mean, near 300,000, to the true 220,000.
     "tutorial.md": (
         "Keras: #; the file: #",
-        lambda price, saved: 180_000 < price < 270_000 and abs(price - saved) <= 1,
+        lambda price, saved: 200_000 < price < 285_000 and abs(price - saved) <= 1,
     ),
 }
 
