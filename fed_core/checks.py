@@ -1,4 +1,4 @@
-"""Checks of the numbers that objects are built with."""
+"""Checks of numeric arguments. Each raises a `UserError` that names the argument."""
 
 import numbers
 from typing import Any
@@ -9,7 +9,7 @@ from fed_core.errors import UserError
 
 
 def check_whole(name: str, value: Any, low: int, high: int | None = None) -> int:
-    """Returns `value` as an int. It must be a whole number from `low`, and up to any `high`."""
+    """Returns `value` as an int, if it is a whole number from `low` to `high` (None: no limit)."""
     whole = type(value) is int or isinstance(value, np.integer)
     if not (whole and low <= value and (high is None or value <= high)):
         limit = "" if high is None else f" to {high:,}"

@@ -1,4 +1,4 @@
-"""Keeps Python's garbage collector from going over TensorFlow's many objects again and again."""
+"""Keeps Python's garbage collector from repeatedly scanning TensorFlow's many objects."""
 
 import contextlib
 import gc
@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 @contextlib.contextmanager
 def paused() -> Iterator[None]:
-    """For a block that makes many objects and little garbage."""
+    """Disables the garbage collector, for a block that makes many objects and little garbage."""
     was_on = gc.isenabled()
     gc.disable()
     try:
@@ -19,9 +19,9 @@ def paused() -> Iterator[None]:
 
 @contextlib.contextmanager
 def lasting() -> Iterator[None]:
-    """For a block whose objects stay, such as an import: they join the oldest generation unseen."""
+    """Like `paused`, and then moves all objects to the oldest generation. It suits imports."""
     with paused():
         yield
-        if not gc.get_freeze_count():  # What the program itself has frozen stays so.
+        if not gc.get_freeze_count():  # Do not unfreeze what the user's program has frozen.
             gc.freeze()
             gc.unfreeze()

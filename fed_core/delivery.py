@@ -1,4 +1,7 @@
-"""The uplink without the mean: what the server reads from each client, for any rule to combine."""
+"""The interface of an uplink that gives the server each client's decoded update separately.
+
+A robust rule or a private sum can then combine the updates, in place of the weighted mean.
+"""
 
 import abc
 from collections.abc import Callable
@@ -40,14 +43,14 @@ class Delivery(NamedTuple):
 
 
 class Distortion(NamedTuple):
-    """What an uplink does to a matrix of independent standard normal values."""
+    """How much an uplink distorts a matrix of independent standard normal values."""
 
     error: float = 0.0  # ‖decoded - sent‖² / ‖sent‖²
     zeros: float = 0.0  # The share of the values that arrive as 0.
 
 
 class Uplink(Protocol):
-    """What a rule needs of the way that values travel. A `DeliveringFactory` has it all."""
+    """What a robust rule needs from an uplink. Every `DeliveringFactory` provides it."""
 
     @property
     def uses_keys(self) -> bool: ...
@@ -58,20 +61,20 @@ class Uplink(Protocol):
 
 
 class DeliveringFactory(validity.ScreeningFactory):
-    """A mean whose messages can also be read one by one."""
+    """A mean aggregator that can also give each client's decoded update separately."""
 
     @property
     def delivers_each(self) -> bool:
-        """Whether `create_delivery` sends what `create_screened` does. A subclass may not."""
+        """Whether `create_delivery` may be used. A subclass that changes the mean says no."""
         return True
 
     def distortion(self) -> Distortion:
-        """Returns how far one message is from its value, which only averaging can make up for."""
+        """Returns the error of a single decoded update, before any averaging."""
         return Distortion()
 
     @abc.abstractmethod
     def create_delivery(self, value_type: tff.Type) -> Delivery:
-        """Returns the uplink alone. Its bytes are those of the mean, the weight included."""
+        """Returns the uplink without the mean. It counts the same bytes as the mean does."""
 
 
 def delivers_each(factory: Any) -> bool:

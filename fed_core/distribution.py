@@ -1,4 +1,4 @@
-"""The interface of a downlink that is given the change since the model's start."""
+"""The interface of a downlink that sends the change from the model's initial weights."""
 
 import abc
 from collections.abc import Callable
@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from fed_core.imports import tff
 
-SEED_BYTES = 4  # What a start costs that a seed makes.
+SEED_BYTES = 4  # The seed from which a client generates the initial weights.
 
 
 class Distributed(NamedTuple):
@@ -42,7 +42,7 @@ class Distribution(NamedTuple):
 
 
 class SendsChange(abc.ABC):
-    """A `distributor` that the round gives w - w₀, and to whose result each client adds w₀."""
+    """A `distributor` that sends w - w₀. Each client adds the initial weights w₀ back."""
 
     @abc.abstractmethod
     def create(self, change_type: tff.Type) -> Distribution:

@@ -1,4 +1,4 @@
-"""A privacy guarantee as people read it. An ε is only ever rounded up."""
+"""Formats a differential privacy guarantee. An ε is always rounded up."""
 
 import decimal
 from collections.abc import Mapping
@@ -14,5 +14,5 @@ def statement(row: Mapping[str, Any]) -> str:
 
 
 def rounded_up(value: float, digits: int = 3) -> float:
-    """Returns so many significant digits of a value, and never less than it."""
+    """Returns `value` rounded up to this many significant digits."""
     return float(decimal.Context(digits, decimal.ROUND_CEILING).create_decimal(repr(float(value))))

@@ -1,4 +1,4 @@
-"""The error for input that the user can correct, and other errors put in one line."""
+"""The error for input that the user can correct, and one-line summaries of other errors."""
 
 
 class UserError(ValueError):

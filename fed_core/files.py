@@ -1,4 +1,4 @@
-"""Writing a file so that a crash leaves the old one or the new one, and owning a folder."""
+"""Atomic file writes, and an exclusive lock on a folder."""
 
 import contextlib
 import fcntl
@@ -25,14 +25,14 @@ def replacing(path: Path) -> Iterator[Path]:
 
 
 def write_text(path: Path, text: str) -> None:
-    """Replaces a file by this text."""
+    """Atomically replaces a file with this text."""
     with replacing(path) as partial:
         partial.write_text(text, encoding="utf-8", errors="backslashreplace")
 
 
 @contextlib.contextmanager
 def locked(folder: Path) -> Iterator[None]:
-    """Creates and holds `folder`. The lock ends with the process, however that ends."""
+    """Creates `folder` and locks it against other runs, until the block or the process ends."""
     folder.mkdir(parents=True, exist_ok=True)
     with _opened(folder) as descriptor:
         try:

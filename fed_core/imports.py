@@ -1,4 +1,4 @@
-"""Imports TensorFlow and TFF without their false alarms. All code takes `tf` and `tff` from here.
+"""Imports TensorFlow and TFF without their spurious warnings. Take `tf` and `tff` from here.
 
 Nothing here changes how TensorFlow computes, so the order of imports cannot change a result.
 The local runtime becomes the default context; see `compat.default_context`.
@@ -17,7 +17,7 @@ from fed_core.compat import tensor_leak
 
 @contextlib.contextmanager
 def _stderr_shown_only_on_failure() -> Iterator[None]:
-    """TensorFlow's C++ libraries write errors that are none before a log level applies."""
+    """Hides the harmless errors that TensorFlow's C++ code prints before log levels apply."""
     sys.stderr.flush()
     with tempfile.TemporaryFile() as held, os.fdopen(os.dup(2), "wb") as real:
         os.dup2(held.fileno(), 2)

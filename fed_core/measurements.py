@@ -1,7 +1,7 @@
-"""What crosses the network in a round: its type, and the keys under which users see it.
+"""The bytes and uploads of a round, and the measurement keys under which users see them.
 
-Our own layers pass a `Traffic` to each other. TFF's interfaces carry only measurements, so a
-`Traffic` is written to keys on its way out to them, and read from keys on its way back in.
+fedlean's aggregators pass a `Traffic` to each other. TFF's interfaces carry only measurements, so a
+`Traffic` is converted to and from these keys wherever it meets TFF's own aggregators.
 """
 
 import collections
@@ -24,13 +24,13 @@ AGGREGATE_ERROR = "aggregate_error"  # float32: ‖estimate - mean‖² / ‖mea
 
 
 class Traffic(NamedTuple):
-    """An aggregator's account of a round. A field that the aggregator does not know is `()`.
+    """What an aggregator sent and received in a round. An unknown field is `()`.
 
     Attributes:
         uplink: `int64[clients]`, every byte that each client sent, in the cohort's order.
         downlink: `int64`, all that the aggregator sent to the cohort. It is known if `uplink` is.
         uploads: `int32`, how many clients sent an update.
-        valid: `bool[clients]`, whether each client counted.
+        valid: `bool[clients]`, whether each client was valid.
         probability: `float32[clients]`, each client's chance to upload under a sampler.
     """
 
@@ -67,7 +67,7 @@ class Traffic(NamedTuple):
 
     @classmethod
     def from_measurements(cls, measured: Any) -> "Traffic":
-        """Returns what the measurements of any TFF aggregation process say under the keys above."""
+        """Reads the keys above from the measurements of any TFF aggregation process."""
         found = measured if isinstance(measured, Mapping) else {}
         counted = CLIENT_UPLINK_BYTES in found and DOWNLINK_BYTES in found
         return cls(
@@ -85,7 +85,7 @@ def spread(total: tf.Tensor, clients: tf.Tensor) -> tf.Tensor:
 
 
 def collect(value: tff.Value) -> tff.Value:
-    """Stacks the clients' nests of fixed-shape tensors into one at the server, a row a client."""
+    """Gathers a value from the clients at the server, as tensors with one row for each client."""
     member = value.type_signature.member
     specs = tff.types.type_to_tf_tensor_specs(member)
     rows = lambda spec: tf.TensorSpec([None, *spec.shape], spec.dtype)
@@ -117,8 +117,8 @@ def traffic(
 
     Args:
         uplink: `{int64}@CLIENTS`, every byte that each client sent.
-        uploaded: `{bool}@CLIENTS`, whether its update was among them.
-        valid: `{bool}@CLIENTS`, whether it counted.
+        uploaded: `{bool}@CLIENTS`, whether it uploaded an update.
+        valid: `{bool}@CLIENTS`, whether it was valid.
         downlink_each: The bytes that the aggregator broadcast to each client.
     """
 
@@ -131,7 +131,7 @@ def traffic(
 
 
 def of_traffic(traffic: tff.Value) -> tff.Value:
-    """Returns the measurements that show a `Traffic` at the server."""
+    """Converts a `Traffic` at the server to measurements."""
     return tff.federated_map(
         tff.tensorflow.computation(Traffic.to_measurements, traffic.type_signature.member), traffic
     )

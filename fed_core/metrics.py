@@ -1,4 +1,4 @@
-"""The scores that a run can be judged by, and which way any score is better."""
+"""The scores that `--metric` can name, and whether more or less of a score is better."""
 
 import re
 from typing import NamedTuple
@@ -10,7 +10,7 @@ class Metric(NamedTuple):
     Attributes:
         title: Its name in a sentence.
         task: The task that has it, or None for both.
-        perfect: The best that it can be.
+        perfect: Its best possible value.
         form: The format of its values.
     """
 

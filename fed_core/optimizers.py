@@ -1,4 +1,4 @@
-"""The optimizer that a user gave, which must be one of TFF's."""
+"""Checks and defaults for the TFF optimizers that users give."""
 
 from typing import Any
 
@@ -9,12 +9,12 @@ SGD = type(tff.learning.optimizers.build_sgdm(1.0))  # With momentum or without.
 
 
 def is_plain_sgd(optimizer: Any) -> bool:
-    """Tells whether a step is the gradient times the hyperparameter `learning_rate`."""
+    """Tells whether this is TFF's SGD without momentum."""
     return type(optimizer) is SGD and "momentum" not in optimizer.initialize(())
 
 
 def or_sgd(name: str, optimizer: Any, rate: float) -> tff.learning.optimizers.Optimizer:
-    """Returns the argument `name`, or if that is None, SGD at `rate`."""
+    """Returns `optimizer`, or SGD at `rate` if it is None. `name` is the argument's, for errors."""
     if optimizer is None:
         return tff.learning.optimizers.build_sgdm(rate)
     if isinstance(optimizer, tff.learning.optimizers.Optimizer):

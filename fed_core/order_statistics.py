@@ -1,8 +1,8 @@
-"""The middle of each column of a matrix, as one function that a runtime may have a kernel for."""
+"""Medians and trimmed means of a matrix's columns, by one function that a runtime can speed up."""
 
 from fed_core.imports import tf
 
-MEAN_OF_RANKS = "fedlean.mean_of_ranks"  # What the function is marked with in a graph.
+MEAN_OF_RANKS = "fedlean.mean_of_ranks"  # Marks the function in a graph, for the runtime.
 
 
 def mean_of_ranks(rows: tf.Tensor, first: tf.Tensor, stop: tf.Tensor) -> tf.Tensor:

@@ -1,4 +1,4 @@
-"""How DP-SGD samples a client's rows. The batches and the account both take it from here."""
+"""DP-SGD's Poisson sampling rate and steps, shared by the batches and the privacy accountant."""
 
 from typing import NamedTuple
 
@@ -13,7 +13,7 @@ class Sampling(NamedTuple):
 
 
 def of_rows(size: int, batch_size: int, epochs: int = 1, steps: int | None = None) -> Sampling:
-    """Returns a round's sampling of `size` rows: as many steps as in shuffled epochs, if unset."""
+    """Returns one round's sampling of `size` rows. By default it has as many steps as `epochs`."""
     batch_size, epochs = check_whole("batch_size", batch_size, 1), check_whole("epochs", epochs, 1)
     steps = epochs * -(-size // batch_size) if steps is None else check_whole("steps", steps, 1)
     return Sampling(batch_size / max(size, batch_size), steps)

@@ -23,10 +23,11 @@ def check(seed: int | None) -> int | None:
 
 
 def derive(seed: int | None, name: str, *keys: Any) -> tf.Tensor:
-    """Returns the seed of one draw by the layer `name`; `keys` are nests of tensors.
+    """Returns a stateless seed that depends on the user's `seed`, a stream's `name` and `keys`.
 
-    TFF gives a client no id, so a client passes the round and a checksum of its own input. With
-    `seed=None` every execution returns fresh entropy, which no global seed can reach.
+    `keys` are nests of tensors. TFF gives a client no id, so a client passes the round and a
+    checksum of its own input. With `seed=None` each execution returns fresh entropy, whatever the
+    global seed is.
     """
     if seed is None:
         return tf.raw_ops.NonDeterministicInts(shape=[2], dtype=tf.int64)
@@ -53,7 +54,7 @@ def fold_in(seed: tf.Tensor, *keys: Any) -> tf.Tensor:
 
 
 def checksum(previous: tf.Tensor, batch: Any) -> tf.Tensor:
-    """Returns an int64 that depends on the one before and on every bit of a batch, in order.
+    """Returns an int64 checksum of a batch, chained to the `previous` one.
 
     Unlike `fold_in` it is integer arithmetic alone, which every back end compiles and which gives
     the same bits on all of them.
@@ -90,7 +91,7 @@ def _factors(count: int) -> np.ndarray:
 
 
 def _scramble(words: tf.Tensor) -> tf.Tensor:
-    """Lets the high bits reach the low ones, and back."""
+    """Mixes each word's high and low bits, as a hash function does."""
     for _ in range(2):
         words += words // 2**32
         words *= words * 2 + _ODD  # One to one, and not linear: sums keep their terms apart.
@@ -98,7 +99,7 @@ def _scramble(words: tf.Tensor) -> tf.Tensor:
 
 
 def _summary(tensor: tf.Tensor) -> tf.Tensor:
-    """Returns few bytes that depend on every element, made on the tensor's own device."""
+    """Returns a short digest of all of a tensor's elements, computed on its own device."""
     if tensor.dtype == tf.string:
         tensor = tf.strings.to_hash_bucket_fast(tensor, 2**62)
     elif tensor.dtype == tf.bool:

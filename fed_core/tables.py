@@ -1,4 +1,4 @@
-"""Values for people to read: CSV files that are safe in a spreadsheet, and sizes."""
+"""Writes CSV files that are safe to open in a spreadsheet, and formats byte counts."""
 
 import csv
 import itertools
@@ -11,12 +11,12 @@ from tqdm import tqdm
 
 from fed_core import files
 
-# A spreadsheet runs a cell that starts with one of these. Its own mark for text is the apostrophe.
+# A spreadsheet reads a cell that starts with one of these as a formula. An apostrophe escapes it.
 _ACTIVE = ("=", "+", "-", "@", "\t", "\r", "\n", "'")
 
 
 def cell(value: Any) -> Any:
-    """Returns a value for a CSV cell: text stays text, and float32 shows no false digits."""
+    """Returns a CSV cell: text is escaped, and a float32 gets its shortest exact digits."""
     if isinstance(value, str):
         return f"'{value}" if value.startswith(_ACTIVE) else value
     return str(value) if isinstance(value, np.floating) else value

@@ -1,4 +1,8 @@
-"""Which clients count in an aggregate. The rule is written here, and nowhere else."""
+"""Decides which clients are valid, and defines the aggregators that leave the others out.
+
+A client is invalid if it has no data, or if its update is not finite. Screening a client means
+checking that, and zeroing an invalid client's weight and value. The outcome is its `Verdict`.
+"""
 
 import abc
 import enum
@@ -15,12 +19,12 @@ _HEADROOM = 2.0**20  # So that no sum over a cohort, or over an update's values,
 
 
 class Verdict(NamedTuple):
-    """What is known of a client's value once it has been screened.
+    """The result of checking one client's value for validity.
 
     Attributes:
         weight: Positive if the client is valid. Else it is 0, as are the norm and the value.
         norm: The value's L2 norm.
-        key: Tells the client from others, for seeded draws.
+        key: A checksum of the client's input, which makes its seeded random draws its own.
     """
 
     weight: Any
@@ -91,7 +95,7 @@ class Aggregation(NamedTuple):
 
 
 class ScreeningFactory(tff.aggregators.WeightedAggregationFactory):
-    """An aggregator that leaves invalid clients out. A subclass sees screened values only."""
+    """An aggregator that leaves invalid clients out. A subclass gets their values as zeros."""
 
     @property
     def uses_keys(self) -> bool:
@@ -99,7 +103,7 @@ class ScreeningFactory(tff.aggregators.WeightedAggregationFactory):
         return False
 
     def can_send(self, value: Any, norm: tf.Tensor) -> tf.Tensor:
-        """Returns whether a finite value of this norm survives the way to the server."""
+        """Returns whether a finite value of this norm can be encoded without overflow."""
         return tf.constant(True)
 
     @abc.abstractmethod
@@ -107,7 +111,7 @@ class ScreeningFactory(tff.aggregators.WeightedAggregationFactory):
         """Returns the process that takes each client's value and `Verdict`."""
 
     def judge(self, value: Any, weight: Any, key: Any, norm: tf.Tensor | None = None) -> Verdict:
-        """Returns the verdict on a client, whose value the caller must zero if it is not valid.
+        """Checks a client's validity. If it is not valid, the caller must zero its value.
 
         A client is valid if its weight is positive, its weight and value are finite and small
         enough to be multiplied and summed, and the aggregator can send the value.
@@ -135,7 +139,7 @@ class ScreeningFactory(tff.aggregators.WeightedAggregationFactory):
 
         @tff.tensorflow.computation(value_type, weight_type)
         def screen(value: Any, weight: tf.Tensor) -> Any:
-            # Nothing else of the client is known here, so its value must serve as its key.
+            # The client's data is not known here, so the key is a checksum of its value.
             keyed_by = value if self.uses_keys else ()
             verdict = self.judge(value, weight, seeds.fold_in(tf.zeros(2, tf.int64), keyed_by)[0])
             return zero_unless(verdict.valid, value), verdict
@@ -158,5 +162,5 @@ def summable(value: Any) -> tf.Tensor:
 
 
 def zero_unless(condition: tf.Tensor, value: Any) -> Any:
-    """Returns a nest of tensors as it is, or else zeros in its place."""
+    """Returns `value` if `condition` holds, and otherwise zeros of the same structure."""
     return tf.cond(condition, lambda: value, lambda: weights.zeros_like(value))

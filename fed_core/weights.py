@@ -17,7 +17,7 @@ def zeros_like(weights: Any) -> Any:
 
 
 def copy(weights: Any) -> Any:
-    """Returns the present values as tensors, which later changes to `weights` do not reach."""
+    """Returns a copy as tensors, which later changes to `weights` do not affect."""
     detach = lambda w: w.copy() if isinstance(w, np.ndarray) else w
     return tf.nest.map_structure(lambda w: tf.convert_to_tensor(detach(w)), weights)
 
@@ -33,7 +33,7 @@ def subtract(left: Any, right: Any) -> Any:
 
 
 def _pairwise(op: Callable[[Any, Any], tf.Tensor], left: Any, right: Any) -> Any:
-    """Takes a list and a tuple alike, and refuses shapes that `op` would broadcast."""
+    """Applies `op` to matching leaves. A list matches a tuple; the shapes must be equal."""
     shapes = [
         [tf.TensorShape(getattr(w, "shape", ())) for w in tf.nest.flatten(x)] for x in (left, right)
     ]
@@ -89,7 +89,7 @@ def norm(weights: Any) -> tf.Tensor:
 
 
 def num_bytes(weights: Any) -> int:
-    """Returns the bytes of plain tensors, or specs, of known shape: elements times their size."""
+    """Returns the total bytes of a nest of tensors, arrays or specs of known shape."""
     return sum(
         tf.TensorShape(w.shape).num_elements() * tf.as_dtype(w.dtype).size
         for w in tf.nest.flatten(weights)
@@ -106,7 +106,7 @@ def with_containers(value_type: tff.Type) -> tff.Type:
 
 
 def show(weights: Any) -> None:
-    """Prints each tensor's position, dtype, shape and outer values, eagerly or in a graph."""
+    """Prints each tensor's index, dtype, shape, and first and last values, in a graph too."""
     for i, tensor in enumerate(tf.nest.flatten(copy(weights))):
         heading = f"{i}: {tensor.dtype.name}{tensor.shape.as_list()}\n"
         tf.print(heading, tensor, sep="", output_stream=sys.stdout)

@@ -1,4 +1,4 @@
-"""Encodes rows by what the user declares of each column, so that nothing is fitted to them.
+"""Encodes rows by the range or categories that the user declares, so nothing is fitted to data.
 
 An entry of `domains` is `NAME=LOW:HIGH` for numbers or `NAME=A|B|C` for categories. `*` names all
 the other features, and `label` the label.
@@ -32,7 +32,7 @@ _Domain = _Range | list[Any]  # Categories are sorted, and are all numbers or al
 
 
 class Declared(NamedTuple):
-    """A source's rows under their domains.
+    """A source's rows, with the encoding that their declared domains give.
 
     Attributes:
         x: The raw features, in which categories have the type of those declared.
@@ -143,7 +143,7 @@ def _of_table(
     }
     sentinels = {name: examples.sentinels[name] for name in ranges if name in examples.sentinels}
     scaler = _scaler(list(ranges.values()), options)
-    # The exported model keeps only what no single row decides.
+    # For privacy, the exported model keeps nothing that a single row could have decided.
     reading = Reading(
         dates=dict.fromkeys(examples.reading.dates, options.date_order or ""),
         units={name: unit for name, unit in examples.reading.units.items() if unit == "%"},
@@ -154,7 +154,7 @@ def _of_table(
 
 
 def _scaler(ranges: list[_Range], options: Options) -> Scaler:
-    """Takes each range to -2 to 2, about where standardized values lie. A gap is its middle."""
+    """Maps each range to [-2, 2], like standardized values. A missing value gets its middle."""
     shape, middles = (len(ranges),), tuple(low / 2 + high / 2 for low, high in ranges)
     if not options.standardize:
         return Scaler(shape, shape, (0.0,) * len(ranges), (1.0,) * len(ranges), middles)

@@ -1,4 +1,4 @@
-"""What is ambiguous in a source: all of it in one error, with options under which it loads."""
+"""Reports all that is ambiguous in a source in one error, with options under which it loads."""
 
 import dataclasses
 from collections.abc import Callable, Sequence
@@ -12,7 +12,7 @@ Fix = dict[str, Any]  # Options by name. A list adds to the one that was given.
 
 
 class Doubt(UserError):
-    """Something can be read in several ways. `fix` has the options that choose the likeliest."""
+    """The data can be read in several ways. `fix` has the options that choose the likeliest."""
 
     def __init__(self, problem: str, **fix: Any) -> None:
         super().__init__(problem)
@@ -20,7 +20,7 @@ class Doubt(UserError):
 
 
 def raise_all(doubts: Sequence[Doubt]) -> None:
-    """Raises these doubts as one, if there are any."""
+    """Raises one error that combines these, if there are any."""
     if doubts:
         fix: Fix = {}
         for doubt in doubts:
@@ -29,10 +29,11 @@ def raise_all(doubts: Sequence[Doubt]) -> None:
 
 
 def beyond_doubt(read: Callable[[Options], _T], options: Options) -> _T:
-    """Returns `read(options)`, or raises every doubt at once.
+    """Returns `read(options)`, or raises one error that names every ambiguity.
 
-    One doubt can hide another, as a decimal mark decides which cells are numbers. So the source
-    is read again with each fix until it loads, and the error's options have been tried.
+    One ambiguity can hide another: the decimal mark, for example, decides which cells are numbers.
+    So the source is read again with each fix until it loads, and the suggested options are known to
+    work.
     """
     problems: list[str] = []
     fix: Fix = {}
@@ -57,7 +58,7 @@ def beyond_doubt(read: Callable[[Options], _T], options: Options) -> _T:
 
 
 def keywords(fix: Fix) -> str:
-    """Returns the options as a message names them."""
+    """Returns the options as text for a message, such as `task='regression'`."""
     literals = {name: repr(value).replace("`", r"\x60") for name, value in fix.items()}
     return " ".join(f"`{name}={literal}`" for name, literal in literals.items())
 

@@ -1,4 +1,4 @@
-"""Raw features into a model's input: in NumPy for training, in stock Keras layers for export."""
+"""Encodes raw features for a model: in NumPy for training, and as stock Keras layers for export."""
 
 import dataclasses
 import itertools
@@ -17,7 +17,7 @@ _UNSPACED = r"([\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}])"  # Each such characte
 
 
 class Limits(NamedTuple):
-    """A value below `floor` or above `ceiling` is stray. All others seen lie in `low` to `high`."""
+    """A column's outliers lie outside [`floor`, `ceiling`]; its other values in [`low`, `high`]."""
 
     floor: float
     low: float
@@ -25,17 +25,17 @@ class Limits(NamedTuple):
     ceiling: float
 
     def strays(self, values: np.ndarray) -> np.ndarray:
-        """Marks the stray values."""
+        """Returns a mask of the outliers."""
         return (values < self.floor) | (values > self.ceiling)
 
     def applied(self, values: np.ndarray) -> np.ndarray:
-        """Returns the values, with each stray one replaced by the nearer of `low` and `high`."""
+        """Returns the values, with each outlier replaced by the nearer of `low` and `high`."""
         return np.where(self.strays(values), np.clip(values, self.low, self.high), values)
 
 
 @dataclasses.dataclass(frozen=True)
 class Scaler:
-    """(x - mean) / scale, in float64; a missing value gives 0, which imputes the mean.
+    """Standardizes: (x - mean) / scale, in float64. A missing value gives `fill`.
 
     `mean` and `scale` hold one value, or one for each element of an example.
     """
@@ -45,7 +45,7 @@ class Scaler:
     mean: tuple[float, ...] = (0.0,)
     scale: tuple[float, ...] = (1.0,)
     fill: tuple[float, ...] = (0.0,)  # What a missing value gives; the mean if nothing is scaled.
-    # By column, where one has stray values. They are no part of the data's digest.
+    # (column, limits) for each column with outliers. They are not part of the data's digest.
     limits: tuple[tuple[int, Limits], ...] = dataclasses.field(default=(), repr=False)
 
     def __repr__(self) -> str:
@@ -67,7 +67,7 @@ class Scaler:
         return result.reshape(len(raw), *self.shape)
 
     def layers(self) -> tuple[Any, Any]:
-        """Returns Keras inputs for raw features, and what a model is to be called on."""
+        """Returns a Keras input for raw features, and the tensor of encoded features."""
         raw = tf.keras.Input(self.raw_shape, dtype=tf.float64)
         flat = self.scaled(tf.keras.layers.Flatten(dtype=tf.float64)(raw))
         return raw, tf.keras.layers.Reshape(self.shape)(flat)
@@ -91,15 +91,13 @@ class Scaler:
 
 @dataclasses.dataclass(frozen=True)
 class Reading:
-    """What was decided about a table's columns, so that new rows can be read the same way.
+    """How a table's columns were interpreted, so that new rows can be read the same way.
 
     An exported model stores these fields as JSON. Add fields with defaults, and rename none.
     """
 
     texts: list[str] = dataclasses.field(default_factory=list)  # Free text.
-    embedded: list[str] = dataclasses.field(
-        default_factory=list
-    )  # Too many categories for one-hot.
+    embedded: list[str] = dataclasses.field(default_factory=list)  # Too many values for one-hot.
     as_written: list[str] = dataclasses.field(default_factory=list)  # Where letter case counts.
     dates: dict[str, str] = dataclasses.field(default_factory=dict)  # With their fields' order.
     units: dict[str, str] = dataclasses.field(default_factory=dict)  # As % or $.
@@ -109,12 +107,12 @@ class Reading:
 
 @dataclasses.dataclass(frozen=True)
 class TableEncoder:
-    """A table's features, in four groups.
+    """Encodes a table's columns as one vector of features, in four groups.
 
     1. The numeric columns, scaled.
     2. A 0 or 1 for each of the `categories`.
     3. `TEXT_FEATURES` for each of the `texts`: which hashed words it has, scaled to length 1.
-    4. One number for each `embedded` column: its category's place among all of theirs, from 1.
+    4. One number for each `embedded` column: its category's index among all such, from 1.
 
     A missing category, or one that training never saw, gives 0.
     """
@@ -157,7 +155,7 @@ class TableEncoder:
         return result
 
     def layers(self) -> tuple[Any, Any]:
-        """Returns Keras inputs for raw columns, by name, and what a model is to be called on."""
+        """Returns Keras inputs for the raw columns, by name, and the tensor of features."""
         known = {**self.categories, **self.embedded}
         strings = {*self.texts, *(n for n, values in known.items() if isinstance(values[0], str))}
         inputs = {
@@ -183,7 +181,7 @@ class TableEncoder:
         return inputs, tf.concat(parts, -1)
 
     def _looked_up(self, inputs: Any, columns: Mapping[str, Sequence[str]], mode: str) -> Any:
-        """Numbers the categories of all these columns from 1, in any case where that is safe."""
+        """Looks up these columns' categories, numbered from 1. It ignores case if it can."""
         layers = tf.keras.layers
         raw = tf.strings.strip(tf.concat([inputs[name] for name in columns], -1))
         places = np.repeat(np.arange(len(columns)), list(map(len, columns.values()))).tolist()
@@ -194,7 +192,7 @@ class TableEncoder:
             raw, words = tf.strings.lower(raw, "utf-8"), lowered
         numbers = {word: number for number, word in enumerate(dict.fromkeys(words), 1)}
         found = layers.StringLookup(vocabulary=list(numbers), oov_token=" ")(raw)
-        # A word's number, and its column's times `step`, make a number for the pair.
+        # Each (column, word) pair gets the number step * column + word.
         step = len(numbers) + 1
         shifts = tuple(-float(step * place) for place in range(len(columns)))
         pairs = tf.cast(_minus(tf.cast(found, tf.float64), shifts), tf.int64)
@@ -221,7 +219,7 @@ class Tokenizer:
         return table[points]
 
     def layers(self) -> tuple[Any, Any]:
-        """Returns a Keras input for raw strings, and what a model is to be called on."""
+        """Returns a Keras input for raw strings, and the tensor of tokens."""
         raw = tf.keras.Input((1,), dtype=tf.string)
         tokenize = tf.keras.layers.TextVectorization(
             standardize=None, split="character", vocabulary=list(self.characters)
@@ -233,7 +231,7 @@ Encoder = Scaler | TableEncoder | Tokenizer
 
 
 def composed(texts: Iterable[str]) -> list[str]:
-    """Returns free text as it is hashed. TensorFlow has no op for this step."""
+    """Returns texts in Unicode's NFKC form, as they are hashed. TensorFlow has no op for this."""
     return [unicodedata.normalize("NFKC", text) for text in texts]
 
 
@@ -251,13 +249,13 @@ def _hashed(strings: Any) -> Any:
 
 
 def _minus(raw: Any, values: tuple[float, ...]) -> Any:
-    """Subtracts in float64. Of the stock layers, only this one keeps its constants that exact."""
+    """Subtracts in float64, by `Normalization`: no other stock layer saves float64 constants."""
     ones = [1.0] * len(values)
     return tf.keras.layers.Normalization(mean=list(values), variance=ones, dtype=tf.float64)(raw)
 
 
 def _equals(raw: Any, values: tuple[float, ...]) -> Any:
-    """Compares in float32 where that tells the values apart, as `predict` rounds its input so."""
+    """Compares with each value; in float32 if it can, since `predict` rounds inputs to that."""
     narrow = tuple(np.array(values, np.float32).tolist())
     if len(set(narrow)) == len(values):
         raw, values = tf.cast(tf.cast(raw, tf.float32), tf.float64), narrow
@@ -266,6 +264,6 @@ def _equals(raw: Any, values: tuple[float, ...]) -> Any:
 
 
 def _stored_text(name: str, encoder: Encoder) -> str:
-    """Returns the text that the data's digest hashes. Run folders hold that: never change it."""
+    """Returns the text that the data's digest hashes. Run folders store that: never change it."""
     shown = (field.name for field in dataclasses.fields(encoder) if field.repr)
     return f"{name}({', '.join(f'{key}={getattr(encoder, key)!r}' for key in shown)})"

@@ -144,7 +144,7 @@ def _one_or_each(values: tuple[float, ...]) -> float | tuple[float, ...]:
 
 
 def _unseen_labels(unseen: list[str], class_names: Sequence[str]) -> str:
-    """Returns a sentence on labels that no training row has, unless only their spelling is new."""
+    """Returns a note on labels that no training row has. Raises if only their spelling is new."""
     lacking = f"No training row has the label {listing(unseen)}"
     if set(map(key, unseen)) == set(map(key, {*class_names} - {*unseen})):
         raise UserError(

@@ -19,7 +19,7 @@ TEST_CLIENT_PREFIX = "test/"  # Marks a test client that only shares its id with
 
 
 class Block(NamedTuple):
-    """The rows that are available during one phase of a cycle."""
+    """The rows that are available during one phase of a cycle, such as day or night."""
 
     name: str
     clients: dict[str, Rows]  # Only the clients that have training rows in the block.
@@ -30,14 +30,15 @@ class Block(NamedTuple):
 
     @property
     def training_clients(self) -> dict[str, Any]:
-        """As for `FederatedData`."""
+        """`clients`; where rows have weights, as `(features, labels, weights)`."""
         return _weighted(self.clients, self.sample_weights)
 
 
 class TrainedRows(NamedTuple):
-    """Which rows of a source were trained on. It holds none of their values.
+    """A record of which rows of a source were trained on. It holds none of their values.
 
-    A source is known by its labels, in order, so it may move, and gain columns or further rows.
+    A source is recognized by the checksum of its labels, so its file may move, or gain columns or
+    rows.
     """
 
     rows: int  # In the source, without a test set of its own.
@@ -74,12 +75,12 @@ class FederatedData:
         trained: Which rows train, for `load(trained=...)` when a model goes on training.
         held_out: A checksum of the test and validation rows. Scores compare where it is equal.
         partition: How the rows came to their clients: natural, iid, dirichlet or labels.
-        trained_before: Whether `load(trained=...)` marked any of these rows.
+        trained_before: Whether `load(trained=...)` recognized any of the rows as trained on.
         sample_weights: Those of each client's training rows, if any were given. Their mean is 1.
         window: How windows were cut, if they were. `encoder` is then for one row of a window.
         reconstructs: Whether the targets are the features themselves, flattened.
         from_pictures: Whether the images were decoded from files.
-        image_digest: If not empty, it stands for the images in `digest`, which need not read them.
+        image_digest: If not empty, `digest` uses it and does not read the images.
     """
 
     clients: dict[str, Rows]
@@ -134,7 +135,7 @@ class FederatedData:
 
     @property
     def training_clients(self) -> dict[str, Any]:
-        """`clients`; where rows have weights, as `(features, labels, weights)`."""
+        """Each client's `(features, labels)` by id, with the rows' weights third if given."""
         return _weighted(self.clients, self.sample_weights)
 
     @property
@@ -156,7 +157,7 @@ class FederatedData:
 
     @functools.cached_property
     def digest(self) -> str:
-        """A checksum of the rows, their owners and their meaning, to notice changed data."""
+        """A checksum of the rows, their clients and their encoding, to detect changed data."""
         groups = [self.clients, self.client_test, *(block.clients for block in self.blocks)]
         # The ids count as the source has them, which is what stored run folders recorded.
         sizes = [

@@ -13,7 +13,7 @@ _PIECE_BYTES = 2**24
 
 
 class LazyImages:
-    """Stands for a float32 array. Indexing it, or `np.asarray`, reads and scales those rows.
+    """A float32 array of images that is read lazily, when it is indexed or given to `np.asarray`.
 
     Args:
         raw: Gives uint8 images for an array of row numbers.
@@ -59,7 +59,7 @@ class LazyImages:
         (mean,), (scale,) = self._scaler.mean, self._scaler.scale
         if mean % 1 or scale % 1 or max(abs(mean), abs(scale)) > 2**16:
             return self._scaler(raw)
-        # For small whole numbers float32 gives the scaler's very bits, several times faster.
+        # For small whole numbers float32 gives exactly the scaler's result, several times faster.
         centered = np.subtract(raw, mean, dtype=np.float32) if mean else raw
         return np.divide(centered, scale, dtype=np.float32)
 
@@ -70,7 +70,7 @@ def subset(array: Any, rows: slice | np.ndarray) -> Any:
 
 
 def piece_rows(array: Any) -> int:
-    """Returns how many rows make a piece that is small beside the memory."""
+    """Returns how many rows of this array make about 16 MB of floats."""
     return max(1, _PIECE_BYTES // (4 * math.prod(array.shape[1:]) or 1))
 
 

@@ -1,4 +1,4 @@
-"""The two ways in: a dataset by name, or the user's own data."""
+"""The entry points: `load_dataset` for a dataset by name, and `load` for the user's own data."""
 
 import dataclasses
 import os
@@ -55,8 +55,8 @@ def load(
             client id to a DataFrame or to such arrays; or a TFF `ClientData`.
         test: A test set of the same kind. Without it, one is split off `source`.
         seed: Decides the split and the partition.
-        trained: The `trained` of the data that a model has learned from. None of those rows is
-            held out.
+        trained: To go on training a model: the `FederatedData.trained` of each dataset that it was
+            trained on. Those rows are kept out of the test and validation sets.
         **options: The fields of `Options`.
     """
     read = lambda settings: federate(_examples(source, test, settings), settings, seed, trained)

@@ -1,4 +1,4 @@
-"""Raw features into a model's: as one array, as windows over it, or as images yet to be read."""
+"""Turns raw features into a model's inputs: one array, windows over a series, or lazy images."""
 
 from typing import Any
 
@@ -35,7 +35,7 @@ def refuse_unused(examples: Examples, options: Options) -> None:
 def windows_of(
     examples: Examples, options: Options, parts: np.ndarray
 ) -> tuple[windows.Window | None, np.ndarray | None, list[str]]:
-    """Returns the window that was asked for, if any; the rows of each row's; and sentences."""
+    """Returns the requested `Window` or None, the row indices of each row's window, and notes."""
     if not options.window:
         return None, None, []
     window = windows.Window(options.window, 1 if options.horizon is None else options.horizon)
@@ -80,7 +80,7 @@ def encoded(
 
 
 def as_targets(x: Any, encoder: Encoder) -> tuple[Any, Scaler]:
-    """Returns the features as an autoencoder's flat targets, and what scaled them."""
+    """Returns the features as an autoencoder's flat targets, and their scaler."""
     assert isinstance(encoder, Scaler)
     return x.flat() if isinstance(x, LazyImages) else x.reshape(len(x), -1), encoder
 

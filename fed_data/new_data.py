@@ -67,7 +67,7 @@ def array(
 
 
 def _client_array(part: arrays.Part, options: Options) -> str:
-    """Returns the name of the column that `_as_sheet` has the clients in, if it has any."""
+    """Returns the name of the column of client ids in the result of `_as_sheet`."""
     named = [name for name in arrays.CLIENT_NAMES if name in part.fields]
     return options.client_column or [*named, "client"][0]
 
@@ -78,7 +78,7 @@ def _read(path: Path, options: Options, earlier: Earlier) -> tuple[list, list[st
 
 
 def _fits(values: np.ndarray, shape: tuple[int, ...] | None) -> bool:
-    """Whether these are such examples, but for being flat or having axes of length 1."""
+    """Whether an array holds examples of this shape, up to flattening and axes of length 1."""
     if shape is None or values.dtype.kind in "OU":
         return shape is None and values.dtype.kind in "OU" and values.ndim == 1
     ours, theirs = ([size for size in each if size != 1] for each in (values.shape[1:], shape))

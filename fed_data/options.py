@@ -43,7 +43,11 @@ _RANGES = {
 
 @dataclasses.dataclass(frozen=True)
 class Options:
-    """The keywords of `fed_data.load`. None or an empty tuple leaves the choice to the data."""
+    """The keywords of `fed_data.load`. None or an empty tuple leaves the choice to the data.
+
+    Each has the name and the meaning of a flag of `fedlean-train`. See its `--help`, and
+    docs/data.md.
+    """
 
     client_column: str | None = None
     label_column: str | None = None
@@ -119,11 +123,11 @@ class Options:
 
     @property
     def limits_outliers(self) -> bool:
-        """Whether stray values are replaced. Unless asked for, raw numbers stay raw."""
+        """Whether outliers are replaced. By default they are, if the data is standardized."""
         return self.outliers == "limit" if self.outliers else self.standardize
 
     def refuse_table_options(self, because: str) -> None:
-        """Raises for what only a table's columns can honour. To keep things as they are is fine."""
+        """Raises if an option that applies only to a table's columns is set."""
         self.refuse("date_order", because=because)
         for name, value in (("alike_clients", "merge"), ("numeric_ids", "ids")):
             if getattr(self, name) == value:

@@ -1,4 +1,4 @@
-"""Values as people write them, for ids, labels and messages."""
+"""Formats and normalizes text, for ids, labels and messages."""
 
 import functools
 import re
@@ -28,12 +28,12 @@ def as_text(value: Any) -> str:
 
 @functools.lru_cache(16_384, typed=True)
 def key(name: Any) -> str:
-    """Returns what is compared of a name or a category: not its case, spacing or last period."""
+    """Normalizes a name or a category for comparison: drops case, spacing and a last period."""
     return " ".join(unicodedata.normalize("NFKC", str(name)).casefold().split()).rstrip(".")
 
 
 def id_key(name: str) -> str:
-    """Returns what is compared of an id. 7.0 is 7, which a gap made a float; 007 is not."""
+    """Like `key`, for ids. 7.0 becomes 7, as a missing value makes ids floats; 007 stays 007."""
     return _WHOLE.sub(r"\1", key(name))
 
 

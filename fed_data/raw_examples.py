@@ -12,7 +12,7 @@ from fed_data.federated_data import Kind
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Examples:
-    """Each array has an entry for each row."""
+    """A source's rows, before they are split or encoded. Each array has one entry a row."""
 
     source: str  # Its name in messages.
     kind: Kind

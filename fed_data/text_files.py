@@ -40,7 +40,7 @@ def read(path: Path, encoding: str | None, likely: str | None = None) -> tuple[s
 
 
 def _is_utf8(content: bytes) -> bool:
-    """chardet samples, and obeys what looks like markup. UTF-16 with no mark has zero bytes."""
+    """Tests all the bytes for UTF-8; chardet only samples. NUL bytes at the start mean UTF-16."""
     try:
         return b"\0" not in content[:4] and (content.isascii() or bool(content.decode()))
     except UnicodeDecodeError:

@@ -1,4 +1,4 @@
-"""Limits what a packed file unpacks to, before the memory for it is taken."""
+"""Opens compressed files, and limits their unpacked size before any memory is spent on it."""
 
 import bz2
 import gzip
@@ -23,7 +23,7 @@ def table_limit(path: Path) -> int:
 
 
 def check(path: Path, size: int, limit: int) -> None:
-    """Refuses a file of which `size` bytes have been, or would be, unpacked."""
+    """Refuses a file whose unpacked `size` exceeds `limit`."""
     if size > limit:
         raise UserError(
             f"{path} unpacks to more than {limit / 1e6:,.0f} MB, the limit for a file of its kind "

@@ -13,7 +13,7 @@ from fed_core.imports import tf
 
 
 class Window(NamedTuple):
-    """`length` rows, of which the last comes `horizon` rows before the one that is predicted."""
+    """A window of `length` rows, whose last row is `horizon` rows before the predicted one."""
 
     length: int
     horizon: int
@@ -28,7 +28,7 @@ class Window(NamedTuple):
         return result
 
     def layers(self, inputs: dict[str, Any], features: Any) -> tuple[dict[str, Any], Any]:
-        """Takes a table's Keras inputs and features for one row; returns them for a window."""
+        """Turns the Keras inputs and features of one row into those of a whole window."""
         columns = {n: tf.keras.Input((self.length,), dtype=one.dtype) for n, one in inputs.items()}
         rows = {name: tf.reshape(column, [-1, 1]) for name, column in columns.items()}
         encoded = tf.keras.Model(inputs, features)(rows)
@@ -36,6 +36,6 @@ class Window(NamedTuple):
 
 
 def series(size: int, owners: np.ndarray | None, is_test: np.ndarray | None = None) -> np.ndarray:
-    """Numbers each row's series: one for each client, and another for its own test set."""
+    """Numbers each row's series: one for each client, and another in a separate test set."""
     clients = np.zeros(size, np.int64) if owners is None else pd.factorize(owners)[0]
     return 2 * clients + (0 if is_test is None else is_test)

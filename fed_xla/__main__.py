@@ -9,7 +9,7 @@ from pathlib import Path
 
 
 def _end_with(parent: int) -> None:
-    """A pipe would not tell while a request is being served, or if the parent has forked."""
+    """Exits when the parent does. The pipe stays open if it has forked, so its id is polled."""
     while os.getppid() == parent:
         time.sleep(0.1)
     os._exit(0)

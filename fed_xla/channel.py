@@ -18,7 +18,7 @@ Section: TypeAlias = np.ndarray | Records  # An array has 32-bit elements.
 
 
 class Channel:
-    """One side's end."""
+    """One end of the connection. The arguments are file descriptors: two pipes and the memory."""
 
     def __init__(self, incoming: int, outgoing: int, memory: int) -> None:
         self._incoming, self._outgoing = os.fdopen(incoming, "rb"), os.fdopen(outgoing, "wb", 0)
@@ -58,7 +58,7 @@ class Channel:
 
 
 def write(section: Section, words: np.ndarray) -> None:
-    """Copies a section into as many words."""
+    """Copies a section into `words`, which has its size."""
     if isinstance(section, Records):
         section.write(words)
     else:

@@ -64,7 +64,7 @@ _COSTLY = {"convolution", "dot", "reduce", "reduce-window", "scatter", "while"}
 
 
 class Module:
-    """A function of flat arrays, which returns a list. A method `_op_name` runs each other op."""
+    """An HLO module as a function from arrays to a list of arrays. `_op_name` runs each op."""
 
     def __init__(self, module: dict[str, Any], literals: Sequence[np.ndarray]) -> None:
         self._computations = {each["id"]: each for each in module["computations"]}
@@ -123,7 +123,7 @@ class Module:
         return lax.while_loop(test, body, start)
 
     def _conditional(self, op: Instruction, predicate: Any, *operands: Any) -> Any:
-        """Each lane selects its own branch. A costly one runs only if some lane takes it."""
+        """Selects a branch for each lane. A costly branch runs only if some lane takes it."""
 
         def branch(number: int, operand: Any, is_taken: Any) -> Any:
             if not self._is_costly(number):

@@ -27,13 +27,13 @@ _MIN_STEPS, _MAX_STEPS = 4, 256
 
 
 class Program:
-    """One phase of one computation.
+    """The three functions of one phase of a computation, compiled for each number of lanes.
 
     Args:
         program: The three functions as HLO, `batch_rows`, and the specs of the records `shared`,
             `inputs`, `row`, `state`, `sums`, `small`, `large` and `constants`.
         constants: The record of the HLO's constants.
-        near_host: The sharding in which results are left for the host.
+        near_host: The sharding of the results that the host reads: pinned memory on a GPU.
     """
 
     def __init__(self, program: dict[str, Any], constants: np.ndarray, near_host: Any) -> None:
@@ -47,7 +47,7 @@ class Program:
         self._states: Arrays = []
 
     def prepare(self, lanes: int, slots: int) -> bool:
-        """Sets the number of lanes and of slots, and tells whether that needs a compilation."""
+        """Sets the numbers of lanes and slots. Returns whether that needs a new compilation."""
         is_new = (lanes, slots) not in self._compiled
         if is_new:
             fields = self._layouts["state"].fields
@@ -69,7 +69,7 @@ class Program:
     def run(
         self, cache: jax.Array, shared: Any, inputs: Any, table: np.ndarray, clients: int
     ) -> tuple[jax.Array, jax.Array]:
-        """Returns the record of sums followed by each slot's small values, and the large values."""
+        """Trains a chunk. Returns its sums and small values as one array, and its large values."""
         step_words = self._lanes * (tables.ROWS + self._batch_rows)
         room = step_words * min(max(_TABLE_WORDS // step_words, _MIN_STEPS), _MAX_STEPS)
         firsts = range(0, max(len(table), 1), room)
@@ -92,7 +92,7 @@ class Program:
     def _advance(
         self, lanes: int, states: Arrays, cache: jax.Array, shared: Any, inputs: Any, plan: Any
     ) -> tuple[Arrays, jax.Array, jax.Array]:
-        """Begins some blocks of `lanes` clients, takes some steps, and finishes some blocks."""
+        """Begins, steps and finishes clients, as far as the first four entries of `plan` say."""
         clients, to_begin, steps, to_finish = plan[:4]
         table = plan[4:].reshape(-1, lanes, tables.ROWS + self._batch_rows)
         layouts, slots = self._layouts, len(states[0])
@@ -104,7 +104,7 @@ class Program:
             return self._functions[name](*shared, *own, *state)
 
         def block(index: jax.Array) -> tuple[jax.Array, jax.Array]:
-            """Lanes past the last client repeat it, so that no lane computes on leftovers."""
+            """Returns a block's clients, and which are real. Spare lanes repeat the last one."""
             wanted = index * lanes + jnp.arange(lanes, dtype=jnp.int32)
             return jnp.minimum(wanted, clients - 1), wanted < clients
 

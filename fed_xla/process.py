@@ -49,7 +49,7 @@ class Worker:
     Attributes:
         device: Its `kind`, its `memory_bytes`, the `cache_words` for data, and JAX's `version`.
         seconds: The time that it has spent on requests.
-        compilations: How many programs of lanes it has compiled.
+        compilations: How many programs it has compiled.
     """
 
     def __init__(

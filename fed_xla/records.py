@@ -1,4 +1,4 @@
-"""Several tensors as one record of 32-bit words, so that they cross to a device in one copy."""
+"""Packs several tensors into one record of 32-bit words, to reach a device in a single copy."""
 
 import itertools
 import math
@@ -36,7 +36,7 @@ class Layout:
 
 
 class Records(NamedTuple):
-    """Records that are made where they are sent from, to save a copy.
+    """Records that are yet to be packed. They are written straight into the shared memory.
 
     Attributes:
         layout: That of one record.
@@ -55,11 +55,11 @@ class Records(NamedTuple):
 
     @property
     def size(self) -> int:
-        """The words of all the records."""
+        """The total number of words."""
         return self.length * self.layout.words
 
     def write(self, words: np.ndarray) -> None:
-        """Fills `size` words."""
+        """Packs the records into `words`, which has `size` elements."""
         views = self.layout.views(words.reshape(self.length, self.layout.words))
         for view, arrays in zip(views, self.columns, strict=True):
             np.concatenate(arrays, out=view, casting="unsafe")

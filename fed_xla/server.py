@@ -58,7 +58,7 @@ class Server:
         return {**facts, "version": jax.__version__}, ()
 
     def load(self, constants: np.ndarray, *, name: str, program: Any) -> Reply:
-        """Takes in a program."""
+        """Registers a program under `name`."""
         self._programs[name] = lanes.Program(program, constants.copy(), self._near_host)
         return {}, ()
 
@@ -100,7 +100,7 @@ class Server:
         return {}, [np.asarray(record) for record in jax.device_put(records, self._near_host)]
 
     def forget(self, *, holds: list[int], names: list[str]) -> Reply:
-        """Lets go of clients' large values, and of programs."""
+        """Frees the large values under these `holds`, and the programs of these `names`."""
         for hold in holds:
             self._held.pop(hold, None)
         for name in names:

@@ -11,7 +11,7 @@ READ, WRITE, COUNT, ROWS = range(4)
 
 
 def num_steps(batches: np.ndarray, lanes: int) -> int:
-    """Returns the fewest steps in which some lanes can take each client's batches in order."""
+    """Returns the fewest steps in which `lanes` lanes can run each client's batches in order."""
     return max(int(batches.max(initial=0)), -(-int(batches.sum()) // lanes))
 
 
@@ -28,7 +28,7 @@ def build(
         counts: The rows in each batch, client by client.
         rows: Where each batch's rows are, as `[batches, batch]`.
         lanes: How many clients advance at once.
-        slots: A number past every slot.
+        slots: The number of slots. Idle lanes write past it, and such writes are dropped.
     """
     steps = num_steps(batches, lanes)
     table = np.empty((steps, lanes, ROWS + rows.shape[1]), np.int32)

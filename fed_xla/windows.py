@@ -23,7 +23,7 @@ class Window(NamedTuple):
     dilation: tuple[int, ...]
 
     def positions(self, shape: Sequence[int]) -> list[int]:
-        """Returns how often it fits along each axis of an input."""
+        """Returns the number of window positions along each axis of an input."""
         return [
             ((length - 1) * gap + low + high - (size - 1) * dilation) // stride + 1
             for length, (size, stride, (low, high), gap, dilation) in zip(shape, zip(*self))
@@ -68,7 +68,7 @@ def convolve(
     layout: lax.ConvDimensionNumbers,
     groups: tuple[int, int],
 ) -> jax.Array:
-    """XLA's convolution.
+    """Computes XLA's convolution op, in a form that stays fast under `jax.vmap`.
 
     With a kernel for each lane it would become a grouped convolution. Shifted slices and one
     batched product are faster than that.
@@ -118,6 +118,7 @@ def _by_product(
 
 
 def _patches_first(window: Window, positions: list[int], value: Any, kernel: Any) -> jax.Array:
+    """Convolves by gathering the input's patches (im2col), and multiplying by the kernel."""
     patches = _patches(value, window, (window.sizes, window.dilation), (positions, window.strides))
     return patches @ kernel.reshape(-1, kernel.shape[-1])
 

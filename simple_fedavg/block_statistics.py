@@ -1,8 +1,8 @@
-"""BatchNorm's statistics under a replay: kept for each block, and pooled over the blocks.
+"""BatchNorm's statistics under block replay: kept for each block, and pooled over the blocks.
 
-A layer that normalizes a block's batch by that batch's own moments removes what tells the block
-from the others, and the model learns a function that no fixed statistics reproduce. So clients
-train with the moments of all the blocks together, and the global model holds the same ones.
+Normalizing a batch by its own mean and variance removes what distinguishes its block from the
+others, so the model learns a function that no fixed statistics reproduce. Clients therefore train
+with the pooled moments of all blocks, and the global model holds the same moments.
 """
 
 import collections
@@ -19,16 +19,16 @@ _LEAST_STEP = 0.1  # A block's moments are the mean of its rounds, and later a m
 
 
 class Memory(NamedTuple):
-    """What the server remembers. All but the first have a row for each block."""
+    """The server's statistics of each block. All fields but `share` have a row for each block."""
 
-    share: Any  # The active block's, among those that have had a round.
+    share: Any  # The active block's share of the rows, among the blocks seen so far.
     sizes: Any
     rounds: Any
     moments: Any  # For each layer.
 
 
 class Statistics:
-    """The part of a round that leaves the statistics as the clients' mean made them.
+    """The default handling of BatchNorm's statistics: the server keeps the clients' mean.
 
     Attributes:
         model: The model that the clients train.
@@ -46,11 +46,11 @@ class Statistics:
         return state
 
     def block_share(self, work: collections.OrderedDict) -> Any:
-        """Returns what else they need, given the state's `client_work`."""
+        """Returns the active block's share of the rows for the clients, or `()` if unused."""
         return ()
 
     def after(self, before: Any, stepped: Any, updated: tf.Tensor) -> Any:
-        """Returns the state to keep, from those on either side of the server's step."""
+        """Returns the state to keep, given the states before and after the server's step."""
         return stepped
 
 
@@ -114,7 +114,7 @@ class BlockStatistics(Statistics):
         return tf.nest.map_structure(lambda place: others[place], self.model.places)
 
     def _with_pooled(self, state: Any, memory: Memory, sizes: tf.Tensor) -> Any:
-        """Puts the memory in the state, and in the model its moments, unless all sizes are 0."""
+        """Stores `memory` in the state, and sets the model's statistics to its pooled ones."""
         others, total = list(state.global_model_weights.non_trainable), tf.reduce_sum(sizes)
         new = [pooled(layer, tf.math.divide_no_nan(sizes, total)) for layer in memory.moments]
         for place, value in zip(*map(tf.nest.flatten, (self.model.places, new))):
@@ -126,7 +126,7 @@ class BlockStatistics(Statistics):
 
 
 def choose(model: PureModel, shared: SharedWeights, server_optimizer: Any) -> Statistics:
-    """Returns `BlockStatistics` for a replay and BatchNorm layers that train and are shared."""
+    """Returns `BlockStatistics` if a replay meets shared, trainable BatchNorm; else the default."""
     whole = model.keras.trainable_weights, model.keras.non_trainable_weights
     travelling = set(map(id, shared.of(whole).non_trainable))
     layers = [

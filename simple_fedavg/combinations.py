@@ -1,4 +1,4 @@
-"""The table of methods that would be wrong together."""
+"""Refuses combinations of methods that would give wrong results together."""
 
 from typing import Any
 
@@ -15,7 +15,7 @@ from simple_fedavg.rounds import Round
 from simple_fedavg.subspace import Subspace
 
 _SAMPLERS = ImportanceSamplingFactory, UniformSamplingFactory
-_MOST_ZEROS, _MOST_ERROR = 1 / 3, 1.0  # The `Distortion` that a rule which selects can bear.
+_MOST_ZEROS, _MOST_ERROR = 1 / 3, 1.0  # The most `Distortion` under a rule that `selects`.
 
 
 def check(
@@ -96,7 +96,7 @@ def check(
 
 
 def check_uplink(aggregator: validity.ScreeningFactory) -> None:
-    """Refuses a robust rule with an uplink that it cannot follow. It needs no model."""
+    """Refuses a robust rule with a sampler or a codec that it cannot work with."""
     outside = isinstance(aggregator, _SAMPLERS)
     robust = aggregator.inner if isinstance(aggregator, _SAMPLERS) else aggregator
     if not isinstance(robust, RobustFactory):
@@ -133,7 +133,7 @@ def check_uplink(aggregator: validity.ScreeningFactory) -> None:
 
 
 def check_attackers(parts: Round, *, marked: bool) -> None:
-    """Refuses a cohort that names no attackers for an attack, or some for none."""
+    """Refuses an attack without marked attackers, and marked attackers without an attack."""
     if marked != bool(parts.forging):
         raise UserError(
             "An attack and its attackers go together: give build_fed_avg an attack, and pass each "

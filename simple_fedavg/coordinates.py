@@ -1,4 +1,4 @@
-"""The terms in which the shared trainable weights travel: as they are, or as a change."""
+"""How the shared trainable weights are represented in transit: as they are, or as a change."""
 
 import collections
 from collections.abc import Mapping
@@ -16,10 +16,10 @@ Work: TypeAlias = Mapping[str, Any]  # The `client_work` field of the server's s
 
 
 class Coordinates:
-    """The weights themselves. The methods that take `Tensors` are traced in a graph.
+    """The default representation: the weights themselves. Methods on `Tensors` run in a graph.
 
     Attributes:
-        specs: Those of what the downlink, the aggregator and the server optimizer see.
+        specs: The specs of what the downlink, the aggregator and the server optimizer see.
         seed_bytes: What each download costs for the seed that it depends on.
     """
 
@@ -33,7 +33,7 @@ class Coordinates:
         return {}
 
     def setup_bytes(self, work: Work) -> Any:
-        """Returns the bytes of the start that no seed makes, which each client receives once."""
+        """Returns the bytes of pretrained initial weights, which each client receives once."""
         return 0
 
     def outgoing(self, shared_weights: tff.Value, work: tff.Value) -> tff.Value:
@@ -55,16 +55,16 @@ class Coordinates:
         return optimizer.next(state, trainable, mean)
 
     def from_stepped(self, stepped: Tensors, work: Work) -> Tensors:
-        """Returns the weights that the server optimizer's values stand for."""
+        """Converts the tensors that the server optimizer updates back to model weights."""
         return stepped
 
     def with_weights(self, trainable: Tensors, work: Work) -> Work:
-        """Returns the `Work` that goes with weights which a user sets."""
+        """Returns the `Work` after a user has set the weights with `set_model_weights`."""
         return work
 
 
 class Change(Coordinates):
-    """The downlink sends w - w₀. A client makes w₀ from the seed, or was sent it as set-up.
+    """The downlink sends w - w₀. A client generates w₀ from the seed, or gets it as set-up.
 
     Args:
         shared: The weights that travel.
@@ -98,11 +98,11 @@ class Change(Coordinates):
         def rebuilt(given: ModelWeights, start: Tensors) -> ModelWeights:
             return given._replace(trainable=self._weights(given.trainable, start))
 
-        # This broadcast stands for each client's own making of the start, and sends nothing.
+        # This broadcast simulates each client generating w₀ itself, so no bytes are counted.
         return tff.federated_map(rebuilt, (received, tff.federated_broadcast(work["start"])))
 
     def with_weights(self, trainable: Tensors, work: Work) -> Work:
-        """Before the first round they become the start; later they are a change like any other."""
+        """Before the first round the weights become w₀. Later, w₀ stays as it is."""
         is_first = tf.equal(work["round"], 0)
         pairs = list(zip(trainable, work["start"]))
         differ = tf.stack([tf.reduce_any(tf.not_equal(new, old)) for new, old in pairs])

@@ -1,4 +1,4 @@
-"""The first part of a round: the model's way from the server to the clients."""
+"""The first part of a round: sending the model from the server to the clients."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
@@ -13,7 +13,7 @@ Distributor: TypeAlias = (
 
 
 class Sent(NamedTuple):
-    """What the server has once the model is out."""
+    """The server's side of the downlink, after the model has been sent."""
 
     state: Any
     measurements: Any
@@ -21,7 +21,7 @@ class Sent(NamedTuple):
 
 
 class Broadcast:
-    """Sends the weights that training changes as they are, in each round, and the others once.
+    """The plain downlink. Weights that training changes go in each round, and frozen ones once.
 
     Args:
         specs: Those of the weights that travel.
@@ -100,7 +100,7 @@ class ChangeDistribution(Broadcast):
 def choose(
     specs: ModelWeights, statistics: Sequence[int], distributor: Distributor | None
 ) -> Broadcast:
-    """Returns the part that goes with a `distributor` of `build_fed_avg`."""
+    """Returns the downlink for a `distributor` argument of `build_fed_avg`."""
     if distributor is None:
         return Broadcast(specs, statistics)
     kind = ChangeDistribution if isinstance(distributor, distribution.SendsChange) else Distribution

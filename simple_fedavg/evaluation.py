@@ -21,11 +21,11 @@ def build_fed_eval(
     *,
     metrics_fn: Callable[[], Any] | None = None,
 ) -> tff.Computation:
-    """Returns the computation (model weights, clients' data) -> scores, which holds one batch.
+    """Returns a federated evaluation: the computation (model weights, clients' data) -> scores.
 
-    The arguments are those of `build_fed_avg`. The scores are `pooled`, with `loss`,
-    `num_examples` and each metric by its name, and `clients`, with a vector for each of those in
-    the order given. An empty client's loss is NaN.
+    The arguments are those of `build_fed_avg`. The scores are a dict with two entries. `pooled` has
+    `loss`, `num_examples` and each metric by its name, over all examples. `clients` has a vector
+    for each of those, in the order of the clients. An empty client's loss is NaN.
     """
     model = PureModel(model_fn, loss, input_spec, metrics_fn, seed=0)
     evaluate_group, score = _of_group(model, tff.SERVER)
@@ -47,7 +47,7 @@ def build_personal_eval(
     *,
     metrics_fn: Callable[[], Any] | None = None,
 ) -> Callable[[Iterable[ModelWeights], Iterable[Any]], Mapping[str, Any]]:
-    """Returns the function (each client's weights, each client's data) -> scores.
+    """Returns an evaluation of personal models: (each client's weights, its data) -> scores.
 
     The arguments and the scores are those of `build_fed_eval`; `pooled` is over the predictions of
     all the models together. Clients are taken a group at a time, so their models need not all fit
@@ -71,7 +71,7 @@ def build_streamed_eval(
     *,
     metrics_fn: Callable[[], Any] | None = None,
 ) -> Callable[[ModelWeights, Iterable[Any]], Mapping[str, Any]]:
-    """Returns what `build_fed_eval` does, as a function that takes an iterator of clients' data.
+    """Returns an evaluation like `build_fed_eval`'s that takes an iterator of clients' data.
 
     Clients are taken a group at a time, so their data need not all fit in memory.
     """
@@ -117,7 +117,7 @@ def _joined(groups: Iterable[Any], score: tff.Computation) -> Mapping[str, Any]:
 
 
 def _by_client(score: tff.Computation, tallies: tff.Value) -> tff.Value:
-    """Collects each client's scores, but for the confusion matrix, which may be large."""
+    """Collects each client's scores, except the confusion matrix, which may be large."""
     scores = tff.federated_map(score, tallies)
     if "confusion" in (names := tff.structure.name_list(score.type_signature.result)):
         kept = ((name, scores[name]) for name in names if name != "confusion")

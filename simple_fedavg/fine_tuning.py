@@ -21,7 +21,7 @@ def build_fine_tuning(
     weight_decay: float = 0.0,
     seed: int | None = None,
 ) -> Callable[[Iterable[ModelWeights], Iterable[Any]], Iterator[ModelWeights]]:
-    """Returns the function (each client's weights, each client's data) -> their new weights.
+    """Returns a fine-tuning function: (each client's weights, its data) -> its new weights.
 
     The arguments are those of `build_fed_avg`. A client takes a step on each of its batches, and
     sends nothing. One that is empty, or whose training is not finite, keeps the weights given.

@@ -1,4 +1,4 @@
-"""From a round's parts to the TFF process that users call."""
+"""Builds the TFF process that users call, from the parts of a round."""
 
 import collections
 import functools
@@ -17,7 +17,7 @@ from simple_fedavg.rounds import ClientState, Round, State
 
 
 class StatefulOutput(NamedTuple):
-    """The result of a round whose clients keep a state. Theirs come in the cohort's order."""
+    """The result of a round whose clients keep a state. `client_states` is in cohort order."""
 
     state: Any
     metrics: Any
@@ -30,7 +30,7 @@ class CohortProcess(tff.templates.IterativeProcess):
     _parts: Round
 
     def next_for(self, state: Any, cohort: Cohort, *client_states: Any) -> Any:
-        """Is `next`, with a cohort's probabilities, absences and attackers."""
+        """Runs a round as `next` does, with the cohort's probabilities, absences and attackers."""
         cohort = Cohort.of(cohort)
         combinations.check_attackers(self._parts, marked=cohort.attackers is not None)
         if cohort.is_plain:
@@ -45,7 +45,7 @@ class CohortProcess(tff.templates.IterativeProcess):
         return output._replace(client_states=[old if d.absent else new for d, old, new in clients])
 
     def weights_for(self, state: State, stepped: Any) -> ModelWeights:
-        """Returns the model's weights, were `stepped` the tensors that the server optimizer steps.
+        """Returns the model's weights, given values of the tensors that the server optimizes.
 
         That optimizer sees no local layers, and in a subspace only the coordinates.
         """
@@ -55,12 +55,12 @@ class CohortProcess(tff.templates.IterativeProcess):
         return shared.joined(own, shared.local(whole))
 
     def check_probabilities(self) -> None:
-        """Refuses, if this process could not stay unbiased on a cohort that has probabilities."""
+        """Raises if this process cannot weight clients by a cohort's probabilities."""
         combinations.check_probabilities(self._parts)
 
     @functools.cached_property
     def _next_attended(self) -> tff.Computation:
-        """It is traced when it is first needed, so that a plain run pays nothing for it."""
+        """The round that also takes each client's `Attendance`. It is traced on first use."""
         with collector.paused():
             return _trace(self._parts, self.state_type, attended=True)
 
@@ -103,7 +103,7 @@ class StatefulProcess(CohortProcess):
         )
 
     def rounds_done(self, state: State) -> int:
-        """Returns how many rounds led to a state of the server."""
+        """Returns the number of rounds that this server state has been trained for."""
         return int(state.client_work["round"])
 
 

@@ -11,7 +11,7 @@ from simple_fedavg.cohorts.attendance import Attendance
 
 
 class OtherBytes(NamedTuple):
-    """What crosses outside the aggregator."""
+    """The bytes that are sent outside the aggregator."""
 
     down: tf.Tensor | None  # To each client, as a vector; None if it is unknown.
     up: int  # From each client whose training gave a valid result.
@@ -37,9 +37,9 @@ def report(
     Args:
         totals: The bytes of the rounds so far.
         clients: The clients' summaries, each field a vector.
-        traffic: The aggregator's.
+        traffic: What the aggregator sent and received.
         other: The bytes of the other parts.
-        attendance: The clients', each field a vector, if the cohort gave any.
+        attendance: The clients' `Attendance`, each field a vector; None for a plain cohort.
     """
     valid = clients.valid & traffic.with_defaults(valid=clients.valid).valid
     num_valid = tf.reduce_sum(tf.cast(valid, tf.int32))

@@ -16,12 +16,18 @@ def server_update(
     statistics: Mapping[int, tf.Tensor],
     any_valid: tf.Tensor,
 ) -> tuple[ModelWeights, Any, tf.Tensor]:
-    """Returns the weights, the optimizer's state and whether they changed.
+    """Applies the server optimizer. Returns the weights, its state and whether they changed.
 
-    `step` is as an optimizer's `next`.
+    Both stay as they were if no client was valid, or if the new weights are not finite. A zero
+    update is an ordinary step.
 
-    Both stay as they were if no client was valid, or if the step leaves the finite numbers. A zero
-    update is an ordinary step. `statistics` replaces the non-trainable weights of those indices.
+    Args:
+        step: (state, trainable weights, update) -> (state, weights), like an optimizer's `next`.
+        state: The optimizer's state.
+        old: The shared weights before the step.
+        update: The aggregate of the clients' updates.
+        statistics: New values of non-trainable weights, by index.
+        any_valid: Whether any client was valid.
     """
     new_state, trainable = step(state, old.trainable, update)
     others = list(old.non_trainable)

@@ -28,15 +28,19 @@ from simple_fedavg.keras_model.shared_weights import SharedWeights
 
 
 class SubspaceBasis:
-    """P, for a list of tensors. A tensor gets coordinates by the root of its size, or stays whole.
+    """The projection P of a list of tensors onto a random subspace.
+
+    Each tensor gets coordinates in proportion to the square root of its size. One that would get as
+    many as it has weights is not projected.
 
     Args:
         specs: The tensors' `tf.TensorSpec`s.
-        size: The most coordinates in all.
-        seed: Decides the signs; its low 32 bits count.
+        size: The largest total number of coordinates.
+        seed: Decides the signs. Only its low 32 bits are used.
 
     Attributes:
-        specs: Those of θ: a vector for each tensor that is projected, and else the tensor's own.
+        specs: The specs of θ: a vector for each projected tensor, and otherwise the tensor's own.
+        ratios: d/k for each tensor, its weights per coordinate.
     """
 
     def __init__(self, specs: Sequence[tf.TensorSpec], size: int, seed: int) -> None:
@@ -71,7 +75,7 @@ class SubspaceBasis:
         return tuple(one(i, t) if self.ratios[i] > 1 else t for i, t in enumerate(coordinates))
 
     def _table(self, index: int) -> tf.Tensor:
-        """Returns P's entry for each weight, in rows of k; the last row is filled up."""
+        """Returns P's nonzero entry for each weight, in rows of k; the last row is padded."""
         whole, k = self._whole[index], self.specs[index].shape[0]
         rows, rest = divmod(whole.shape.num_elements(), k)
         seed = seeds.derive(self._seed, f"subspace/{index}")

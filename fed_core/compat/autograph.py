@@ -15,10 +15,10 @@ def enabled() -> ag_ctx.ControlStatusCtx:
 
 
 def converted(fn: Callable) -> Callable:
-    """Returns `fn` converted, whether or not its caller is. TensorFlow's own stay as they are."""
+    """Returns `fn` converted by AutoGraph, whether or not its caller is converted."""
     return api.convert(recursive=True, user_requested=False, conversion_ctx=enabled())(fn)
 
 
 def converted_if_enabled(fn: Callable) -> Callable:
-    """Returns `fn` as Keras would call it from here."""
+    """Returns `fn` converted by AutoGraph if the current context enables that, as Keras does."""
     return api.tf_convert(fn, ag_ctx.control_status_ctx())

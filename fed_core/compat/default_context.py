@@ -23,7 +23,7 @@ _STOCK_OPTIONS = {
 
 
 class DefaultContext(tff.framework.SyncContext):
-    """The local runtime, made at its first use so that until then TensorFlow can be configured."""
+    """The local runtime. It starts on first use, so TensorFlow can be configured until then."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
@@ -77,7 +77,7 @@ def install() -> None:
 
 
 def _release_if_stock(context: Any) -> bool:
-    """Whether `context` is what importing TFF sets; if so, its worker ends, should it have one.
+    """Tells whether `context` is TFF's own default, and if so ends any worker that it has.
 
     `set_sync_local_cpp_execution_context()` with no arguments is the very call that TFF's import
     makes, so a user's call of it, before ours is imported, cannot be told from that.
@@ -102,7 +102,7 @@ def _release_if_stock(context: Any) -> bool:
 
 
 def _end_worker(manager: Any) -> None:
-    """Does the work of TFF's destructor, which runs too late at exit: it fails with a traceback."""
+    """Ends TFF's worker. TFF's own destructor runs too late at exit, and prints a traceback."""
     type(manager).__del__ = lambda self: None
     if manager._process is not None:
         manager._process.kill()

@@ -29,7 +29,7 @@ def seeded(seed: int) -> Iterator[None]:
 
 
 def use_portable_kernels(layer: tf.Module) -> None:
-    """Keeps a layer off cuDNN's RNNs, which need variables, and off XLA, which native TFF lacks."""
+    """Keeps a layer from using cuDNN's RNN kernels or XLA, which not every runtime has."""
     if hasattr(layer, "_could_use_gpu_kernel"):
         layer._could_use_gpu_kernel = False
     if hasattr(layer, "_jit_compiled_convolution_op") and layer.groups > 1:
@@ -53,9 +53,10 @@ def mask_of(output: tf.Tensor) -> tf.Tensor | None:
 
 
 def with_moments(layer: tf.keras.layers.BatchNormalization, moments: Callable) -> dict[str, Any]:
-    """Returns attributes with which the layer normalizes by `moments(its own method, inputs, ...)`.
+    """Returns attributes that make a BatchNorm layer take its mean and variance from `moments`.
 
-    It then no longer updates its moving moments.
+    `moments` is called with the layer's original method and that method's arguments. The layer then
+    no longer updates its moving statistics.
     """
     # The fused kernel takes no moments, and a momentum of 1 stops Keras's own update.
     return {"_moments": functools.partial(moments, layer._moments), "fused": False, "momentum": 1.0}

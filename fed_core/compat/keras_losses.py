@@ -22,7 +22,7 @@ class _NoMean:
 
 
 class Losses(private.keras_compile_utils.LossesContainer):
-    """Keeps no metrics, and refuses the lists that Keras would cut short without a word."""
+    """Keras's loss container without its metrics. It refuses lists that Keras would truncate."""
 
     def __init__(self, losses: Any, weights: Any, output_names: Any) -> None:
         super().__init__(losses, weights, output_names, total_loss_mean=_NoMean())
@@ -34,7 +34,7 @@ class Losses(private.keras_compile_utils.LossesContainer):
         return self._losses
 
     def by_output(self, labels: Any, outputs: Any) -> list[tuple[tf.Tensor | None, tf.Tensor]]:
-        """Returns each output after its labels, in the rank and type that Keras gives a metric."""
+        """Returns (labels, output) for each output, with the labels as Keras gives a metric."""
         labels = self._conform_to_outputs(outputs, labels)
         match = private.keras_compile_utils.match_dtype_and_rank
         return [

@@ -9,7 +9,7 @@ from fed_core.imports import tf
 
 
 class NestedAssignmentError(Exception):
-    """A variable was assigned inside a `cond` or a loop, where no tensor can stand for it."""
+    """A variable was assigned inside a `cond` or a loop, so a tensor cannot replace it."""
 
 
 class _TensorVariable(private.ResourceVariable):

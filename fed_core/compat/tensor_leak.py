@@ -13,7 +13,7 @@ _TP_NEW_SLOT = 65  # The same field's number in CPython's stable interface.
 
 
 def stop(tf: types.ModuleType) -> None:
-    """Has tensors created as a subclass of `list` is: that room is made only once it is needed."""
+    """Makes tensors use `PyType_GenericNew`, which allocates attribute storage only on demand."""
     tensor_type = tf.__internal__.EagerTensor
     signature = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_int)
     get_slot = signature(("PyType_GetSlot", ctypes.pythonapi))

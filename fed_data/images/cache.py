@@ -30,10 +30,10 @@ _QUICK_BYTES, _QUICK_FILES = 10**7, 1000  # So few files are decoded anew each t
 
 
 class CachedImages:
-    """The uint8 `[n, height, width, channels]` of a cache. Indexing its rows reads them.
+    """A cache file as a uint8 array `[n, height, width, channels]`, read when it is indexed.
 
     Attributes:
-        hashes: Of each picture. They are checked whenever it is read.
+        hashes: Each picture's hash, which is checked whenever the picture is read.
         peaks: Each picture's brightest value.
         notes: Sentences on how the files were decoded.
     """
@@ -71,7 +71,7 @@ class CachedImages:
 def of_files(
     paths: Sequence[str], asked: decoding.Shape, source: Any, folder: str | None
 ) -> CachedImages:
-    """Returns these pictures, which are decoded unless `folder` has them already.
+    """Returns these pictures from the cache in `folder`, and first decodes them if needed.
 
     Args:
         paths: The files, in order.

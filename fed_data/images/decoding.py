@@ -28,7 +28,7 @@ Shape = tuple[int, ...]  # Height, width and channels.
 
 
 def common_shape(paths: Sequence[str], asked: Shape) -> tuple[Shape, list[str]]:
-    """Returns the shape for these files, and sentences on it. It reads only their headers.
+    """Returns the shape to decode these files to, and notes for the user. It reads only headers.
 
     `asked` has the height and width, those and the channels, or nothing.
     """
@@ -89,7 +89,7 @@ def _in_chunks(
 
 @contextlib.contextmanager
 def _opened(path: str, shape: Shape) -> Iterator[tuple[Any, tuple[int, int]]]:
-    """Yields a file that is yet to be unpacked, and its full width and height."""
+    """Yields an opened picture that is not yet decoded, and its full width and height."""
     too_large = UserError(
         f"{path} unpacks to more than {MAX_PIXELS:,} pixels, the limit. Shrink or remove it."
     )

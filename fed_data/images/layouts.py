@@ -24,7 +24,7 @@ LAYOUTS = "CLASS/a.jpg, or CLIENT/CLASS/a.jpg"
 
 
 class Picture(NamedTuple):
-    """A file, and the folders above it that have a meaning still to be read."""
+    """A picture's path, and the names of the folders that may be its split, client or class."""
 
     path: str
     folders: tuple[str, ...]
@@ -38,7 +38,7 @@ class Found(NamedTuple):
 
 
 class Layout(NamedTuple):
-    """All the training pictures have as many folders: none, the class, or the client and class."""
+    """The training and test pictures. `folders` is (), (class,) or (client, class) in all."""
 
     train: list[Picture]
     test: list[Picture]
@@ -77,7 +77,7 @@ def _identity(folder: os.PathLike) -> tuple[int, int]:
 
 
 def layout(root: Path, found: Found, tested: Found | None, *, has_classes: bool) -> Layout:
-    """Reads the folders' meaning. `tested` is a test set that was given apart."""
+    """Decides which folders are splits, clients and classes. `tested` is a separate test folder."""
     unread = [*found.others, *(tested.others if tested else ())]
     train, test = _split(found.pictures, unread)
     if tested and test:
@@ -124,7 +124,7 @@ def _split(pictures: list[Picture], unread: list[str]) -> tuple[list[Picture], l
         names = {each.folders[level] for each in pictures if len(each.folders) > level}
         matches = {name: match for name in names if (match := _SPLIT.fullmatch(name))}
         trains, tests = ({n for n, m in matches.items() if m[role]} for role in ("train", "test"))
-        # Among other names, a lone "train" is the class of that vehicle.
+        # A "train" folder among other names, with no test folder, is a class: the vehicle.
         if trains and (tests or (len(trains) == 1 and len(matches) == len(names))):
             break
     else:

@@ -75,7 +75,7 @@ def _grouped(values: np.ndarray, spec: str) -> tuple[np.ndarray, list[str]]:
 
 
 def _matches(values: np.ndarray, item: str) -> np.ndarray:
-    """A range includes both ends, and wraps around if it runs backwards."""
+    """Marks the values that an item names. A range includes both ends, and may wrap around."""
     bounds = re.fullmatch(f"{_NUMBER}(?:-{_NUMBER})?", item)
     numbers = pd.to_numeric(values, errors="coerce")  # Codes such as "06" may have stayed text.
     if not bounds or np.isnan(numbers).any() or len(set(numbers)) < len(values):

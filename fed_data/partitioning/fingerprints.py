@@ -1,4 +1,4 @@
-"""Recognizes rows again: those that a model was trained on, and those that a run is scored on."""
+"""Checksums that recognize the rows a model was trained on, and those a run is scored on."""
 
 import base64
 import hashlib
@@ -14,14 +14,14 @@ from fed_data.raw_examples import Examples
 
 
 def trained_rows(examples: Examples, trained: np.ndarray) -> TrainedRows:
-    """Returns the record of these marked rows."""
+    """Returns the record of the rows that the mask `trained` marks."""
     own = _sources(examples)[0]
     marks = base64.b64encode(np.packbits(trained[own]).tobytes()).decode()
     return TrainedRows(len(own), _checksum(examples.y[own]), marks)
 
 
 def seen(examples: Examples, records: Sequence[TrainedRows]) -> np.ndarray:
-    """Marks the rows that some record has as trained on."""
+    """Returns a mask of the rows that any of the records lists as trained on."""
     found = np.zeros(len(examples.y), bool)
     for record in records:
         for rows in (source[: record.rows] for source in _sources(examples)):
@@ -32,7 +32,7 @@ def seen(examples: Examples, records: Sequence[TrainedRows]) -> np.ndarray:
 
 
 def held_out(examples: Examples, y: np.ndarray, *parts: np.ndarray, window: Any = None) -> str:
-    """Returns a checksum of these rows' raw features and labels, whoever owns them."""
+    """Returns a checksum of these rows' raw features and labels, whatever their clients."""
     names = np.array(sorted(examples.x) if examples.encoder is None else [], object)
     x = examples.x if examples.row_hashes is None else examples.row_hashes
 

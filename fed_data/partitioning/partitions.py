@@ -1,4 +1,4 @@
-"""Deals rows to simulated clients. Each function returns the client of every row.
+"""Partitions rows among simulated clients. Each function returns the client of every row.
 
 Every row is dealt once, and every client gets at least one. `size_skew` is the sigma of a
 log-normal factor on each client's share.
@@ -12,7 +12,7 @@ from fed_core.errors import UserError
 def iid(
     labels: np.ndarray, num_clients: int, rng: np.random.Generator, size_skew: float = 0.0
 ) -> np.ndarray:
-    """Deals rows at random, whatever their labels."""
+    """Assigns the rows uniformly at random, whatever their labels."""
     shares = rng.lognormal(0, size_skew, (1, num_clients))
     return _deal(np.zeros(len(labels), int), shares, rng, at_least=1)
 
@@ -70,7 +70,7 @@ def by_labels(
 def alike(
     labels: np.ndarray, known_labels: np.ndarray, owners: np.ndarray, rng: np.random.Generator
 ) -> np.ndarray:
-    """Gives each new row to the owner of a random known row of its label, or to -1 if none."""
+    """Gives each new row to the client of a random known row with its label, or -1 if none has."""
     order = np.argsort(known_labels, kind="stable")
     first, stop = (np.searchsorted(known_labels[order], labels, side) for side in ("left", "right"))
     picks = first + (rng.random(len(labels)) * (stop - first)).astype(int)
@@ -80,7 +80,7 @@ def alike(
 def _deal(
     labels: np.ndarray, shares: np.ndarray, rng: np.random.Generator, at_least: int
 ) -> np.ndarray:
-    """Divides the rows of label i in proportion to `shares[i]`, after `at_least` to each holder."""
+    """Divides label i's rows in proportion to `shares[i]`, with `at_least` for a share above 0."""
     owners = np.empty(len(labels), np.int64)
     for label, share in enumerate(shares):
         rows = rng.permutation(np.flatnonzero(labels == label))

@@ -1,4 +1,4 @@
-"""Decides whose each row is, and whether it is for training, validation or test."""
+"""Assigns each row to a client, and to the training, validation or test set."""
 
 from typing import NamedTuple
 
@@ -16,7 +16,7 @@ _PARTITION_OPTIONS = ("num_clients", "dirichlet_alpha", "labels_per_client", "si
 
 
 class Assignment(NamedTuple):
-    """The part and the owner of each row. An owner is an index into `ids`, or -1 for nobody."""
+    """Each row's set (`parts`) and client (`owners`: an index into `ids`, or -1 for none)."""
 
     parts: np.ndarray
     owners: np.ndarray
@@ -44,7 +44,7 @@ def assign(
     owners = np.zeros(len(strata), np.int64)
     if options.split == "clients" and options.window:
         raise UserError(
-            "Dealt clients share the values of overlapping windows, so `split='clients'` would "
+            "Simulated clients share the values of overlapping windows, so `split='clients'` would "
             "train on test values. Remove it, or use the data's own clients."
         )
     if options.split == "clients":
@@ -101,7 +101,7 @@ def _split(
     options: Options,
     rng: np.random.Generator,
 ) -> np.ndarray:
-    """Returns each row's part. Fractions are of all the rows but a test set of the source's own."""
+    """Returns each row's set. The fractions are of all rows outside the source's own test set."""
     parts = np.full(len(owners), TRAIN, np.int8)
     test, validation = options.test_fraction or 0.2, options.validation_fraction or 0.0
     if examples.is_test is not None:
@@ -124,7 +124,7 @@ def _split(
                     f"rows or clients to spare; raise `{name}_fraction` or use {fix}."
                 )
         held = parts == part
-        # A client may be a row short of unseen ones, through rounding. Those rows train instead.
+        # Rounding may hold out a few rows that were trained on. They go back to training.
         spare = _SPARE if split == "random" and fraction else 0
         if (leaked := held & seen).sum() > spare * held.sum():
             raise UserError(
@@ -140,7 +140,7 @@ def _split(
 def _held_out(
     owners: np.ndarray, seen: np.ndarray, split: str, share: float, rng: np.random.Generator
 ) -> np.ndarray:
-    """Marks a share of each owner's rows, or of the owners; never all. Unseen ones go first."""
+    """Marks a share of each client's rows, or of the clients, preferring rows not trained on."""
     _, owners, sizes = np.unique(owners, return_inverse=True, return_counts=True)
     if split == "clients":
         count = min(len(sizes) - 1, max(1, round(share * len(sizes))))

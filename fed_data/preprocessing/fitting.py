@@ -20,14 +20,14 @@ from fed_data.raw_examples import Examples
 
 MAX_VALUES = 2 * 10**9  # Rows times features of an encoded table: 8 GB.
 MAX_EMBEDDED = 2_000_000  # Categories in all the embedded columns; float32 holds their numbers.
-_STRAY_FEATURES, _STRAY_TARGETS = 0.01, 0.001  # A larger share of a column is a group, not a slip.
+_STRAY_FEATURES, _STRAY_TARGETS = 0.01, 0.001  # The largest share that may be outliers.
 _NAMED = 5
 
 
 def features(
     examples: Examples, clients: list[np.ndarray], options: Options
 ) -> tuple[Encoder, list[str]]:
-    """Returns the encoder of the examples' features, and sentences on what it does."""
+    """Returns the fitted encoder of the features, and notes on it for the user."""
     template, x = examples.encoder, examples.x
     if template is None:
         return _table(examples, clients, options)
@@ -50,7 +50,7 @@ def features(
 def usable_targets(
     examples: Examples, y: np.ndarray, options: Options
 ) -> tuple[np.ndarray, list[str]]:
-    """Marks the rows to keep for regression. A stray target can be neither learned nor scored."""
+    """Returns a mask of the regression rows to keep, without outlying targets, and notes."""
     stray = outliers.limits(y, _STRAY_TARGETS).strays(y)
     cells = [f"{examples.locate(row)} ({y[row]:g})" for row in np.flatnonzero(stray)]
     if not options.limits_outliers:

@@ -1,8 +1,8 @@
-"""Finds stray values, such as a typed 9999, and keeps one column from dwarfing the others.
+"""Finds outliers, such as a mistyped 9999, and keeps one column from dwarfing the others.
 
-A value is stray by its distance from the column's median. Let `edge` be the largest distance among
-the other values, and `bulk` the upper quartile of the distances that are not 0. A value is stray
-beyond `edge * max(3, edge / bulk)`, so that a column with a long tail may have a longer one.
+A value is an outlier, or stray, by its distance from the column's median. Let `edge` be the largest
+distance among the other values, and `bulk` the upper quartile of the distances that are not 0. A
+value is an outlier beyond `edge * max(3, edge / bulk)`, which is more lenient for long tails.
 """
 
 import numpy as np
@@ -17,7 +17,7 @@ _BATCH_SIZE = 10  # A client with fewer rows counts as having this many.
 
 
 def limits(values: np.ndarray, share: float) -> Limits:
-    """Returns the limits of a column, in which at most `share` of the values, or 3, are stray."""
+    """Returns a column's limits. At most `share` of its values, or 3, are taken for outliers."""
     values = values[~np.isnan(values)]
     if len(values) < _LEAST_VALUES:
         return Limits(-np.inf, -np.inf, np.inf, np.inf)

@@ -7,7 +7,7 @@ from fed_data.raw_examples import Examples
 
 
 def normalized(examples: Examples, training: np.ndarray) -> tuple[np.ndarray, str]:
-    """Returns these rows' weights at a mean of 1, so that the rate holds; and a sentence."""
+    """Returns these rows' weights scaled to a mean of 1, to keep the step size; and a note."""
     assert examples.weights is not None
     weights = examples.weights[training].astype(np.float64)
     if not (usable := np.isfinite(weights) & (weights >= 0)).all():

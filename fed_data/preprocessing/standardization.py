@@ -14,7 +14,7 @@ from fed_core.imports import tf, tff
 
 
 class Statistics(NamedTuple):
-    """One entry for each feature. NaN is missing, and is not counted."""
+    """Each feature's count, mean and scale over all clients. NaN is missing, and not counted."""
 
     present: np.ndarray  # The number of values.
     mean: np.ndarray  # 0 where there are none.

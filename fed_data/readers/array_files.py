@@ -24,7 +24,7 @@ _ROWS_AT_ONCE = 4096
 
 
 def npz(path: Path) -> list[Part]:
-    """Arrays named as `x_train` and `x_test`, or `train_x` and `test_x`, bring their own split."""
+    """Reads an .npz. Names such as `x_train` and `x_test`, or `train_x`, give its own split."""
     train: dict[str, np.ndarray] = {}
     test: dict[str, np.ndarray] = {}
     unpacking.check_zip(path, unpacking.MAX_ARRAY_BYTES)
@@ -48,12 +48,12 @@ def npz(path: Path) -> list[Part]:
 
 
 def npy(path: Path) -> list[Part]:
-    """One array, of features that have no labels. It is read from the file as it is used."""
+    """Reads one array of features without labels, as a memory map."""
     return [part(str(path), {"x": np.load(path, mmap_mode="r")})]
 
 
 def hdf5(path: Path) -> list[Part]:
-    """`/examples/<client>/<feature>`."""
+    """Reads TFF's HDF5 layout, `/examples/<client>/<feature>`."""
     with h5py.File(path) as file:
         size = sum(array.nbytes for own in file["examples"].values() for array in own.values())
         unpacking.check(path, size, unpacking.MAX_ARRAY_BYTES)
@@ -64,7 +64,7 @@ def hdf5(path: Path) -> list[Part]:
 
 
 def sqlite(path: Path) -> list[Part]:
-    """`examples(split_name, client_id, serialized_example_proto)`; a test split is optional."""
+    """Reads TFF's table `examples(split_name, client_id, serialized_example_proto)`."""
     with contextlib.closing(sqlite3.connect(f"{path.resolve().as_uri()}?mode=ro", uri=True)) as db:
         splits = [name for (name,) in db.execute("SELECT DISTINCT split_name FROM examples")]
         train, test = ([s for s in splits if str(s).endswith(end)] for end in ("train", "test"))
@@ -93,7 +93,7 @@ def _split(db: sqlite3.Connection, path: Path, split: str) -> list[Part]:
 
 
 def _spec(proto: bytes) -> dict[str, tf.io.FixedLenFeature]:
-    """A proto stores no shapes; those of EMNIST, CIFAR and CelebA are known by their sizes."""
+    """Returns a proto's feature spec. It has no shapes, so known image sizes are recognized."""
     spec = {}
     for name, feature in sorted(tf.train.Example.FromString(proto).features.feature.items()):
         kind = feature.WhichOneof("kind")
@@ -104,7 +104,7 @@ def _spec(proto: bytes) -> dict[str, tf.io.FixedLenFeature]:
 
 
 def client_data(name: str, source: Any) -> list[Part]:
-    """Any `tff.simulation.datasets.ClientData` of dicts or of pairs `(x, y)`, batched or not."""
+    """Reads a `tff.simulation.datasets.ClientData` of dicts or `(x, y)` pairs, batched or not."""
     ids = list(source.client_ids)
     if not ids:
         raise UserError(f"{name} has no clients.")

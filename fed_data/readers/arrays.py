@@ -1,4 +1,4 @@
-"""Makes examples of named arrays: what .npz, LEAF, HDF5, SQLite and `ClientData` all come to."""
+"""Makes `Examples` from named arrays, as .npz, LEAF, HDF5, SQLite and `ClientData` give them."""
 
 import dataclasses
 import math
@@ -64,7 +64,7 @@ def examples(
 ) -> Examples:
     """Finds the label, the client and the features among the arrays, and their kind.
 
-    `own_test_clients` says that the test clients are other than the training clients of their ids.
+    `own_test_clients` says that a test client is unrelated to the training client of the same id.
     """
     unused = ("column_names", "decimal", "encoding", "skip_rows", "sheet")
     options.refuse(*unused, because=f"on {source}, which is not a table in text")
@@ -152,7 +152,7 @@ def as_columns(fields: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
 
 
 def _with_weights(each: Part, options: Options) -> Part:
-    """Test rows need no weights."""
+    """Gives test rows weights of 1, so that their files need none."""
     if not (name := options.weight_column) or not each.is_test:
         return each
     return each._replace(
@@ -167,7 +167,7 @@ def _weights(source: str, fields: dict[str, np.ndarray], name: str | None) -> np
 
 
 def _marks(x: np.ndarray) -> np.ndarray:
-    """Returns what stands for the labels where there are none. Rows are recognized by it."""
+    """Returns each row's sum, which replaces missing labels in the checksums that identify rows."""
     if x.dtype.kind not in "biuf":
         return np.zeros((len(x), 1))
     sums = [np.nansum(p.reshape(len(p), -1), 1, np.float64) for p in lazy_images.pieces(x)]
@@ -220,7 +220,7 @@ def _joined(parts: list[Part]) -> tuple[dict[str, np.ndarray], Any, Any]:
 
 
 def _table(source: str, fields: dict, owners: Any, is_test: Any, options: Options) -> Examples:
-    """Arrays of one value a row are the columns of a table."""
+    """Reads arrays of one value a row as the columns of a table."""
     frame = pd.DataFrame(
         {name: a.ravel() if a.size == len(a) else list(a) for name, a in fields.items()}
     )

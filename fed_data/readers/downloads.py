@@ -1,4 +1,4 @@
-"""Fetches a dataset's file, so that it is either whole or absent."""
+"""Downloads a dataset's file atomically, so that an interruption leaves no partial file."""
 
 import contextlib
 import gzip

@@ -118,7 +118,7 @@ def _read_files(path: Path, test: Path | None, options: Options) -> Examples:
 
 
 def read_all(path: Path, options: Options, earlier: Earlier) -> tuple[list, list[str]]:
-    """Returns the sheets, or else the arrays, of a file or a folder, and what it has besides."""
+    """Returns a path's sheets or arrays with no split, and the files that were not read."""
     found = _list(path, None)
     if found.format != _WORKBOOK:
         options.refuse("sheet", because=f"on {path}, which is no workbook")
@@ -177,7 +177,7 @@ def _own_split(folder: Path) -> tuple[Path, Path | None]:
 
 
 def _list(path: Path, other: Path | None) -> _Files:
-    """Returns the files to read. `other` is never among a folder's, so test rows cannot train."""
+    """Returns the files to read. It leaves out `other`, so a test file is never trained on."""
     if not path.exists():
         raise UserError(f"There is no file or folder {path}.")
     entries = [path]

@@ -24,7 +24,7 @@ _UNUSED = """
 def or_other_data(
     root: Path, test: Path | None, options: Options, read_other: Callable[[], Examples]
 ) -> Examples:
-    """Reads a folder's pictures, unless they only lie beside files that `read_other` can read."""
+    """Reads a folder's pictures; or calls `read_other` if they only accompany other data."""
     found = layouts.scan(root, test)
     if found.pictures and options.image_size and not _has_shards(found):
         return _folder(root, found, test, options)
@@ -90,7 +90,7 @@ def _folder(root: Path, found: layouts.Found, test: Path | None, options: Option
 
 
 def named(examples: Examples, usual: decoding.Shape, options: Options) -> Examples:
-    """Takes examples whose features are the paths of pictures."""
+    """Returns examples whose features are paths of pictures, with those pictures decoded."""
     paths = examples.x.tolist()
     x = _cached(paths, os.path.realpath(examples.source), usual, options)
     encoder, notes = Scaler(x.shape[1:], x.shape[1:]), (*examples.notes, *x.notes)

@@ -89,7 +89,7 @@ def running(source: str, snippets: Any, owners: Any, is_test: Any) -> Examples:
 
 
 def labelled(examples: Examples) -> Examples:
-    """Takes strings with a label each: of one length as characters, and sentences as words."""
+    """Tokenizes labelled strings: by character if all have one length, and else by word."""
     _refuse_file_names(examples.source, examples.x)
     lengths = sorted({len(text) for text in examples.x.tolist()})
     if len(lengths) > 1 and np.mean([len(text.split()) > 1 for text in examples.x]) > 0.5:

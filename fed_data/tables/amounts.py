@@ -23,14 +23,14 @@ _TYPOGRAPHY = str.maketrans("−’", "-'")
 
 
 class Amount(NamedTuple):
-    """A number and what it counts. A percentage's `value` is a fraction."""
+    """A number and its unit. A percentage's `value` is a fraction."""
 
     value: float | None  # None if the digits make no number under this decimal mark.
     unit: str
 
     @property
     def is_lettered(self) -> bool:
-        """Whether the unit is a word, with which this may well be a category, as 4G is."""
+        """Whether the unit has letters, in which case this may be a category, such as 4G."""
         return any(map(str.isalpha, self.unit)) and not re.fullmatch(_SYMBOL, self.unit)
 
 

@@ -1,4 +1,4 @@
-"""Reads a column's cells as numbers, categories or ids. What could be either is a `Doubt`."""
+"""Reads a column's cells as numbers, categories or ids, and reports those that are ambiguous."""
 
 import collections
 import dataclasses
@@ -74,7 +74,7 @@ class TableColumn:
         return [None if word in absent else word for word in words]
 
     def rows(self, marked: Any) -> np.ndarray:
-        """Turns marks on `words` into marks on rows."""
+        """Turns a mask over `words` into a mask over the rows."""
         return np.append(np.asarray(marked, bool), False)[self.codes]
 
     def error(self, rows: np.ndarray, problem: str) -> UserError:
@@ -85,11 +85,11 @@ class TableColumn:
         return UserError(f"{self.locate(row)}, column {self.name!r}: {shown} {problem}")
 
     def doubt(self, rows: np.ndarray, problem: str, **fix: Any) -> Doubt:
-        """Returns an error that these options settle."""
+        """Returns an error about the first marked cell, with the options that resolve it."""
         return Doubt(str(self.error(rows, problem)), **fix)
 
     def stray(self, rows: np.ndarray, problem: str) -> Doubt:
-        """Returns a doubt about cells that are unlike the rest: gaps, or a sign of categories."""
+        """Returns an error about cells unlike the rest, with the likeliest option to fix it."""
         words = [str(self.words[code]) for code in pd.unique(self.codes[rows])]
         are_gaps = rows.mean() < (0.05 if len(self.words) <= 12 else 0.9) or rows.sum() == 1
         if are_gaps and len(words) <= _FEW and "=" not in "".join(words):
@@ -105,13 +105,14 @@ class TableColumn:
         return np.array([*self.distinct_ids(), ""], object)[self.codes]
 
     def distinct_ids(self) -> list[str]:
-        """Returns `words` as ids: with no mark of a gap, and no space around them."""
+        """Returns the distinct cells as ids, stripped. Marks such as NA are ordinary ids here."""
         return [unicodedata.normalize("NFC", as_text(v).strip()) for v in self._distinct.values]
 
     def plain_numbers(self, *, coded: bool = False) -> np.ndarray | None:
-        """Returns the numbers, unless a cell is more than digits.
+        """Returns the column as numbers, or None if a cell is not a plain number.
 
-        If they are `coded` they name categories, and are not returned where their spelling matters.
+        With `coded`, the numbers name categories, and it also returns None if their spelling
+        matters.
         """
         if self.cells.dtype.kind in ("bf" if coded else "biuf"):
             return self._finite(self.cells.to_numpy(np.float64, na_value=np.nan))
@@ -120,9 +121,9 @@ class TableColumn:
         return self._finite(np.append(self._plain, np.nan)[self.codes])
 
     def numbers(self, *, needed: bool = False) -> Numbers | None:
-        """Returns the numbers, however they are written, or None for a column of text.
+        """Returns the column as numbers, with units and separators parsed; None for text.
 
-        If they are `needed`, text is in doubt too.
+        With `needed`, a column of text is an error.
         """
         if (plain := self.plain_numbers()) is not None:
             return Numbers(plain)
@@ -142,10 +143,10 @@ class TableColumn:
         unit = self._one_unit(units, numbers)
         self.facts["Read as numbers"].append(f"{self.name} ({self.words[next(iter(found))]})")
         values = np.append(numbers, np.nan)[self.codes]
-        return Numbers(values if unit == "%" else self._finite(values), unit)  # 30% is no mark 0.3.
+        return Numbers(values if unit == "%" else self._finite(values), unit)  # 30% is never a gap.
 
     def categories(self, same: Callable[[str], str] = key) -> pd.Categorical:
-        """Returns the text. Spellings that are the `same` take the commonest in training."""
+        """Returns categories. Spellings with equal `same(word)` merge into the commonest one."""
         groups = collections.defaultdict(list)
         for index, word in enumerate(self.words):
             if word is not None:
@@ -242,7 +243,7 @@ class TableColumn:
                 raise self.doubt(rows(with_commas), "may be a fraction or thousands.", decimal=".")
 
     def _one_unit(self, units: np.ndarray, numbers: np.ndarray) -> str:
-        """Returns the column's unit. A bare number has it too, but beside 20% only if it is 0."""
+        """Returns the column's unit. Bare numbers share it, except nonzero ones beside 20%."""
         counts = collections.Counter(units[units != ""])
         unit = max(counts, key=counts.__getitem__, default="")
         bare = (units == "") & (np.nan_to_num(numbers) != 0)
@@ -252,7 +253,7 @@ class TableColumn:
         return unit
 
     def _check_text(self, is_text: np.ndarray, numbers: np.ndarray) -> None:
-        """Raises if numbers are mixed with the words, unless they are plainly no amounts."""
+        """Raises if the column mixes numbers and words, unless it is clearly text or ids."""
         is_number = np.array([word is not None for word in self.words]) & ~is_text
         if not is_number.any():
             return
@@ -274,7 +275,7 @@ class TableColumn:
         raise self.doubt(numeric, problem, categorical_columns=[self.name])
 
     def _are_codes(self) -> bool:
-        """Whether spelling matters, as in 01, or 1.1 beside 1.10. Files may differ on 1 and 1.0."""
+        """Whether the numbers' spelling matters, as in 01, or in 1.1 beside 1.10."""
         spelled = pd.DataFrame({"word": self.words, "number": self._plain}).dropna()
         twins = spelled[spelled.groupby("number").word.transform("nunique") > 1]
         if any(map(_CODE.fullmatch, spelled.word)) or (twins.number % 1).any():

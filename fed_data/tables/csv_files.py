@@ -156,7 +156,7 @@ def _agreement(records: Iterator[Record]) -> int:
 
 
 def _check_rows(path: Path, records: Iterable[Record], width: int, separator: str) -> list[int]:
-    """Refuses rows of another width. Returns the lines of one cell that end the file: its notes."""
+    """Refuses rows of the wrong width. Returns the rows of footnotes: last lines of one cell."""
     remarks: list[Record] = []
     for number, cells in records:
         for column, cell in enumerate(cells if "\n" in "".join(cells) else ()):
@@ -184,7 +184,7 @@ def _check_rows(path: Path, records: Iterable[Record], width: int, separator: st
 def _decimal(
     path: Path, top: margins.Top, separator: str, options: Options, earlier: Earlier | None
 ) -> str | None:
-    """Returns the decimal mark, where a number shows it beyond doubt."""
+    """Returns the decimal mark, or None if no number shows it. Raises if it is ambiguous."""
     joined = "\n".join(cell for _, cells in top.body for cell in cells)
     plain = _DECIMAL.findall(joined)
     for mark in "." if separator == "," else ".,":

@@ -31,7 +31,7 @@ _LOOKS = re.compile(
     r"|\d\d?/(19|20)\d\d|\d{4}[-/]\d\d|\d\d?:\d\d(:\d\d)?)(,?[T ].*)?",
     re.IGNORECASE,
 )
-# A time zone is passed over: it is the local hour that tells day from night.
+# A time zone is ignored, since the local hour is what tells day from night.
 _SPLIT = re.compile(
     rf"{_WEEKDAY}(?P<date>[^:]*?)(?:(?:^|,?[T\s])(?P<h>[01]?\d|2[0-3]):(?P<m>[0-5]\d)"
     r"(?::(?P<s>[0-5]\d(?:\.\d+)?))?\s?(?P<half>[ap]m)?\s?(?:z|utc|gmt|[-+]\d\d(?::?\d\d)?)?)?",
@@ -66,7 +66,7 @@ def _most_match(column: TableColumn, form: re.Pattern) -> bool:
 
 
 def read(column: TableColumn, order: str | None) -> tuple[pd.DatetimeIndex, str]:
-    """Returns each row's local time, and the order of its fields unless they show it themselves.
+    """Returns each row's local time, and the field order used: "dmy", "mdy", "ymd" or "" if clear.
 
     `order` decides where several fit. A time with no date is on 1 January 1970.
     """
@@ -99,7 +99,7 @@ def read(column: TableColumn, order: str | None) -> tuple[pd.DatetimeIndex, str]
 
 
 def varying_parts(times: pd.DatetimeIndex) -> list[str]:
-    """Returns the parts that are features: the time itself, and the cycles in which it moves."""
+    """Returns the parts to use as features: `days`, and month, weekday or hour if they vary."""
     known = times.dropna()
     return ["days", *(p for p in FEATURES[1:] if getattr(known, p).nunique() > 1)]
 

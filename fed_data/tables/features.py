@@ -1,4 +1,4 @@
-"""Decides what a model gets of each column: numbers, categories, words, a date, or nothing."""
+"""Decides whether each column is read as numbers, categories, text or a date, or is left out."""
 
 import re
 from collections.abc import Iterable
@@ -91,6 +91,7 @@ def add(features: dict[str, Any], more: dict[str, Any]) -> None:
 
 
 def _text(column: TableColumn, values: pd.Categorical, reading: Reading) -> dict[str, Any]:
+    """Reads text as categories (one-hot or embedded) or free text, or leaves it out as ids."""
     count = len(values.categories)
     if count > min(MAX_ONE_HOT, max(30, len(values) // 2)):
         repeats = 2 * count <= np.count_nonzero(values.codes >= 0)

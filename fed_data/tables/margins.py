@@ -1,4 +1,4 @@
-"""Tells a table from what is written around it: titles, units, repeated headers and totals."""
+"""Finds what surrounds a table's data: titles, the header, units, repeated headers and totals."""
 
 import collections
 import re
@@ -28,7 +28,7 @@ Record = tuple[int, list[str]]  # A row's number, as a spreadsheet shows it, and
 
 
 class Top(NamedTuple):
-    """How a table begins."""
+    """The header of a table, and its first rows of data."""
 
     names: list[str]
     body: list[Record]  # The first rows of data.
@@ -38,7 +38,7 @@ class Top(NamedTuple):
 
 
 def top(head: list[Record], options: Options, expected: Collection[str]) -> Top:
-    """Finds the header among a file's first rows. It has an `expected` key, if any row does."""
+    """Finds the header among a file's first rows, preferring a row with an `expected` name."""
     usual = collections.Counter(_filled(cells) for _, cells in head).most_common(1)[0][0]
     least = min(usual, max(2, usual - 1))  # One name may be blank: that of an index.
     wide = [index for index, (_, cells) in enumerate(head[:100]) if _filled(cells) >= least] or [0]
@@ -122,7 +122,7 @@ def _are_names(cells: list[str]) -> bool:
 
 
 def _is_numbered(rows: list[list[str]], options: Options) -> bool:
-    """Whether the label is given by its place, in a file whose first row is data like the next."""
+    """Whether the file has no header, and `label_column` is a column's number."""
     place, first = options.label_column or "", [cell.strip() for cell in rows[0]]
     if not (place.isdecimal() and 1 <= int(place) <= len(first)):
         return False
@@ -132,7 +132,7 @@ def _is_numbered(rows: list[list[str]], options: Options) -> bool:
 
 
 def _are_units(body: list[Record], names: list[str], options: Options) -> bool:
-    """Whether the first row has no number, and has words above several columns of numbers."""
+    """Whether the first row is units: it has no number, and words above numeric columns."""
     if len(body) < 3 or any(_numeric(first := body[0][1])):
         return False
     gaps = {*MISSING, *(entry.rpartition("=")[2] for entry in options.missing)}

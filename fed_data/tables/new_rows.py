@@ -1,4 +1,4 @@
-"""Reads a table for a model that is trained: as its own table was read, deciding nothing anew."""
+"""Reads new rows for a trained model, interpreting each column as it was in training."""
 
 import collections
 import unicodedata
@@ -85,7 +85,7 @@ def read(sheets: list[Sheet], inputs: Inputs, options: Options) -> NewRows:
 
 
 def _series(table: Table, inputs: Inputs, options: Options) -> np.ndarray:
-    """Rows are told apart by the run's client column if it is there, or else by their files."""
+    """Numbers each row's series: by the run's client column if it is there, or else by file."""
     owners = table.files
     if options.client_column and (client := key(options.client_column)) in table.names:
         owners = table.column(client).ids()
@@ -136,7 +136,7 @@ def _read(
 
 
 def _for_a_model(doubt: doubts.Doubt) -> doubts.Doubt:
-    """A trained model's columns can be neither dropped nor turned into categories."""
+    """Replaces advice to drop a column or make it categorical, which a trained model rules out."""
     if doubt.fix.keys() & {"categorical_columns", "drop_columns"}:
         return doubts.Doubt(f"{doubt} Correct the column, or name its gaps in `missing`.")
     return doubt

@@ -11,7 +11,7 @@ _CLOCK_CHANGE = pd.Timedelta(hours=1)  # Local time goes back this far when summ
 
 
 def check_order(columns: list[tuple[TableColumn, str]], series: np.ndarray) -> None:
-    """Refuses rows whose dates go back within a series. Each column has its fields' order.
+    """Refuses dates that go backwards within a series. `columns` has (column, date order) pairs.
 
     Of several columns of dates, one that moves forward is enough.
     """
@@ -39,5 +39,5 @@ def times_repeat(columns: list[tuple[TableColumn, str]]) -> bool:
 
 
 def _mostly_back(times: pd.Series, series: np.ndarray) -> bool:
-    """Tells a series of under an hour that is reversed or shuffled from a change of the clock."""
+    """Whether times often go backwards: in reversed or shuffled rows, not at a clock change."""
     return (times.groupby(series).diff() < pd.Timedelta(0)).mean() > 0.25

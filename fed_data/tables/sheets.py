@@ -29,10 +29,10 @@ class Sheet(NamedTuple):
 
 
 class Earlier(NamedTuple):
-    """What is known of the table that a model was trained on, when another is read for it."""
+    """What is known of a model's training table, when a table to predict is read."""
 
     columns: Sequence[str]  # Those that the model takes.
-    # These decide only what the file leaves open.
+    # These are used only where the new file is ambiguous.
     header: Sequence[str] = ()
     decimal: str | None = None
     encoding: str | None = None
@@ -50,7 +50,7 @@ def expected_keys(options: Options, earlier: Earlier | None) -> Collection[str]:
 
 
 class Table:
-    """Sheets one below the other. Columns are matched by their keys, so in any order and case.
+    """Sheets concatenated into one table. Columns are matched by name, in any order and case.
 
     Attributes:
         names: Each column's name as it is first written, by its key.
@@ -130,7 +130,7 @@ class Table:
 
 
 def _named(sheet: Sheet, options: Options, notes: list[str]) -> Sheet:
-    """Leaves out nameless columns that are empty or number the rows, and refuses other ones."""
+    """Drops unnamed columns that are empty or an index, and refuses any other unnamed column."""
     frame = sheet.frame
     flagged = (options.label_column, options.client_column, options.block_column)
     wanted = set(map(key, (*flagged, *options.drop_columns, *options.categorical_columns)))

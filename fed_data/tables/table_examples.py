@@ -20,7 +20,7 @@ from fed_data.tables.sheets import Sheet, Table, label_key
 
 
 def examples(source: str, train: list[Sheet], test: list[Sheet], options: Options) -> Examples:
-    """Reads every column, and then raises all that is in doubt."""
+    """Reads a table's label, clients and features. All ambiguous columns are reported at once."""
     if options.task in ("multilabel", "reconstruction"):
         raise UserError(
             f"`task={options.task!r}` takes images, or arrays with a vector a row, and {source} is "
@@ -109,7 +109,7 @@ def examples(source: str, train: list[Sheet], test: list[Sheet], options: Option
 
 @contextlib.contextmanager
 def _collected(found: list[doubts.Doubt]) -> Iterator[None]:
-    """Adds a doubt of the block to the list, so that the other columns are still read."""
+    """Collects an ambiguity of the block in `found`, so that other columns are still read."""
     try:
         yield
     except doubts.Doubt as doubt:
@@ -117,7 +117,7 @@ def _collected(found: list[doubts.Doubt]) -> Iterator[None]:
 
 
 def _first_notes(notes: list[str]) -> list[str]:
-    """In a folder of a thousand files, each may have a title."""
+    """Returns the first ten distinct notes, as each of a thousand files may have one."""
     notes = list(dict.fromkeys(notes))
     return notes[:10] + [f"And {len(notes) - 10:,} more such notes."] * (len(notes) > 10)
 

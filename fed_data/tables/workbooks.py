@@ -74,7 +74,7 @@ def _cell(value: Any, decimal: str) -> str:
 
 
 def _check_size(path: Path) -> None:
-    """Calamine holds a sheet as a full grid, and copies a shared string at each use."""
+    """Refuses a workbook too large for calamine, which holds a sheet as a dense grid."""
     unpacking.check_zip(path, limit := unpacking.table_limit(path))
     with zipfile.ZipFile(path) as archive:
         names = archive.namelist()

@@ -1,16 +1,17 @@
-"""Keeps invalid clients out of the quantiles by which TFF's aggregators adapt their bounds.
+"""Keeps invalid clients out of the quantile estimates of TFF's adaptive clipping and zeroing.
 
-An estimator moves by rate * (share of clients at or below the estimate - target), and takes no
-weights (Andrew et al. 2021, "Differentially Private Learning with Adaptive Clipping"). An invalid
-client is a 0 to it. With a share s of those, and their vote b, the valid clients' own step is
+Such an estimator moves by rate * (share of clients at or below the estimate - target), and ignores
+weights (Andrew et al. 2021, "Differentially Private Learning with Adaptive Clipping"). It sees an
+invalid client as a norm of 0. Let s be the share of invalid clients, and b be 1 if 0 is at or below
+the estimate, else 0. The step that the valid clients alone would give is
 
     rate / (1 - s) * (share of all clients - (target + s * (b - target))),
 
-so the estimator is given that rate and that target for one round.
+so for one round the estimator is given that rate and that target.
 
-One that adds noise is left as it is, since s is private. Shifting its target would equal the
-client's absence only while TFF does not limit the noisy share to [0, 1]. Where it does, the noise
-is gone and the shift alone would show s. Left as it is, an invalid client is one with no update.
+An estimator that adds noise is not adjusted, because s is private: when TFF clamps the noisy share
+to [0, 1], the noise is gone and the shifted target would reveal s. Such an estimator treats an
+invalid client as one whose update is zero.
 """
 
 from collections.abc import Callable
@@ -32,7 +33,7 @@ def has_estimator(state_type: tff.Type) -> bool:
 
 
 def for_valid_clients(state: Any, counts: Any) -> Any:
-    """Returns the state to run a round with; `counts` are of all clients and of the valid ones."""
+    """Returns the state with the adjusted rates and targets. `counts` is (all clients, valid)."""
     everyone, valid = (tf.cast(count, tf.float32) for count in counts)
     invalid_share = (everyone - valid) / tf.maximum(everyone, 1)
 

@@ -7,7 +7,11 @@ from fed_core.imports import tf, tff
 
 
 class MeanFactory(delivery.DeliveringFactory):
-    """Σ wᵢΔᵢ / Σ wᵢ over the valid clients, or zero without any. A zero update sends only wᵢ."""
+    """The default aggregator: the weighted mean Σ wᵢΔᵢ / Σ wᵢ over the valid clients.
+
+    The result is zero if no client is valid. It counts the uplink's bytes: each client sends its
+    weight wᵢ, and its update Δᵢ unless that is all zeros.
+    """
 
     @property
     def delivers_each(self) -> bool:
@@ -44,7 +48,7 @@ def _no_state() -> tff.Value:
 
 
 def _counts(value: Any, verdict: validity.Verdict) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
-    """Returns a client's bytes, whether its update is among them, and whether it is valid."""
+    """Returns the bytes that a client sends, whether it uploads, and whether it is valid."""
     uploads = verdict.norm > 0
     payload = tf.cast(uploads, tf.int64) * weights.num_bytes(value)
     return payload + weights.num_bytes(verdict.weight), uploads, verdict.valid

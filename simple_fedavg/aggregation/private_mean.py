@@ -1,4 +1,4 @@
-"""The mean that protects whole clients: (Σ clip(Δᵢ) + N(0, z²C²I)) / m.
+"""The mean with client-level differential privacy: (Σ clip(Δᵢ) + N(0, z²C²I)) / m.
 
 McMahan et al., Learning Differentially Private Recurrent Language Models, 2018, with equal weights
 and the fixed denominator. The server is trusted: it clips each update after decoding it, since a
@@ -18,17 +18,18 @@ from simple_fedavg.aggregation.mean import MeanFactory
 
 
 class PrivateMeanFactory(validity.ScreeningFactory):
-    """Clips, sums and adds noise by the Gaussian mechanism of TFF's private aggregator.
+    """Clips the updates, sums them and adds Gaussian noise, with TensorFlow Privacy's mechanism.
 
-    Every valid client counts alike, whatever its weight, and an invalid one counts as absent. A
-    round with no client still gets its noise, which no seed can repeat.
+    All valid clients have equal weight, and an invalid one counts as absent. A round with no client
+    still gets its noise. The noise is never seeded, so a run does not repeat exactly.
 
     Args:
         clip_norm: C, the largest L2 norm that one client adds to the sum.
         noise_multiplier: z. The noise in the sum has the standard deviation z·C.
-        expected_clients: m, the mean size of a cohort. The size that was drawn is private.
-        inner: The uplink, whose bytes are counted: `compression.CompressedMeanFactory(codec)`, or
-            by default the plain one.
+        expected_clients: m, the expected cohort size. The actual size is private, so it is not
+            used.
+        inner: How the updates travel, such as `compression.CompressedMeanFactory(codec)`. By
+            default they are not compressed.
     """
 
     def __init__(
@@ -71,7 +72,7 @@ class PrivateMeanFactory(validity.ScreeningFactory):
 
         @tff.tensorflow.computation
         def marked(measured: Any) -> collections.OrderedDict:
-            """Adds the key by which a private aggregator is known, inside TFF's wrappers too."""
+            """Adds the measurement that identifies a private aggregator, even in a wrapper."""
             return collections.OrderedDict(measured, dp_query_metrics=())
 
         def aggregate(state: tff.Value, value: tff.Value, verdict: tff.Value, kept: Any) -> Any:
@@ -87,5 +88,5 @@ class PrivateMeanFactory(validity.ScreeningFactory):
 
 
 def clipped(value: Any, norm: tf.Tensor, clip_norm: float) -> Any:
-    """Returns a value of this norm, scaled down to `clip_norm` if it is longer."""
+    """Returns `value`, whose L2 norm is `norm`, scaled down to at most `clip_norm`."""
     return weights.scale(value, clip_norm / tf.maximum(norm, clip_norm))

@@ -21,7 +21,12 @@ Rule = Callable[[tff.Value, tff.Value], tuple[tff.Value, tff.Value]]
 
 
 def importance_rule(expected_clients: float, max_iterations: int) -> Rule:
-    """pᵢ = min(1, m·uᵢ/Σu), then rescaled by C = (m - k)/P to spend what the k capped ones left."""
+    """Returns the rule of optimal client sampling, for m = `expected_clients` uploads.
+
+    It starts from pᵢ = min(1, m·uᵢ/Σu), where uᵢ is client i's weight times its update's norm.
+    Then, up to `max_iterations` times, it multiplies the probabilities by C = (m - k)/P and caps
+    them at 1 again. k is the number that are 1, and P is the sum of the others.
+    """
     m = check_positive("expected_clients", expected_clients)
     max_iterations = check_whole("max_iterations", max_iterations, 0, MAX_ITERATIONS)
 
@@ -63,7 +68,7 @@ def importance_rule(expected_clients: float, max_iterations: int) -> Rule:
 
 
 def uniform_rule(expected_clients: float) -> Rule:
-    """pᵢ = min(1, m/n), where n counts the clients that have any weight."""
+    """Returns the rule pᵢ = min(1, m/n), where n counts the clients with a positive weight."""
     m = check_positive("expected_clients", expected_clients)
 
     def rule(weight: tff.Value, norm: tff.Value) -> tuple[tff.Value, tff.Value]:
@@ -78,7 +83,11 @@ def uniform_rule(expected_clients: float) -> Rule:
 
 
 def inclusion_probabilities(expected_clients: float, max_iterations: int = 4) -> tff.Computation:
-    """Returns `{float32}@CLIENTS -> {float32}@CLIENTS`, from weighted norms to probabilities."""
+    """Returns a computation that gives each client's probability of uploading.
+
+    Its type is `{float32}@CLIENTS -> {float32}@CLIENTS`, and it takes each client's weight times
+    its update's norm. The arguments are those of `ImportanceSamplingFactory`.
+    """
     rule = importance_rule(expected_clients, max_iterations)
     norms_type = tff.FederatedType(np.float32, tff.CLIENTS)
     return tff.federated_computation(lambda norms: rule(None, norms)[0], norms_type)

@@ -1,8 +1,8 @@
 """Adapts any `tff.aggregators` factory so that it leaves invalid clients out, or refuses it.
 
-TFF cannot take a client out of a cohort, so an invalid one stays in it, with zeros as its value and
-as its weight. That is the same as its absence to a weighted aggregator, to a sum, and to a private
-mean, whose count of valid clients must stay hidden. An unweighted mean is corrected afterwards.
+TFF cannot remove a client from a cohort, so an invalid one stays with a value and a weight of zero.
+For a weighted aggregator or a sum, that equals its absence. So it does for a private mean, whose
+count of valid clients must stay hidden. An unweighted mean is rescaled afterwards.
 """
 
 import functools
@@ -26,13 +26,13 @@ _SUMS = (
     tff.aggregators.SecureSumFactory,
     tff.aggregators.SumFactory,
 )
-# What TFF's zeroing and clipping report, and our own robust aggregator inside one of TFF's.
+# Measurements that reveal TFF's zeroing or clipping, or a `RobustFactory` inside a TFF wrapper.
 _ROBUST = ("zeroing_norm", "clipping_norm", TOLERATED)
 _IGNORES_WEIGHTS = type(tff.aggregators.as_weighted_aggregator(tff.aggregators.SumFactory()))
 
 
 def screening(factory: Any) -> validity.ScreeningFactory:
-    """Returns any `tff.aggregators` factory as one that takes screened values."""
+    """Wraps a `tff.aggregators` factory as a `ScreeningFactory`, unless it is one already."""
     kinds = tff.aggregators.WeightedAggregationFactory, tff.aggregators.UnweightedAggregationFactory
     if not isinstance(factory, kinds):
         raise UserError(
@@ -61,7 +61,7 @@ class _Adapter(validity.ScreeningFactory):
     def create_screened(self, value_type: tff.Type) -> validity.Aggregation:
         weighted = isinstance(self._factory, tff.aggregators.WeightedAggregationFactory)
         inner = self._factory.create(value_type, *[tff.TensorType(np.float32)] * weighted)
-        # These are what TFF's private aggregator and unweighted mean report, however deep they lie.
+        # TFF's private aggregator and its unweighted mean are recognized by their measurements.
         private = _has_measurement(inner, "dp_query_metrics")
         counts_clients = _has_measurement(inner, "mean_count") and not private
         inner_next = _flattened(inner.next)

@@ -15,15 +15,17 @@ Rows = tuple[np.ndarray, ...]  # Features, labels and perhaps weights.
 
 
 class Attackers:
-    """A fixed set of round(share·N) of the N clients. A larger share only adds to a smaller one's.
+    """Chooses round(share·N) of the N clients as attackers, for a whole run.
+
+    With the same seed, the attackers of a larger share include those of a smaller one.
 
     Args:
-        ids: Those of all the clients. Their order makes no difference.
-        share: From 0, and below 1.
-        seed: Decides who.
+        ids: The ids of all the clients, in any order.
+        share: The share of them that attack, from 0 and below 1.
+        seed: Decides which clients are chosen.
 
     Attributes:
-        numbers: Each attacker's own number, from 1, by its id.
+        numbers: Maps each attacker's id to its number, from 1, which seeds its random draws.
     """
 
     def __init__(self, ids: Iterable[Any], share: float, *, seed: int = 0) -> None:
@@ -46,7 +48,7 @@ class Attackers:
         return id_ in self.numbers
 
     def mark(self, cohort: Mapping[Any, Any]) -> Cohort:
-        """Returns a cohort that names its attackers, for a process that was built with `attack`."""
+        """Returns the cohort with its attackers marked, as a process with an `attack` needs."""
         if not isinstance(cohort, Mapping):
             raise UserError("Attackers are known by id, so the cohort must be a dict by id.")
         numbers = {id_: self.numbers[id_] for id_ in cohort if id_ in self}
@@ -55,7 +57,13 @@ class Attackers:
     def relabel(
         self, attack: Attack, clients: Mapping[Any, Rows], num_classes: int
     ) -> dict[Any, Rows]:
-        """Returns the clients' `(features, labels)` as they train. A regression has 0 classes."""
+        """Returns the clients' data with the attackers' labels changed by `attack`.
+
+        Args:
+            attack: Such as `LabelFlip()`.
+            clients: Each client's `(features, labels)`, by id.
+            num_classes: The number of classes, or 0 for regression.
+        """
         check_whole("num_classes", num_classes, 0)
         return {
             id_: (x, attack.relabel(y, num_classes) if id_ in self else y, *weights)

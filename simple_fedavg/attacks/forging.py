@@ -1,4 +1,4 @@
-"""The part of a round in which attackers replace what their training gave, before any codec."""
+"""The step of a round in which attackers replace their honest updates, before any compression."""
 
 from typing import Any, NamedTuple
 
@@ -16,10 +16,10 @@ class Forging(NamedTuple):
     They keep their true weight and loss, and ignore `clip_norm`, which clients apply themselves.
 
     Attributes:
-        attack: What they send.
-        aggregator: Judges it, as it does any update.
+        attack: Computes what they send.
+        aggregator: Checks a forged update for validity, as it does any other.
         statistics: The indices of the statistics among the shared non-trainable weights.
-        seed: Fixes their draws.
+        seed: Fixes the attackers' random draws.
     """
 
     attack: Attack
@@ -54,7 +54,7 @@ class Forging(NamedTuple):
         return [tf.cast(others[index], tf.float64) for index in self.statistics]
 
     def _changes(self, output: ClientOutput, others: Any) -> list[tf.Tensor]:
-        """Returns the update's tensors, and then the statistics' first values minus their last."""
+        """Returns the update's tensors, followed by each statistic's start minus its end."""
         ends = list(weights.mean(output.sums.statistics, output.sums.weight))
         return [*tf.nest.flatten(output.update), *weights.subtract(self._starts(others), ends)]
 

@@ -1,4 +1,4 @@
-"""What an attacker does, and the table of attacks by the names that the binaries know."""
+"""The simulated attacks, and the table of their names for `--attack`."""
 
 import dataclasses
 from collections.abc import Callable
@@ -19,7 +19,7 @@ class Knowledge(NamedTuple):
         own: The update that its training gave.
         mean: The mean of the round's valid honest updates, if the attack `sees_others`.
         deviation: Their standard deviation in each coordinate, likewise.
-        seed: Its own, for this tensor and round.
+        seed: A stateless seed that is unique to this attacker, tensor and round.
     """
 
     own: Any
@@ -29,7 +29,7 @@ class Knowledge(NamedTuple):
 
 
 class Attack:
-    """A subclass changes an attacker's labels, or the update that it sends, or both.
+    """The base class of attacks. A subclass overrides `relabel`, `forge` or both.
 
     Attributes:
         sees_others: Whether `forge` reads the honest clients' mean and deviation. Attackers learn
@@ -43,12 +43,12 @@ class Attack:
         return labels
 
     def forge(self, known: Knowledge) -> tf.Tensor:
-        """Returns what it sends for one tensor: of the update, or of the statistics' change."""
+        """Returns what an attacker sends in place of one tensor of its update or statistics."""
         return known.own
 
     @property
     def forges(self) -> bool:
-        """Whether it sends anything but what its training gave."""
+        """Whether the attack changes the update itself, and not only the labels."""
         return type(self).forge is not Attack.forge
 
 
@@ -69,7 +69,10 @@ class _Forgery(Attack):
 
 @dataclasses.dataclass(frozen=True)
 class SignFlip(_Forgery):
-    """Sends -strength·Δ. Above 4, a fifth of the clients turn the mean around."""
+    """Sends -strength·Δ, where Δ is the attacker's honest update.
+
+    At a strength above 4, a fifth of the clients are enough to reverse the mean.
+    """
 
     strength: float = 5.0
 
@@ -90,9 +93,10 @@ class GaussianNoise(_Forgery):
 
 @dataclasses.dataclass(frozen=True)
 class Alie(_Forgery):
-    """Sends μ - strength·σ, which hides in the honest spread.
+    """"A little is enough": sends μ - strength·σ, which is hard to tell from an honest update.
 
-    Baruch et al., A Little Is Enough, 2019, derive the strength from the numbers of clients.
+    μ and σ are the honest updates' mean and standard deviation in each coordinate. Baruch et al., A
+    Little Is Enough, 2019, derive the strength from the numbers of clients; here it is a setting.
     """
 
     strength: float = 1.5
@@ -104,7 +108,10 @@ class Alie(_Forgery):
 
 @dataclasses.dataclass(frozen=True)
 class Ipm(_Forgery):
-    """Sends -strength·μ: inner product manipulation, of Xie et al., Fall of Empires, 2019."""
+    """Inner product manipulation: sends -strength·μ, where μ is the honest updates' mean.
+
+    Xie et al., Fall of Empires, 2019.
+    """
 
     strength: float = 2.0
     sees_others = True

@@ -10,15 +10,16 @@ from simple_fedavg.keras_model.pure_model import ModelWeights, PureModel
 
 
 class Ditto(personal.Personal):
-    """Each client also trains a whole model v of its own, which is pulled towards the global one.
+    """Each client also trains a personal model v, which is regularized towards the global model.
 
-    On the round's batches, v steps along ∇F(v) + λ(v - w), where w is what the client received.
-    The global model trains as it would without. In the paper v starts before the first round;
-    here it starts at the w of the client's first round, so one that joins late loses nothing.
+    On the round's batches, v descends ∇F(v) + λ(v - w), where w is the model that the client
+    received. The training of the global model is unchanged. The paper initializes v before the
+    first round; here v starts as the w of the client's first round, so a late client does not start
+    from scratch.
 
     Args:
         model: The whole model.
-        settings: Those of the global model's training, whose optimizer and weight decay v shares.
+        settings: The global model's training settings. v uses the same optimizer and weight decay.
         strength: λ.
     """
 

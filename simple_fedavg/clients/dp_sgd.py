@@ -1,7 +1,7 @@
 """DP-SGD at each client: every step descends (Σ clip(gᵢ) + N(0, z²C²I)) / B.
 
-Abadi et al., Deep Learning with Differential Privacy, 2016. All that a client sends follows from
-its noisy gradients and its number of steps, so any codec, sampler or aggregator may come after.
+Abadi et al., Deep Learning with Differential Privacy, 2016. What a client sends depends only on its
+noisy gradients and its number of steps, so any codec, sampler or aggregator may follow.
 """
 
 import dataclasses
@@ -18,12 +18,14 @@ from simple_fedavg.keras_model.pure_model import Pass
 
 @dataclasses.dataclass(frozen=True)
 class DpSgd:
-    """The `dp_sgd` of `build_fed_avg`. Its clients' data must be `fed_runtime.poisson_batched`.
+    """The settings of DP-SGD, which protects each example. Give it to `build_fed_avg` as `dp_sgd`.
+
+    The clients' batches must come from `fed_runtime.poisson_batched`.
 
     Attributes:
         clip_norm: C, the largest L2 norm of one example's gradient.
         noise_multiplier: z. The noise in a batch's sum has the standard deviation z·C.
-        batch_size: B, the mean size of a batch. The size that was drawn is private.
+        batch_size: B, the expected batch size. A batch's actual size is private, so it is not used.
     """
 
     clip_norm: float
@@ -68,11 +70,11 @@ class PrivateTraining(LocalTraining):
 
     def _step(self, counted: Any, batch: Any) -> Any:
         progress = super()._step(counted.progress, batch)
-        # All else adds the same to both words of the seed, so no two steps can share a draw.
+        # Other offsets are added to both words of the seed, so this one makes each step's unique.
         return _Counted(progress._replace(seed=progress.seed + [0, 1]), counted.steps + 1)
 
     def _finish(self, start: Any, instructions: Any, kept: Any, counted: Any) -> ClientOutput:
-        """The rows drawn, their loss and their checksum decide no weight, validity or key."""
+        """Finishes with a weight, validity and key that do not depend on the rows drawn."""
         end, steps = counted
         public = end.tally._replace(
             examples=steps * self._dp_sgd.batch_size, loss=tf.zeros_like(end.tally.loss)
@@ -87,7 +89,7 @@ class PrivateTraining(LocalTraining):
 
 
 def _normal(like: tf.Tensor, deviation: float, seed: tf.Tensor) -> tf.Tensor:
-    """The Box-Muller transform, as in TensorFlow's own op, which is slower for not using SIMD."""
+    """Returns Gaussian noise by the Box-Muller transform. TensorFlow's own op is slower."""
     size = like.shape.num_elements()
     uniform = tf.random.stateless_uniform([2, -(-size // 2)], seed, dtype=like.dtype, alg="philox")
     radius = tf.sqrt(tf.math.log(1 - uniform[0]) * (-2 * deviation**2))

@@ -9,7 +9,7 @@ from simple_fedavg.clients.rule import ClientRule, LocalResult, Outcome
 
 
 class FedNova(ClientRule):
-    """Keeps clients that take more steps from pulling the model towards their own optimum.
+    """Normalizes each update by its local steps, so that clients with more do not dominate.
 
     Client i sends Δᵢ/τᵢ and τᵢ, and the server steps by mean(τ)·mean(Δ/τ), with the clients' usual
     weights in both means. τᵢ is the sum of its step sizes, counting momentum and FedProx's pull.

@@ -17,15 +17,15 @@ Layers: TypeAlias = int | str | Sequence[str]
 
 
 class LocalLayers(personal.Personal):
-    """Each client trains some layers along with the shared ones, and keeps them to itself.
+    """Each client trains some layers along with the shared ones, but never uploads them.
 
-    The server's copy of those layers never changes. It is where a client starts them, the first
-    time that it takes part.
+    The server's copy of those layers never changes. It initializes them in each client's first
+    round.
 
     Args:
         model: The whole model.
-        layers: A number, for the last so many layers that have weights; or the layers' names.
-        seed: The one that made the model's starting weights.
+        layers: The layers' names, or a number N for the last N layers that have weights.
+        seed: The seed of the model's initial weights.
     """
 
     def __init__(self, model: PureModel, layers: Layers, seed: int | None) -> None:
@@ -52,7 +52,7 @@ class LocalLayers(personal.Personal):
         return tff.federated_map(tff.tensorflow.computation(self.shared.of), model_weights)
 
     def start(self, received: Any, model_weights: tff.Value, kept: tff.Value) -> Any:
-        # A client makes these from the seed, or was sent them as set-up, so they cost nothing here.
+        # A client generates these from the seed or got them as set-up, so no bytes are counted.
         first = tff.federated_map(tff.tensorflow.computation(self.shared.local), model_weights)
 
         @tff.tensorflow.computation
@@ -77,6 +77,8 @@ def with_fresh_names(model_fn: Callable[[], tf.keras.Model]) -> Callable[[], tf.
     """Returns a `model_fn` whose unnamed layers are dense, dense_1 and so on, in every call.
 
     Keras otherwise counts on from all the layers that the program has made.
+
+    Names in `local_layers` would then depend on what was built before.
     """
 
     @functools.wraps(model_fn)
@@ -114,7 +116,7 @@ def _chosen(model: tf.keras.Model, layers: Any) -> list[tf.keras.layers.Layer]:
 
 
 def _nested(model: tf.keras.Model) -> Iterator[tf.keras.layers.Layer]:
-    """Yields the layers in order, and after a model among them, the layers of that."""
+    """Yields the layers in order, including those of nested models."""
     for layer in model.layers:
         yield layer
         if isinstance(layer, tf.keras.Model):

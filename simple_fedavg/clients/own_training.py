@@ -12,7 +12,7 @@ from simple_fedavg.keras_model.shared_weights import SharedWeights
 
 
 class OwnTraining(LocalTraining):
-    """Takes the steps of FedProx from a client's own weights, with a pull towards those given.
+    """Trains a client's own weights, with FedProx's proximal term towards the given ones.
 
     `run` takes and returns each client's `personal.Own`. A client with no weights of its own starts
     from those given. One that is empty, or whose training is not finite, keeps what it had.

@@ -1,4 +1,4 @@
-"""The part of a round that gives each client a model of its own. docs/personal.md has the uses."""
+"""Personal models: the part of a round that gives each client its own. See docs/personal.md."""
 
 import itertools
 from collections.abc import Collection, Iterable, Iterator
@@ -11,7 +11,7 @@ from simple_fedavg.clients.local_training import ClientOutput
 from simple_fedavg.keras_model.pure_model import ModelWeights, PureModel
 from simple_fedavg.keras_model.shared_weights import SharedWeights
 
-_GROUP_BYTES, _GROUP_CLIENTS = 100_000_000, 1000  # The most models, or data, held at once.
+_GROUP_BYTES, _GROUP_CLIENTS = 100_000_000, 1000  # Limits on a group that is held at once.
 
 
 class Own(NamedTuple):
@@ -22,7 +22,7 @@ class Own(NamedTuple):
 
 
 class Personal:
-    """FedAvg's part, in which every client's model is the global one. A method overrides it.
+    """The base class of personalization. Here every client's model is the global one.
 
     Attributes:
         shared: The weights that travel.
@@ -43,7 +43,7 @@ class Personal:
         return 0
 
     def outgoing(self, model_weights: tff.Value) -> tff.Value:
-        """Returns the shared ones among the server's weights."""
+        """Returns those of the server's weights that are sent to the clients."""
         return model_weights
 
     def start(self, received: Any, model_weights: tff.Value, kept: tff.Value) -> Any:
@@ -62,7 +62,7 @@ class Personal:
 
 
 def own_specs(specs: ModelWeights) -> Own:
-    """Returns the specs of an `Own` that holds weights of these."""
+    """Returns the specs of an `Own` whose weights have these specs."""
     return Own(specs, tf.TensorSpec([], tf.int32))
 
 
@@ -72,7 +72,7 @@ def own_or(kept: Own, first: ModelWeights) -> ModelWeights:
 
 
 def renewed(kept: Own, trained: ModelWeights, valid: tf.Tensor) -> Own:
-    """Returns what a client keeps: the weights that it trained, if they are valid and finite."""
+    """Returns the newly trained weights if they are valid and finite, or else `kept`."""
     floats = [tensor for tensor in tf.nest.flatten(trained) if tensor.dtype.is_floating]
     valid &= tf.math.is_finite(weights.norm(floats))
     return _chosen(valid, Own(trained, kept.rounds + 1), kept)
@@ -83,10 +83,8 @@ def in_groups(
 ) -> Iterator[tuple[list[ModelWeights], list[Any]]]:
     """Yields the clients' weights and their data, for as many at a time as memory allows."""
     size = min(_GROUP_CLIENTS, 1 + _GROUP_BYTES // max(weights.num_bytes(model.weight_specs), 1))
-    models, mismatch = (
-        iter(models),
-        "Give one model's weights for each client's data; the counts differ.",
-    )
+    models = iter(models)
+    mismatch = "Give one model's weights for each client's data; the counts differ."
     for data in data_groups(client_data, size):
         if len(own := list(itertools.islice(models, len(data)))) != len(data):
             raise UserError(mismatch)

@@ -1,4 +1,4 @@
-"""What an algorithm may change in a client's training, and in the server's use of the result."""
+"""The interface for algorithms that change local training, such as SCAFFOLD and FedNova."""
 
 from typing import Any, NamedTuple
 
@@ -7,10 +7,10 @@ from fed_core.imports import tf
 
 
 class LocalResult(NamedTuple):
-    """What a client's steps came to.
+    """The result of a client's local steps, as `ClientRule.finish` receives it.
 
     Attributes:
-        update: Δ, its first trainable weights minus its last, after any clipping.
+        update: Δ, its trainable weights before training minus those after, with any clipping.
         weight: Its weight in the mean, as float32.
         step_sum: How far its steps would have gone on a constant gradient of 1. For plain SGD that
             is the steps times the rate; momentum lengthens it, and FedProx's pull shortens it. It
@@ -23,11 +23,11 @@ class LocalResult(NamedTuple):
 
 
 class Outcome(NamedTuple):
-    """What a rule makes of a client's `LocalResult`.
+    """What `ClientRule.finish` returns: what a client sends, and what it keeps.
 
     Attributes:
         update: What goes to the aggregator, and so through any sampler and codec.
-        report: Float tensors that go to the server beside it, as they are. Their bytes are counted.
+        report: Float tensors that go to the server too, uncompressed. Their bytes are counted.
         state: What the client keeps until it next takes part.
     """
 
@@ -37,7 +37,7 @@ class Outcome(NamedTuple):
 
 
 class ClientRule:
-    """FedAvg's rule, which changes nothing. Another algorithm overrides some of the methods.
+    """The base class of algorithms. As it stands it is FedAvg; a subclass overrides methods.
 
     All methods take and return nests of tensors, in a graph. States start as zeros. A client that
     turns out invalid keeps the state that it had, and adds nothing to the sum of the reports.
@@ -47,8 +47,8 @@ class ClientRule:
 
     Attributes:
         uses_step_sum: Whether it reads `LocalResult.step_sum`, which only SGD has.
-        reports_changes: Whether its server adds the reports up over the rounds. If not, a cohort's
-            stand for the population's, and each is divided by its client's chance to be drawn.
+        reports_changes: Whether its server accumulates the reports over the rounds. If not, their
+            sum estimates the population's, so each is divided by its client's cohort probability.
     """
 
     uses_step_sum = False
@@ -63,7 +63,7 @@ class ClientRule:
         return ()
 
     def message(self, server_state: Any) -> Any:
-        """Returns what goes down to each client beside the model. Its bytes are counted."""
+        """Returns what each client receives along with the model. Its bytes are counted."""
         return ()
 
     def correction(self, message: Any, state: Any) -> Any:
@@ -89,7 +89,7 @@ class ClientRule:
         Args:
             server_state: The state that the round began with.
             update: The aggregate of the clients' updates.
-            reports: The sum of their reports, or of what `receive` made of them.
+            reports: The sum of their reports, or of the results of `receive`.
             weight: The sum of their weights.
         """
         return update, server_state

@@ -27,20 +27,21 @@ class _Sums(NamedTuple):
 
 
 class Scaffold(ClientRule):
-    """Corrects each local step by how the client's gradient differs from everyone's.
+    """Corrects each local step for client drift, with control variates.
 
-    Client i steps along g - cᵢ + c, and then adds Δᵢ/τᵢ - c to cᵢ, where τᵢ is the sum of the step
-    sizes that it took (the paper's option II). All variates start at zero. c goes down with the
-    model. The server can compute the change of cᵢ from Δᵢ, so unlike in the paper one vector goes
-    up, with τᵢ and wᵢ.
+    Client i steps along g - cᵢ + c, where g is its gradient, cᵢ its control variate and c the
+    server's. It then adds Δᵢ/τᵢ - c to cᵢ, where τᵢ is the sum of its step sizes (the paper's
+    option II). All variates start at zero, and c is sent with the model. The server can compute the
+    change of cᵢ from Δᵢ, so unlike in the paper a client uploads only one vector, with τᵢ and its
+    weight wᵢ.
 
-    c is the weighted mean of cᵢ over the whole population. A client stays in it with the weight of
-    its first round, and one that has not yet taken part counts with the mean weight of the others.
+    c is the weighted mean of cᵢ over the whole population. A client keeps the weight of its first
+    round in that mean. One that has not yet taken part counts with the mean weight of the others.
 
     Args:
         num_clients: The size of the population that cohorts are drawn from.
-        total_weight: The sum of all its clients' weights. Give it where large clients are drawn
-            first, since their mean weight then overstates that of the others.
+        total_weight: The sum of all clients' weights. Give it where large clients are drawn more
+            often, since the mean weight of the clients seen then overstates that of the others.
     """
 
     uses_step_sum = True
@@ -78,7 +79,7 @@ class Scaffold(ClientRule):
         return Outcome(result.update, report, _ClientState(variate, weight))
 
     def receive(self, update: Any, report: _Report, weight: tf.Tensor) -> tuple[_Sums, tf.Tensor]:
-        """Returns the client's addition but for its -wᵢc, and the wᵢ of that term."""
+        """Returns the client's share of the sums without the term -wᵢc, and that term's wᵢ."""
         joined = tf.cast(tf.equal(report.weight, 0), tf.float64)
         weight = tf.where(report.weight > 0, report.weight, weight)
         gradient = weights.scale(update, tf.math.divide_no_nan(weight, report.step_sum))

@@ -1,1 +1,1 @@
-"""Who takes part in a round: the draw, the clients' speeds, and who is lost on the way."""
+"""Who takes part in a round: cohort sampling, simulated speeds, deadlines and dropout."""

@@ -1,4 +1,7 @@
-"""What a `Cohort` says of each client, as a round takes it: weights of w/q, and absences."""
+"""A `Cohort`'s sampling probabilities, absences and attackers, as inputs of the round.
+
+A client of weight w that is drawn with probability q counts with the weight w/q.
+"""
 
 from typing import Any, NamedTuple
 
@@ -13,12 +16,12 @@ from simple_fedavg.keras_model.pure_model import Tally
 
 
 class Attendance(NamedTuple):
-    """One client's part in a round.
+    """What a round knows about one client, besides its data.
 
     Attributes:
         probability: q, its chance to be in the cohort.
-        absent: Whether it never delivers. It then has no batches, so that no part counts it.
-        sent: If it is absent, the bytes that it had sent by then.
+        absent: Whether its update never arrives. It is given no batches, so its weight is 0.
+        sent: If it is absent, the bytes that it had uploaded before it was lost.
         attacker: Its number from 1 if it forges its update, and otherwise 0.
     """
 
@@ -56,7 +59,7 @@ def weighted_verdicts(verdicts: tff.Value, attendance: tff.Value) -> tff.Value:
 
 
 def weighted_sums(sums: tff.Value, attendance: tff.Value, rule: ClientRule) -> tff.Value:
-    """Returns the clients' `ClientSums` over q, whose totals estimate the population's."""
+    """Returns the clients' `ClientSums` divided by q, so their total estimates the population's."""
 
     @tff.tensorflow.computation(sums.type_signature.member, np.float64)
     def divide(sums: ClientSums, probability: tf.Tensor) -> ClientSums:
@@ -72,7 +75,7 @@ def weighted_sums(sums: tff.Value, attendance: tff.Value, rule: ClientRule) -> t
 
 
 def cohort_tally(tally: Tally, clients: ClientSummary, attendance: Attendance | None) -> Tally:
-    """Scales the total of `weighted_sums` to its count of examples, which is still the cohort's.
+    """Rescales the tally from `weighted_sums` to the cohort's actual number of examples.
 
     The fields of `clients` and `attendance` are vectors. With no attendance nothing was scaled.
     """

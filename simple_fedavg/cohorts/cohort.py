@@ -1,4 +1,4 @@
-"""A round's clients, with what the round must know about how they came to it."""
+"""The clients of one round, with their sampling probabilities, absences and attackers."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -12,13 +12,16 @@ _LEAST_PROBABILITY = 1e-12  # Its inverse, times a weight, is still far from ove
 
 
 class Cohort(dict):
-    """Maps each client's id to its data, as a `Trainer` and a process's `next_for` take it.
+    """A dict from client id to data, with more facts for a `Trainer` or a process's `next_for`.
 
     Args:
-        clients: The data, by id.
-        probabilities: By id, each client's chance q to be drawn. Its weight w then counts as w/q.
-        absent: The clients that download and never deliver: by id, the bytes that each had sent.
-        attackers: The clients that forge their updates: by id, a number from 1 that keys its draws.
+        clients: Each client's batches, by id.
+        probabilities: Each client's probability q of being drawn, by id. Its weight w then counts
+            as w/q, which keeps the mean unbiased.
+        absent: The clients that download the model but whose update never arrives. It maps each
+            one's id to the bytes that it had uploaded.
+        attackers: The clients that forge their updates. It maps each one's id to a number from 1,
+            which seeds its random draws. `Attackers.mark` fills this in.
     """
 
     def __init__(
@@ -49,14 +52,14 @@ class Cohort(dict):
 
     @classmethod
     def of(cls, clients: Any) -> "Cohort":
-        """Returns a dict or a list of data as a cohort. In a list, a client's id is its place."""
+        """Returns a dict or a list of data as a cohort. In a list, a client's id is its index."""
         if isinstance(clients, cls):
             return clients
         return cls(clients if isinstance(clients, Mapping) else dict(enumerate(clients)))
 
     @property
     def is_plain(self) -> bool:
-        """Whether it says nothing but the clients' data."""
+        """Whether it has only data: no probabilities, absences or attackers."""
         return self.probabilities is None and self.absent is None and self.attackers is None
 
     def losing(self, absent: Mapping[Any, int]) -> "Cohort":

@@ -1,4 +1,4 @@
-"""Draws cohorts from a population: uniformly, by size, or by a coin for each client."""
+"""Draws cohorts from a population: uniformly, by size, or by Poisson sampling."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -13,9 +13,9 @@ _KINDS = ("uniform", "by_size", "poisson")
 
 
 class CohortSampler:
-    """Draws m of the N clients, each at most once.
+    """Draws cohorts of m clients from a population of N, without replacement.
 
-    `uniform` draws exactly m, all alike. `poisson` takes each client on its own with probability
+    `uniform` draws exactly m uniformly. `poisson` takes each client independently with probability
     m/N, and so may take none. `by_size` draws exactly m, client i with probability
     qᵢ = min(1, c·sizeᵢ), where c makes these add up to m. It is systematic sampling over a shuffled
     order. If the sizes are the clients' weights, Σ wᵢ/qᵢ is the same for every cohort, and so the
@@ -44,7 +44,7 @@ class CohortSampler:
             self.probabilities = np.full(len(sizes), self._size / len(sizes))
 
     def draw(self, data: Callable[[Any], Any], seed: Any) -> Cohort:
-        """Returns a cohort, in the order of `sizes`. Equal probabilities cancel, and are left out.
+        """Returns a cohort, in the order of `sizes`. Only `by_size` gives it probabilities.
 
         Args:
             data: Gives a client's batches from its id.
@@ -62,7 +62,7 @@ class CohortSampler:
 
 
 def _capped_shares(sizes: np.ndarray, count: int) -> np.ndarray:
-    """Returns min(1, c·sizes) that add up to `count`: the k largest are 1, and the rest share."""
+    """Returns min(1, c·sizes), with the c at which these add up to `count`."""
     if count == len(sizes):
         return np.ones(count)
     ascending = np.sort(sizes)
@@ -72,7 +72,7 @@ def _capped_shares(sizes: np.ndarray, count: int) -> np.ndarray:
 
 
 def _systematic(q: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
-    """Lays the probabilities end to end, and takes the clients under points that are 1 apart."""
+    """Systematic sampling: lays the probabilities end to end, and picks points 1 apart."""
     certain, order = np.flatnonzero(q >= 1), rng.permutation(np.flatnonzero(q < 1))
     points = rng.random() + np.arange(count - len(certain))
     return np.append(certain, order[np.searchsorted(np.cumsum(q[order])[:-1], points, "right")])

@@ -1,4 +1,4 @@
-"""The simulated clock: how long each client takes, and which never deliver."""
+"""The simulated network: how long each client takes, and which clients are late or drop out."""
 
 import dataclasses
 import hashlib
@@ -19,7 +19,7 @@ _BYTES_PER_MEGABIT = 125_000
 
 
 class Speeds(NamedTuple):
-    """A client's speeds. A megabit is 10⁶ bits. What has no speed takes no time."""
+    """A client's speeds. A megabit is 10⁶ bits. A step whose speed is None takes no time."""
 
     uplink_mbps: float | None = None
     downlink_mbps: float | None = None
@@ -35,7 +35,7 @@ class Played(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Network:
-    """Times a `Trainer`'s rounds, and loses the clients that are late or that drop out.
+    """Simulates the duration of a `Trainer`'s rounds, and removes late and dropped-out clients.
 
     A client downloads, trains and uploads, in that order, and a round lasts until the last is done.
 
@@ -43,7 +43,7 @@ class Network:
         uplink_mbps, downlink_mbps, examples_per_second: The median client's `Speeds`.
         speed_skew: The standard deviation of the speeds' logarithm. Each client has one lasting
             factor for its links, and another for its computing.
-        client_speeds: Each client's own `Speeds` by id, instead. The three above fill in a None.
+        client_speeds: Each client's own `Speeds` by id, instead. A None takes the median's value.
         deadline: A client whose upload has not ended after these seconds is absent.
         client_dropout: Each client's chance, in each round, to vanish after its download.
         seed: With a client's id, decides its factors and the rounds in which it drops out.
@@ -127,7 +127,7 @@ class Network:
             sent = {ids[i]: (deadline - ready[i]) * up[i] for i in late if ready[i] < deadline}
             cohort = cohort.losing({ids[i]: int(sent.get(ids[i], 0)) for i in late})
         each["simulated_seconds"] = np.where(absent, np.nan, done)
-        waits = self.deadline and absent.any()  # The server cannot tell a lost client from a slow.
+        waits = self.deadline and absent.any()  # It waits, as the client may only be slow.
         return Played(output, float(deadline if waits else done.max(initial=0)))
 
     @property
@@ -139,7 +139,7 @@ class Network:
         return any(self._median) or bool(self.client_speeds)
 
     def _uniform(self, purpose: str, id_: Any) -> float:
-        """Returns a draw strictly between 0 and 1, which no other client has a part in."""
+        """Returns a uniform draw in (0, 1) that depends only on the seed, purpose and id."""
         key = f"{self.seed}/{purpose}/{id_text(id_)}".encode()
         return (int.from_bytes(hashlib.blake2b(key, digest_size=6).digest()) + 0.5) / 2**48
 

@@ -8,11 +8,14 @@ _T = TypeVar("_T")
 
 
 def prefetched(cohort: Callable[[int], _T], total_rounds: int) -> Callable[[int], _T]:
-    """Returns `cohort`, which then runs one round ahead, on a thread of its own.
+    """Wraps a `Trainer`'s `cohort` function, so that the next round's cohort loads in a thread.
 
-    So it must depend on the round alone. An error in it is raised when its round is asked for.
+    Args:
+        cohort: Gives a round's clients. It must depend only on the round number. An error in it is
+            raised when that round is requested.
+        total_rounds: The last round, after which nothing is loaded.
     """
-    pool = futures.ThreadPoolExecutor(1, "fedlean-prefetch")  # Its thread ends with its last user.
+    pool = futures.ThreadPoolExecutor(1, "fedlean-prefetch")  # It ends when `load` is collected.
     ahead: dict[int, futures.Future[_T]] = {}
 
     def load(number: int) -> _T:

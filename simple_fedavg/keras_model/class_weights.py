@@ -12,13 +12,14 @@ from fed_core.imports import tf
 
 
 def balanced_class_weights(labels: Iterable[Any], num_classes: int) -> np.ndarray:
-    """Returns n / (K nₖ) for each of the K classes that occur, so that all weigh the same in sum.
+    """Returns the weight n / (K·nₖ) for each class, so that all classes count equally in the loss.
 
-    A class that does not occur gets 1. The weights follow the data, so they are not private.
+    n is the number of labels, nₖ that of class k, and K the number of classes that occur. A class
+    that does not occur gets 1. The weights depend on the data, so they are not private.
 
     Args:
         labels: Each client's training labels, as class numbers.
-        num_classes: The labels are below this.
+        num_classes: The number of classes.
     """
     counts = np.zeros(check_whole("num_classes", num_classes, 2))
     for own in map(np.ravel, labels):
@@ -63,7 +64,7 @@ class ClassWeightedLoss(tf.keras.losses.Loss):
         return self._loss(y_true, y_pred, weights)
 
     def _check_unreduced(self, labels: tf.Tensor, outputs: tf.Tensor) -> None:
-        """Keras would multiply a batch's one loss by the mean weight, which favours no class."""
+        """Refuses a loss that is already one number per batch, as weights would do nothing."""
         with contextlib.suppress(NotImplementedError):
             if self._loss.call(labels, outputs).shape.rank == 0:
                 raise UserError(

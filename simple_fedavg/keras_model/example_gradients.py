@@ -23,7 +23,7 @@ _ROW_BY_ROW = """
 
 
 class _NotDenseError(Exception):
-    """A weight is used otherwise than once, by a dense layer on a matrix of rows."""
+    """A weight is not used exactly once, by a dense layer on a rank-2 input."""
 
 
 def trace(model: PureModel, plain: Callable[..., Any], clip_norm: float) -> Callable[..., Pass]:
@@ -115,7 +115,7 @@ def _one_by_one(
 ) -> Pass:
     def add(index: tf.Tensor, tally: Tally, total: Any) -> tuple:
         example = tf.nest.map_structure(lambda part: tf.gather(part, [index]), batch)
-        # The loss scale starts afresh: one that an example had lowered would reach the others.
+        # The loss scale is reset, or one example could affect the others by lowering it.
         own_seed, scale = seed + tf.cast(index, tf.int64), model.loss_scale()
         (tally, gradients, _), _ = plain(current, tally, example, own_seed, scale)
         norm = weights.norm(gradients)

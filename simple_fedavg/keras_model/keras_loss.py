@@ -19,7 +19,7 @@ def overrides(model: tf.keras.Model, method: str) -> bool:
 
 
 def check_step(model: tf.keras.Model, *, training: bool) -> None:
-    """Refuses a model that Keras would train, or test, by other code than its own."""
+    """Refuses a model with a custom `train_step` or `test_step`, or with a private optimizer."""
     for method in _TRAINING_METHODS if training else _TESTING_METHODS:
         if overrides(model, method):
             raise UserError(
@@ -32,7 +32,7 @@ def check_step(model: tf.keras.Model, *, training: bool) -> None:
 
 
 def check_optimizer(classes: str) -> None:
-    """Refuses a compiled optimizer, from its classes' full names, if it is there for privacy."""
+    """Refuses an optimizer of TensorFlow Privacy, given the full names of its classes."""
     if "tensorflow_privacy" in classes:
         raise UserError(
             "The model is compiled with an optimizer of TensorFlow Privacy, which a federated "

@@ -17,7 +17,7 @@ _Ratio = tuple[tf.Tensor, tf.Tensor, tf.Tensor]  # The first three arguments of 
 
 
 class Sums(tf.keras.metrics.Metric):
-    """Adds `of_batch(labels, outputs, weights)` up, and gives `score` of the total."""
+    """A metric that sums `of_batch(labels, outputs, weights)`, and returns `score(total)`."""
 
     def __init__(self, name: str, shape: list[int], of_batch: Callable, score: Callable) -> None:
         super().__init__(name=name, autocast=False)
@@ -44,20 +44,22 @@ def classification_metrics(
     positive_class: int | None = None,
     confusion: bool = False,
 ) -> list[tf.keras.metrics.Metric]:
-    """Returns `accuracy`, `precision`, `recall`, `f1` and, up to 100 classes, `auc` and `pr_auc`.
+    """Returns the metrics `accuracy`, `precision`, `recall`, `f1`, `auc` and `pr_auc`.
 
-    All but the first score a class against the rest. The AUC is the mean over the classes for which
-    both sides occur. The others are the positive class's, or else the mean over the classes that
-    occur: among the labels for recall and `pr_auc`, and there or among the predictions for
-    precision and F1. With no such class a score is NaN. `pr_auc` is the average precision. Both
-    areas rank by 1,024 bins of the log-odds.
+    All but accuracy are one-vs-rest. `auc` is the mean over the classes that have both positive and
+    negative examples. The others are those of the positive class, if there is one. Otherwise they
+    are macro averages: recall and `pr_auc` over the classes among the labels, and precision and F1
+    over those among the labels or the predictions. With no such class, a score is NaN.
+
+    `pr_auc` is the average precision. It and `auc` use 1,024 bins of the log-odds, and are left out
+    above 100 classes.
 
     Args:
-        num_classes: The labels are integers below this.
+        num_classes: The number of classes. Labels are integers from 0.
         probabilities: Turns the model's outputs into `[..., num_classes]` probabilities.
-        positive_class: By default class 1 of two, and none of more.
-        confusion: Adds `confusion`, for up to 100 classes: the examples of each true class, in
-            rows, by the class predicted. An evaluation gives it pooled, and not for each client.
+        positive_class: By default class 1 if there are two classes, and otherwise none.
+        confusion: Adds the matrix `confusion`, for up to 100 classes, with a row for each true
+            class and a column for each predicted one. An evaluation gives it pooled only.
     """
     converted = autograph.converted(probabilities)
     if positive_class is not None:
@@ -154,7 +156,7 @@ def _counts(weights: tf.Tensor, cells: tf.Tensor, shape: list[int]) -> tf.Tensor
 
 
 def _mean_ratio(part: Any, whole: Any, occurs: Any, counted: Any = True) -> tf.Tensor:
-    """The mean of part / whole, taken as 0 for 0 / 0, over the counted classes that occur."""
+    """Returns the mean of part / whole over the `counted` classes that occur; 0 / 0 is 0."""
     scored = tf.cast((occurs > 0) & counted, tf.float64)
     return tf.reduce_sum(tf.math.divide_no_nan(part, whole) * scored) / tf.reduce_sum(scored)
 
@@ -172,14 +174,14 @@ def _f1(hits: tf.Tensor, labels: tf.Tensor, predictions: tf.Tensor) -> _Ratio:
 
 
 def _average_precision(negatives: tf.Tensor, positives: tf.Tensor) -> _Ratio:
-    """The mean, over the positives, of the precision among all in their bin and above."""
+    """Returns the terms of the average precision, with a threshold at each bin."""
     found, wrong = (tf.cumsum(side, 1, reverse=True) for side in (positives, negatives))
     precisions = tf.reduce_sum(positives * tf.math.divide_no_nan(found, found + wrong), 1)
     return precisions, found[:, 0], found[:, 0]
 
 
 def _area(counts: tf.Tensor) -> tf.Tensor:
-    """The chance that a positive outranks a negative; within a bin it is one half."""
+    """Returns the ROC AUC: the chance that a positive outranks a negative. A tie counts half."""
     negatives, positives = tf.unstack(counts)
     wins = tf.reduce_sum(positives * (tf.cumsum(negatives, 1) - negatives / 2), 1)
     pairs = tf.reduce_sum(positives, 1) * tf.reduce_sum(negatives, 1)

@@ -1,4 +1,4 @@
-"""BatchNorm that trains on one block's batch as if the other blocks' rows were in it too."""
+"""BatchNorm that normalizes one block's batch as if it also held rows of the other blocks."""
 
 import contextlib
 import functools
@@ -31,7 +31,7 @@ class MixedNormModel(PureModel):
         layers: Those of its BatchNorm layers that are to mix.
 
     Attributes:
-        places: For each of those, where its statistics are among the non-trainable weights.
+        places: For each such layer, the indices of its statistics among the non-trainable weights.
     """
 
     def __init__(self, model: PureModel, layers: Sequence[tf.keras.layers.Layer]) -> None:
@@ -46,7 +46,7 @@ class MixedNormModel(PureModel):
         statistics = [Moments(layer.moving_mean, layer.moving_variance) for layer in layers]
         self.places = tf.nest.map_structure(lambda variable: place[id(variable)], statistics)
         self._layers = layers
-        # What the layers read beside the weights travels from step to step in the tally.
+        # The layers' extra state is carried from step to step in the tally, like a metric's.
         self._share, self._rows = tf.Variable(0.0), [tf.Variable(0.0) for _ in layers]
         self._others = tf.nest.map_structure(lambda v: tf.Variable(tf.zeros_like(v)), statistics)
         carried = tf.nest.flatten([self._rows, self._share, self._others])

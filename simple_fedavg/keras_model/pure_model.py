@@ -38,7 +38,15 @@ class Pass(NamedTuple):
 
 
 class PureModel:
-    """Builds a model once, and traces its passes outside TFF."""
+    """Builds a Keras model once, and traces its passes as functions without variables.
+
+    The arguments are those of `build_fed_avg`.
+
+    Attributes:
+        initial_weights: The model's initial `ModelWeights`, as arrays.
+        weight_specs, tally_specs: The `tf.TensorSpec`s of the weights and of a `Tally`.
+        weights_type, batch_type: The TFF types of the weights and of one batch.
+    """
 
     def __init__(
         self,
@@ -77,7 +85,7 @@ class PureModel:
     def trace(
         self, *, training: bool, differentiate: Callable[..., tuple] = loss_scaling.gradients
     ) -> tuple[Callable[..., tuple[Pass, Any]], list[int]]:
-        """Returns a pass over one batch, and the indices of the statistics.
+        """Returns a pass over one batch, and the indices of the non-trainable weights it sets.
 
         The pass is (weights, tally, batch, seed, loss scale) -> (Pass, the next loss scale).
         Its gradients are `differentiate(tape, loss, trainable weights, loss scale)`.
@@ -112,7 +120,7 @@ class PureModel:
         return run_pass, assigned
 
     def weights_from(self, seed: int) -> ModelWeights:
-        """Builds the model once more, and returns the weights that it starts with by this seed."""
+        """Builds the model again with another seed, and returns its initial weights."""
         model = keras_setup.build(self._model_fn, _split(self._batch_spec)[0], seed)
         variables = ModelWeights(tuple(model.trainable_weights), tuple(model.non_trainable_weights))
         return tf.nest.map_structure(lambda v: v.numpy(), variables)

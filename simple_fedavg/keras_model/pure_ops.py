@@ -61,7 +61,7 @@ def trace(fn: Callable[..., Any], specs: Sequence[Any]) -> Callable[..., Any]:
     if not traced.captured_inputs:
         return traced
 
-    # What was captured from eager memory becomes a constant, or goes with the ops that used it.
+    # Captured eager tensors become constants. Captured resources are pruned with their ops.
     def detached(*args: Any) -> Any:
         values = tf.nest.flatten(args)
         for captured in traced.captured_inputs:
@@ -75,7 +75,7 @@ def trace(fn: Callable[..., Any], specs: Sequence[Any]) -> Callable[..., Any]:
 
 
 def _refuse_draws_in_calls(graph: tf.Graph) -> None:
-    """Refuses random ops in a function traced beforehand, as a SavedModel's are: no seed fits."""
+    """Refuses random ops in an already traced function, such as a SavedModel's."""
     whole = graph.as_graph_def()
     bodies = {function.signature.name: function.node_def for function in whole.library.function}
     nodes = itertools.chain(whole.node, *bodies.values())

@@ -35,27 +35,27 @@ class SharedWeights:
         return ModelWeights(*map(tuple, map(itertools.compress, whole, is_shared)))
 
     def local(self, whole: ModelWeights) -> ModelWeights:
-        """Returns the others."""
+        """Returns the local ones among a whole model's weights."""
         return ModelWeights(*map(tuple, map(itertools.compress, whole, self._is_local)))
 
     def joined(self, shared: ModelWeights, local: ModelWeights) -> ModelWeights:
-        """Returns the whole model's weights."""
+        """Returns the whole model's weights, from its shared and its local ones."""
         return ModelWeights(*map(_interleaved, self._is_local, shared, local))
 
     def trainable(self, whole: Sequence[Any]) -> tuple[Any, ...]:
-        """Returns the shared ones among tensors that stand for all the trainable weights."""
+        """Picks the shared entries from a sequence with one for each trainable weight."""
         return self.of(ModelWeights(whole, ())).trainable
 
     def added(self, whole: Sequence[tf.Tensor], shared: Sequence[tf.Tensor]) -> tuple[Any, ...]:
-        """Adds tensors for the shared trainable weights to those for all the trainable weights."""
+        """Adds `shared` to the shared entries of `whole`, which has one per trainable weight."""
         pairs, terms = zip(whole, self._is_local.trainable), iter(shared)
         return tuple(tensor if is_local else tensor + next(terms) for tensor, is_local in pairs)
 
 
 def is_pretrained(start: np.ndarray, reseeded: np.ndarray) -> bool:
-    """Tells whether a tensor's start comes from neither the seed nor the program.
+    """Tells whether a tensor's initial value is pretrained, so that a client cannot generate it.
 
-    That is so if it is the same under another seed, and is no constant.
+    That is assumed if it is the same under another seed, and its elements are not all equal.
     """
     return np.array_equal(start, reseeded) and bool(np.any(start != start.ravel()[:1]))
 

@@ -1,8 +1,8 @@
-"""Each client's state by its id: in memory up to a bound, and on disk beyond it.
+"""Each client's state by its id: in memory up to a limit, and on disk beyond it.
 
 A state is never overwritten. A round adds a version for each client that it changed, and an old
-version goes once no round that the run may return to needs it. So a checkpoint writes only the new
-versions, and a run can go back to an earlier checkpoint, or to its last good round.
+version is deleted once no round that the run may return to needs it. So a checkpoint writes only
+the new versions, and a run can go back to an earlier checkpoint, or to its last good round.
 """
 
 import collections
@@ -76,7 +76,7 @@ class ClientStore(Mapping):
         ]
 
     def open(self, path: Path | None, round_number: int = -1, digest: Any = None) -> None:
-        """Takes up a file as it was after a round, if it matches the digest that `commit` gave."""
+        """Opens a file at the given round, and checks it against the digest from `commit`."""
         with self._lock:
             self._file.close()
             self._unwritten.clear()
@@ -113,7 +113,7 @@ class ClientStore(Mapping):
                     self._write(next(iter(self._unwritten)))
 
     def retain(self, rounds: Collection[int]) -> None:
-        """Drops the old versions that did not hold after any of these rounds."""
+        """Deletes the old versions that are not needed to return to any of these rounds."""
         with self._lock:
             for released in self._replaced.keys() - rounds:
                 for old in self._replaced.pop(released):
@@ -173,7 +173,7 @@ class ClientStore(Mapping):
 
 
 def _frozen(leaf: Any, dtype: np.dtype) -> np.ndarray:
-    """Returns a read-only array. The view of a whole tensor, as a runtime gives, needs no copy.
+    """Returns a read-only copy of an array. A runtime's read-only result needs no copy.
 
     Any other array may change later, or be a row of one that holds a whole cohort.
     """

@@ -1,4 +1,4 @@
-"""Finds a run's best round by a validation score, and says when to stop waiting for a better."""
+"""Early stopping, and the choice of a run's best round by a validation score."""
 
 import bisect
 import math
@@ -22,18 +22,21 @@ class Best(NamedTuple):
 
 
 class EarlyStopping:
-    """A `Trainer` that has one keeps its best round, and ends once `patience` has run out.
+    """Makes a `Trainer` keep its best round, and stop when the score no longer improves.
 
-    The start counts as a round. Of equal scores the lower validation loss wins, and then the
-    earlier round. A run's last round is scored even if no evaluation is due. It may then be that
-    run's best, but an extension forgets it, and so ends as a run of its whole length would.
+    Round 0, the initial model, can be the best. Of equal scores the lower validation loss wins, and
+    then the earlier round. A run's last round is scored even if no evaluation is due. It may then
+    be that run's best, but it is forgotten if the run is extended, so that the result equals that
+    of an uninterrupted run.
 
-    What the evaluations have shown is a dict of JSON values, which checkpoints keep.
+    The object keeps no state. The history of the scores is a dict of JSON values, `notes`, which
+    checkpoints store.
 
     Args:
         score: A key of what `evaluate` returns, such as `validation_accuracy`.
-        patience: The run ends after so many evaluations in a row with no better score.
-        higher_is_better: For a score that is not named as Keras's metrics are.
+        patience: The run ends after this many evaluations in a row with no better score. With None
+            it never ends early.
+        higher_is_better: Needed only if the score's name does not show its direction.
     """
 
     def __init__(
@@ -52,7 +55,7 @@ class EarlyStopping:
             raise UserError(f"Say whether more of {score!r} is better: give higher_is_better.")
 
     def after(self, notes: Notes, row: Row, *, regular: bool) -> Notes:
-        """Returns the notes after an evaluation; `regular` if a longer run would have it too."""
+        """Returns the notes after an evaluation. `regular` is False for an extra, final one."""
         if self._score not in row:
             raise UserError(
                 f"evaluate must return {self._score}, for early stopping. If it comes from "
@@ -83,6 +86,6 @@ class EarlyStopping:
 
 
 def best_rounds(notes: Notes, rounds: Iterable[int]) -> list[int]:
-    """Returns the best regular evaluation up to each of these rounds; none without notes."""
+    """Returns, for each of these rounds, the best regularly evaluated round up to it."""
     records = notes.get("records")
     return [records[bisect.bisect_right(records, number) - 1] for number in rounds if records]

@@ -18,12 +18,15 @@ class DivergedError(RuntimeError):
 
 
 class Health:
-    """Judges each round by its record. `fault` says what was wrong with the latest, if anything.
-
-    A round that no client reached is `idle`: it shows nothing of the model, good or bad.
+    """Checks each round for divergence, and logs the clients that were dropped.
 
     Args:
         first_losses: The run's first finite training and test loss, which this fills in.
+
+    Attributes:
+        fault: What was wrong with the latest round; empty if nothing was.
+        idle: Whether no update arrived in the latest round, which then counts as neither good nor
+            bad.
     """
 
     def __init__(self, first_losses: dict[str, float]) -> None:
@@ -33,7 +36,7 @@ class Health:
         self._named: set[Any] = set()
 
     def observe(self, record: Record, scalars: Row) -> None:
-        """Takes a round, and its metrics' scalars. Raises `DivergedError` if the run must stop."""
+        """Checks a round's record and scalar metrics. Raises `DivergedError` to stop the run."""
         self.idle = len(record.ids) == scalars.get("clients_absent", 0)
         self._warn_if_all_are_lost(record)
         if self.idle:
@@ -50,13 +53,13 @@ class Health:
             self.fail(f"in the last {_PATIENCE} rounds, {self.fault}", record)
 
     def observe_test(self, record: Record) -> None:
-        """Takes an evaluation. A loss that was never finite is the test data's fault."""
+        """Checks the test loss. One that was never finite is blamed on the data, and ignored."""
         loss = record.row.get("test_loss")
         if loss is not None and self._unbounded("test", loss) and "test" in self._first:
             self.fail(f"the test loss is {loss:.3g}", record)
 
     def fail(self, reason: str, record: Record) -> None:
-        """Stops the run."""
+        """Raises `DivergedError` with this reason."""
         raise DivergedError(
             f"Training stopped at round {record.row['round']}: {reason}. Lower the learning rate, "
             f"or check the data for NaN and for features far from unit scale."

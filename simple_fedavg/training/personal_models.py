@@ -33,7 +33,7 @@ def with_mean_local_layers(
     client_states: Mapping[Any, Any],
     sizes: Mapping[Any, float],
 ) -> ModelWeights:
-    """Returns one model for all: the shared layers, and the mean of the clients' local layers.
+    """Returns one global model: the shared layers, and the mean of the clients' local ones.
 
     No server could compute it without one upload of those layers. The mean is over the clients
     that have trained them, weighted by `sizes`; the other arguments are as for `personal_weights`.

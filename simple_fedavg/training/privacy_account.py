@@ -17,21 +17,22 @@ from fed_core.epsilon import COLUMNS, rounded_up
 from fed_core.errors import UserError
 from fed_core.poisson import Sampling
 
-# Past these the accountant loses its precision, or has no order that is high enough.
+# Beyond these limits the accountant loses precision, or has no Rényi order that is high enough.
 _LEAST_NOISE, _MOST_NOISE, _LEAST_EPSILON, _LEAST_DELTA = 0.05, 1e6, 0.05, 1e-15
 
 
 class PrivacyAccount:
-    """Gives the ε after any number of rounds. Make one with `of_clients` or `of_examples`.
+    """Computes the ε that a private run has spent. Make one with `of_clients` or `of_examples`.
 
-    Those take `epsilon`, `noise_multiplier` or both, and `delta`. With `epsilon` alone, the noise
-    is the least that stays within it for `rounds`.
+    Both take the keywords `epsilon`, `noise_multiplier` and `delta`. Give at least one of the first
+    two. With `epsilon` alone, the noise is calibrated: it is the least that stays within ε for
+    `rounds`.
 
     Attributes:
         unit: What is protected: "client" or "example".
-        noise_multiplier: What the mechanism must be given.
+        noise_multiplier: The value to give to `PrivateMeanFactory` or `DpSgd`.
         delta: δ.
-        budget: The ε that a `Trainer` will not pass, or None.
+        budget: The ε that a `Trainer` will not exceed, or None.
     """
 
     def __init__(
@@ -61,9 +62,10 @@ class PrivacyAccount:
 
     @classmethod
     def of_clients(cls, probability: float, rounds: int, **settings: Any) -> "PrivacyAccount":
-        """Returns the account of a `PrivateMeanFactory`.
+        """Returns the account of a `PrivateMeanFactory` that runs for `rounds` rounds.
 
-        Each client must be in each cohort with this probability, by a secret coin of its own.
+        Each client must join each cohort independently with `probability`, and that draw must be
+        secret.
         """
         check_range("probability", check_positive("probability", probability), 0, 1)
         return cls("client", {None: Sampling(probability, 1)}, None, rounds, **settings)
@@ -85,7 +87,7 @@ class PrivacyAccount:
         Args:
             sizes: Each client's number of rows, by id.
             batch_size: As `poisson_batched` is given it, with `epochs` or `steps`.
-            rounds: Those that are planned.
+            rounds: The number of rounds that are planned.
             cohort: Gives the ids that train in a round, from 1. By default, all do in each.
         """
         if not (isinstance(sizes, Mapping) and sizes):
@@ -97,12 +99,12 @@ class PrivacyAccount:
         return cls("example", samplings, cohort, rounds, **settings)
 
     def epsilon(self, rounds: int) -> float:
-        """Returns the ε that so many rounds spend."""
+        """Returns the ε after this many rounds."""
         exposed = self._most_exposed(rounds)
         return max((_epsilon(s, self.noise_multiplier, self.delta) for s in exposed), default=0.0)
 
     def row(self, rounds: int) -> dict[str, Any]:
-        """Returns the guarantee after so many rounds, as columns."""
+        """Returns ε, δ and the unit after this many rounds, as columns of a record."""
         return dict(zip(COLUMNS, (self.epsilon(rounds), self.delta, self.unit)))
 
     def check_budget(self, rounds: int) -> None:
@@ -124,7 +126,7 @@ class PrivacyAccount:
                 )
 
     def _most_exposed(self, rounds: int) -> tuple[Sampling, ...]:
-        """Returns the samplings so far that no other passes in both its rate and its steps."""
+        """Returns the clients' samplings that no other exceeds in both rate and total steps."""
         visits = self._visits_in(rounds)
         totals = {Sampling(s.rate, s.steps * visits[id_]) for id_, s in self._samplings.items()}
         kept: list[Sampling] = []

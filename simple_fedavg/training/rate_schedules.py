@@ -12,7 +12,7 @@ from fed_core.errors import UserError
 
 _FLOOR = 0.01
 
-# Each gives the share of the full rate, from the rounds since the warm-up and their share of all.
+# Each maps (rounds done since the warm-up, fraction of the schedule done) to a factor on the rate.
 SCHEDULES: dict[str, Callable[[int, float], float]] = {
     "constant": lambda done, share: 1.0,
     "cosine": lambda done, share: _FLOOR + (1 - _FLOOR) * (1 + math.cos(math.pi * share)) / 2,
@@ -25,13 +25,13 @@ SCHEDULES: dict[str, Callable[[int, float], float]] = {
 
 @dataclasses.dataclass(frozen=True)
 class RateSchedule:
-    """A function from the round, counted from 1, to a learning rate.
+    """A learning rate schedule: called with a round, counted from 1, it returns the rate.
 
     Attributes:
         rate: The full rate, which the first round after the warm-up has.
         kind: A key of `SCHEDULES`. All but `constant` and `inverse_sqrt` fall to 1% of `rate`.
-        rounds: The round by which they have. Later rounds stay there.
-        warmup_rounds: So many rounds come first, in which the rate rises in equal steps.
+        rounds: The round at which the schedule reaches that 1%. Later rounds keep it.
+        warmup_rounds: The number of first rounds in which the rate rises linearly.
     """
 
     rate: float
@@ -63,7 +63,7 @@ def scheduled_rates(
     """Returns a `Trainer`'s `before_round`, which sets the optimizers' learning rates.
 
     Args:
-        process: One whose `get_hparams` has the parts `client_work` and `finalizer`.
+        process: A process whose `get_hparams` has the parts `client_work` and `finalizer`.
         client: The clients' rate in each round, such as a `RateSchedule`. None leaves it alone.
         server: The server's, likewise.
     """

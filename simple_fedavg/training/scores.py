@@ -68,14 +68,17 @@ def scorer(
     validation: Sequence[Any] | Mapping[Any, Any] | None = None,
     higher_is_better: Mapping[str, bool] | None = None,
 ) -> Callable[[Any], Row]:
-    """Returns a `Trainer`'s `evaluate`: pooled scores, and the mean and worst of several clients.
+    """Returns a function from a state to its scores, to give to a `Trainer` as `evaluate`.
+
+    The scores are pooled over the test examples. With several clients, they include the clients'
+    mean and worst scores too.
 
     Args:
         process: The process whose states are to be scored.
         evaluation: What `build_fed_eval` returns.
         clients: Each client's test data. A central test set is a list of one.
-        validation: Likewise, the data of `validation_loss` and so on.
-        higher_is_better: By name, for metrics that are not named as Keras's are.
+        validation: Validation data in the same form, which adds `validation_loss` and so on.
+        higher_is_better: The direction of each metric whose name does not show it, by name.
     """
     data, checks = (
         list(each.values() if isinstance(each, Mapping) else each)

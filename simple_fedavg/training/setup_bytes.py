@@ -1,4 +1,4 @@
-"""Counts what is sent once to each client. A round knows no ids, so the trainer does this."""
+"""Counts the bytes sent once to each client. The trainer does this, as a round knows no ids."""
 
 import logging
 from collections.abc import Collection, Mapping
@@ -39,7 +39,7 @@ class SetupBytes:
         """Returns the total after a round, or nothing for a process that counts no bytes.
 
         Args:
-            number, ids, metrics: The round's.
+            number, ids, metrics: The round's number, its cohort's ids and its metrics.
             totals: Holds what this returned for the round before.
             has_ids: Whether an id means the same client in every round. If not, each is new.
         """

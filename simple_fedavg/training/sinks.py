@@ -1,4 +1,4 @@
-"""A trainer's records, and where they go."""
+"""The record of each round, and the sinks that log it."""
 
 import csv
 import io
@@ -47,10 +47,14 @@ def scalars(metrics: Mapping[str, Any], prefix: str = "") -> Row:
 
 
 class Sink:
-    """Receives every record. A sink that stores them also follows a resumed run back."""
+    """The base class of loggers that a `Trainer` calls with each round's `Record`.
+
+    Unlike a plain function, a sink is told where a run starts, so it can drop the records of rounds
+    that a resumed run repeats.
+    """
 
     def open(self, first_round: int) -> None:
-        """Prepares for records from `first_round` on, forgetting any that it has of those."""
+        """Prepares for records from `first_round` on, and drops any stored ones of those rounds."""
 
     def __call__(self, record: Record) -> None:
         """Takes one record."""
@@ -59,7 +63,7 @@ class Sink:
         """Makes all records so far survive a crash. It is called before each checkpoint."""
 
     def close(self) -> None:
-        """Ends the run."""
+        """Releases any resources, when the run ends."""
 
 
 class CsvSink(Sink):
@@ -105,7 +109,7 @@ class CsvSink(Sink):
         self._file.close()
 
     def _rewrite(self, before: int) -> None:
-        """Replaces the file by its whole rows of the rounds `before`, under all the columns."""
+        """Rewrites the file with the current columns, keeping the rounds before `before`."""
         self._file.close()
         kept = self._earlier_rows(before) if before and self._path.exists() else ()
         with files.replacing(self._path) as partial, open_csv(partial, "w") as file:
@@ -115,7 +119,7 @@ class CsvSink(Sink):
         self._file = open_csv(self._path, "a")
 
     def _earlier_rows(self, before: int) -> Iterator[Row]:
-        """Takes up the file's columns, too. What a crash left of a row is dropped."""
+        """Returns the rows before that round, without a half-written one; adopts their columns."""
         damaged = f"{self._path} is not as the run wrote it"
         lines = self._path.read_bytes().splitlines(keepends=True)
         whole = (line for line in lines if b"\0" not in line and line.endswith((b"\n", b"\r")))

@@ -10,12 +10,14 @@ from simple_fedavg.aggregation.robust.rule import RobustRule, Votes
 
 @dataclasses.dataclass(frozen=True)
 class CenteredClip(RobustRule):
-    """From the last round's result v, repeats v ← v + mean((xᵢ - v)·min(1, τ/‖xᵢ - v‖)).
+    """Centered clipping: repeats v ← v + mean((xᵢ - v)·min(1, τ/‖xᵢ - v‖)).
+
+    The xᵢ are the clients' updates, and v starts as the previous round's result.
 
     Attributes:
-        radius: τ. By default, the distance from v that over half the rows are within, which needs
-            no tuning and which a minority cannot raise past an honest client's.
-        iterations: How often v moves.
+        radius: τ. By default, the smallest distance from v that over half of the updates are
+            within. That needs no tuning, and a minority cannot raise it past an honest client's.
+        iterations: The number of steps in each round.
     """
 
     radius: float | None = None

@@ -1,7 +1,7 @@
-"""Euclidean geometry of n long rows, from their n × n inner products.
+"""Euclidean distances between n long vectors, computed from their n × n Gram matrix.
 
-One pass over the rows gives the products. All else, however many iterations it takes, is done on
-the n coefficients of a combination of the rows.
+One pass over the vectors gives the inner products. Iterative rules then work on the n coefficients
+of a linear combination, and do not read the vectors again.
 """
 
 from fed_core.imports import tf
@@ -43,5 +43,5 @@ def combination(rows: tf.Tensor, shares: tf.Tensor) -> tf.Tensor:
 
 
 def majority_radius(distances: tf.Tensor) -> tf.Tensor:
-    """Returns the least value that over half of the distances are within, along the last axis."""
+    """Returns the upper median along the last axis: the least radius that holds a majority."""
     return tf.sort(distances)[..., tf.shape(distances)[-1] // 2]

@@ -18,17 +18,20 @@ TOLERATED = "attackers_tolerated"  # int32: the measurement of a round's f.
 
 
 class RobustFactory(validity.ScreeningFactory):
-    """Each valid client has one vote, whatever its weight. With none, the result is zero.
+    """An aggregator that combines the updates by a Byzantine-robust rule instead of their mean.
 
-    The server holds all of a round's updates at once. In `build_fed_avg`, BatchNorm's statistics
-    take the rule too.
+    All valid clients count equally, whatever their weights. The result is zero if none is valid.
+    The server holds all of a round's updates at once. In `build_fed_avg`, the rule also combines
+    BatchNorm's statistics.
 
     Args:
-        rule: Such as `Median()`; `ROBUST_RULES` has them all.
-        inner: The uplink, as `compression.CompressedMeanFactory(codec)`. By default, the rule's.
+        rule: Such as `Median()`; `ROBUST_RULES` lists them all.
+        inner: How the updates travel, such as `compression.CompressedMeanFactory(codec)`. By
+            default the rule decides; all but `MajorityVote` send them uncompressed.
         tolerance: The share of a round's valid clients that may be attackers, up to 0.5.
-        mixing: `NearestNeighbours()` or `Bucketing()`, for clients whose data differ.
-        seed: Makes the buckets, and a majority vote's coins, repeatable.
+        mixing: `NearestNeighbours()` or `Bucketing()`, a step before the rule that helps where
+            clients' data differ.
+        seed: Fixes the random buckets, and the random signs of a majority vote.
     """
 
     def __init__(

@@ -9,11 +9,11 @@ _SMOOTHING = 1e-6  # No distance counts as less than this share of the cohort's 
 
 
 class GeometricMedian(RobustRule):
-    """The point z that minimizes Σ‖xᵢ - z‖.
+    """The point z that minimizes Σ‖xᵢ - z‖ over the clients' updates xᵢ.
 
-    Weiszfeld's steps find it: z ← Σ βᵢxᵢ / Σ βᵢ, with βᵢ = 1/‖xᵢ - z‖. The first βᵢ is 1 over the
-    distance from xᵢ to most other rows. From the mean, the usual start, the number of steps needed
-    would depend on how far out an attacker stands.
+    It is found by Weiszfeld's algorithm: z ← Σ βᵢxᵢ / Σ βᵢ, with βᵢ = 1/‖xᵢ - z‖. The first βᵢ is 1
+    over the median distance from xᵢ to the updates. The usual start is the mean, but then an
+    attacker could raise the number of steps needed by sending a larger update.
     """
 
     def combine(self, votes: Votes) -> tf.Tensor:

@@ -6,9 +6,10 @@ from simple_fedavg.aggregation.robust.rule import RobustRule, Votes
 
 
 class Krum(RobustRule):
-    """The row with the least sum of squared distances to its n - f - 2 nearest others.
+    """Picks the update with the least sum of squared distances to its n - f - 2 nearest others.
 
-    Some libraries count n - f - 1. With fewer than f + 3 rows, the one nearest other counts.
+    n is the number of updates and f the number of attackers tolerated. Some libraries use n - f - 1
+    neighbours. At least one neighbour is always used.
     """
 
     counts_attackers = True

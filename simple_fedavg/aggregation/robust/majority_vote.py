@@ -15,8 +15,8 @@ from simple_fedavg.aggregation.robust.sign_steps import SignSteps
 class MajorityVote(RobustRule):
     """The sign, +1 or -1, that most clients' updates have in each coordinate.
 
-    Every weight thus moves by the server's rate. One bit cannot say 0, so a tie is +1 in even
-    rounds and -1 in odd ones, and a client tosses a coin where its own value is 0.
+    Every weight thus moves by the server's learning rate. One bit cannot encode 0, so a tie gives
+    +1 in even rounds and -1 in odd ones, and a client sends a random sign where its own value is 0.
     """
 
     takes_codec = False
@@ -38,7 +38,7 @@ class MajorityVote(RobustRule):
 
 
 class SignUplink:
-    """Each client sends its weight, and a bit for each value unless all are 0."""
+    """Each client sends its weight and one sign bit per value; a zero update sends no bits."""
 
     def __init__(self, seed: int | None) -> None:
         self._seed = seed

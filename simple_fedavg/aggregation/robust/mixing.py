@@ -1,7 +1,7 @@
-"""Averages that bring honest clients' updates closer together before a rule sees them.
+"""Preprocessing that averages updates with each other before a robust rule sees them.
 
-Where clients' data differ, an honest update can look as odd as an attack. A rule then leaves it
-out, and attackers hide within the honest spread.
+Where clients' data differ, an honest update can look like an outlier. A rule then drops it, while
+attackers hide among the honest updates. Averaging first reduces the honest updates' variance.
 """
 
 import dataclasses
@@ -13,7 +13,7 @@ from simple_fedavg.aggregation.robust.rule import Votes
 
 
 class Mixing:
-    """Leaves the rows as they are."""
+    """The base class of mixings. It leaves the updates unchanged."""
 
     def mix(self, votes: Votes, seed: tf.Tensor) -> Votes:
         """Returns the votes that the rule gets. `seed` is new in each round."""
@@ -22,10 +22,10 @@ class Mixing:
 
 @dataclasses.dataclass(frozen=True)
 class Bucketing(Mixing):
-    """Shuffles the rows into ⌈n/size⌉ buckets of about equal size, and gives each one's mean.
+    """Shuffles the n updates into ⌈n/size⌉ buckets, and gives the rule each bucket's mean.
 
     Karimireddy et al., Byzantine-Robust Learning on Heterogeneous Datasets via Bucketing, 2022.
-    Each attacker can spoil a bucket, so a rule withstands only 1/size as many.
+    Each attacker can spoil a bucket, so a rule withstands only 1/size as many attackers.
     """
 
     size: int = 2
@@ -40,7 +40,7 @@ class Bucketing(Mixing):
 
 
 class NearestNeighbours(Mixing):
-    """Replaces each row by the mean of the n - f rows nearest to it, itself included.
+    """Replaces each update by the mean of its n - f nearest updates, itself included.
 
     Allouah et al., Fixing by Mixing, 2023.
     """

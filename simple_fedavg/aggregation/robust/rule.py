@@ -1,4 +1,4 @@
-"""What a robust rule is given, and what it may ask of the uplink."""
+"""The base class of robust aggregation rules, and their input."""
 
 from typing import Any, NamedTuple
 
@@ -8,11 +8,11 @@ from simple_fedavg.aggregation.mean import MeanFactory
 
 
 class Votes(NamedTuple):
-    """What the server has of one round.
+    """The input of a robust rule: one round's updates, as the rows of a matrix.
 
     Attributes:
         rows: `[n, d]`, a finite update in each row, for n of 1 or more. No row has a weight.
-        attackers: `int32`, f, how many rows to withstand. It is less than n/2.
+        attackers: `int32`, f, how many of the rows may be attacks. It is less than n/2.
         previous: `[d]`, the last round's result, if the rule remembers it. It starts as zeros.
         round: `int64`, from 0.
     """
@@ -24,21 +24,21 @@ class Votes(NamedTuple):
 
     @classmethod
     def of(cls, rows: tf.Tensor, tolerance: float, **others: Any) -> "Votes":
-        """Returns the votes in which up to this share of the rows may be attacks."""
+        """Returns the votes of `rows`, of which the share `tolerance` may be attacks."""
         return cls(rows, tolerated(tf.shape(rows)[0], tolerance), **others)
 
     @property
     def count(self) -> tf.Tensor:
-        """n."""
+        """n, the number of updates."""
         return tf.shape(self.rows)[0]
 
     def with_rows(self, rows: tf.Tensor) -> "Votes":
-        """Returns the votes of other rows, with no more attackers than a minority of them."""
+        """Returns a copy with other rows, and with `attackers` capped at a minority of them."""
         return self._replace(rows=rows, attackers=_minority(self.attackers, tf.shape(rows)[0]))
 
 
 def tolerated(count: tf.Tensor, tolerance: float) -> tf.Tensor:
-    """Returns f for n rows: ⌈tolerance·n⌉, or the most that are a minority."""
+    """Returns f, the attackers tolerated among n rows: ⌈tolerance·n⌉, capped at a minority."""
     share = tf.cast(count, tf.float64) * tolerance - 1e-9  # 0.28 · 25 is a little over 7.
     return _minority(tf.cast(tf.math.ceil(share), tf.int32), count)
 
@@ -48,15 +48,16 @@ def _minority(attackers: tf.Tensor, count: tf.Tensor) -> tf.Tensor:
 
 
 class RobustRule:
-    """Combines the clients' updates so that a minority cannot choose the result.
+    """The base class of rules that combine updates so that a minority cannot control the result.
+
+    A subclass defines `combine`.
 
     Attributes:
         remembers: Whether it reads `Votes.previous`.
-        counts_attackers: Whether it reads `Votes.attackers`.
-        selects: Whether its result is a choice among the rows or their values, and not an average
-            of them all. Nothing then makes up for a sparse or noisy codec.
+        selects: Whether it picks among the updates or their values, instead of averaging them all.
+            Such a rule cannot average away the error of a sparse or noisy codec.
         takes_codec: Whether a codec may replace its `uplink`.
-        server_rate: The rate of SGD at the server that suits the size of its result.
+        server_rate: The default learning rate of the server's SGD, to suit its result's size.
     """
 
     remembers = False
@@ -74,7 +75,7 @@ class RobustRule:
         return MeanFactory()
 
     def downlink(self) -> distribution.SendsChange | None:
-        """Returns how the model travels where no distributor is given; None for as it is."""
+        """Returns the default distributor under this rule; None for a plain broadcast."""
         return None
 
     def for_statistics(self) -> "RobustRule":

@@ -1,4 +1,4 @@
-"""A sign for each value of a nest of tensors, eight to a byte."""
+"""Packs the signs of a nest of tensors into bits, eight to a byte."""
 
 from typing import Any
 

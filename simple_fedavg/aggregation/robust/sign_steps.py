@@ -1,4 +1,4 @@
-"""The downlink of a majority vote: one bit a weight, for a client that has the round before."""
+"""The downlink of a majority vote: one bit per weight for each round that a client has missed."""
 
 import collections
 from typing import Any
@@ -21,6 +21,8 @@ class SignSteps(distribution.SendsChange):
     `set_model_weights`, the message is the whole copy.
 
     Each client's state is the number of messages that it has.
+
+    A client with no state has the initial model.
     """
 
     def create(self, change_type: tff.Type) -> distribution.Distribution:
@@ -55,7 +57,7 @@ class SignSteps(distribution.SendsChange):
 
 
 def _follow(state: Any, change: Any) -> tuple[collections.OrderedDict, tf.Tensor]:
-    """Returns the state once this round's message is out, and the bytes of one step."""
+    """Returns the server's state after this round's message, and the bytes of one sign step."""
     gaps = weights.subtract(change, state["copy"])
     sizes = tf.nest.map_structure(_mean_magnitude, gaps)
     payload = sign_bits.pack(vectors.join(gaps) > 0)

@@ -1,4 +1,4 @@
-"""BatchNorm's statistics under a robust rule. Their mean would let one client break the model."""
+"""Combines BatchNorm's statistics by a robust rule, since one client could ruin their mean."""
 
 from typing import Any
 
@@ -28,10 +28,11 @@ def combine(
 
 
 def of_votes(rule: RobustRule, votes: Votes) -> tf.Tensor:
-    """Returns the rule's result about the rows' median, within what honest clients sent.
+    """Applies the rule to the rows' offsets from their median, and bounds the result.
 
-    A rule that bounds only the norm of its error could still take one small variance below zero.
-    So each value is kept between the f + 1-th least and the f + 1-th greatest of its column.
+    A rule that bounds only the norm of its error could still make one small variance negative. So
+    each value is clipped to the range of its column without the f least and f greatest entries,
+    which lies within what honest clients sent.
     """
     rows, centre = votes.rows, order_statistics.median(votes.rows)
     offsets = votes._replace(rows=rows - centre, previous=tf.zeros_like(centre))

@@ -6,7 +6,7 @@ from simple_fedavg.aggregation.robust.rule import RobustRule, Votes
 
 
 class TrimmedMean(RobustRule):
-    """Each coordinate's mean without its f least and f greatest values."""
+    """Each coordinate's mean without its f least and f greatest values, for f attackers."""
 
     counts_attackers = True
     selects = True

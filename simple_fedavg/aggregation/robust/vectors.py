@@ -29,7 +29,7 @@ def split(vector: tf.Tensor, like: Any) -> Any:
 def over_valid(
     combine: Callable[[tf.Tensor], tf.Tensor], rows: tf.Tensor, valid: tf.Tensor
 ) -> tf.Tensor:
-    """Returns what `combine` makes of the valid rows, or zeros if there is none."""
+    """Returns `combine` applied to the valid rows, or zeros if no row is valid."""
 
     def combined() -> tf.Tensor:
         chosen = tf.cond(tf.reduce_all(valid), lambda: rows, lambda: tf.boolean_mask(rows, valid))
