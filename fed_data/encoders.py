@@ -24,13 +24,13 @@ class Limits(NamedTuple):
     high: float
     ceiling: float
 
-    def strays(self, values: np.ndarray) -> np.ndarray:
+    def is_outlier(self, values: np.ndarray) -> np.ndarray:
         """Returns a mask of the outliers."""
         return (values < self.floor) | (values > self.ceiling)
 
     def applied(self, values: np.ndarray) -> np.ndarray:
         """Returns the values, with each outlier replaced by the nearer of `low` and `high`."""
-        return np.where(self.strays(values), np.clip(values, self.low, self.high), values)
+        return np.where(self.is_outlier(values), np.clip(values, self.low, self.high), values)
 
 
 @dataclasses.dataclass(frozen=True)

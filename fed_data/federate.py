@@ -14,7 +14,7 @@ from fed_data.options import Options
 from fed_data.partitioning import blocks, fingerprints, splits
 from fed_data.partitioning.splits import TEST, TRAIN, VALIDATION
 from fed_data.phrases import counted, key, listing
-from fed_data.preprocessing import fitting, labels, sample_weights, several
+from fed_data.preprocessing import fitting, labels, multi_output, sample_weights
 from fed_data.raw_examples import Examples
 
 
@@ -24,8 +24,8 @@ def federate(
     """Splits, partitions and encodes. Nothing is fitted to rows outside the training set."""
     model_inputs.refuse_unused(examples, options)
     reconstructs, declared = options.task == "reconstruction", None
-    if is_several := several.applies(examples, options):
-        y, class_names = several.encode(examples, options)
+    if is_several := multi_output.applies(examples, options):
+        y, class_names = multi_output.encode(examples, options)
     else:
         declared = domains.declare(examples, options) if options.domains else None
         y, class_names = declared.labels if declared else labels.encode(examples, options)

@@ -11,7 +11,7 @@ import pandas as pd
 
 from fed_core.errors import UserError
 from fed_core.imports import tff
-from fed_data import doubts
+from fed_data import ambiguity
 from fed_data.federate import federate
 from fed_data.federated_data import FederatedData, TrainedRows
 from fed_data.options import Options
@@ -60,7 +60,7 @@ def load(
         **options: The fields of `Options`.
     """
     read = lambda settings: federate(_examples(source, test, settings), settings, seed, trained)
-    return doubts.beyond_doubt(read, Options(**options))
+    return ambiguity.read_or_explain(read, Options(**options))
 
 
 def _examples(source: Any, test: Any, settings: Options) -> Examples:

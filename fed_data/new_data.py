@@ -7,20 +7,20 @@ import numpy as np
 import pandas as pd
 
 from fed_core.errors import UserError
-from fed_data import doubts, new_pictures
+from fed_data import ambiguity, new_pictures
 from fed_data.options import Options
 from fed_data.phrases import listing
 from fed_data.readers import arrays, files
 from fed_data.tables import new_rows
 from fed_data.tables.new_rows import Inputs, NewRows
-from fed_data.tables.sheets import Earlier, Sheet
+from fed_data.tables.sheets import Sheet, TrainingTable
 
 
-def table(path: Path, inputs: Inputs, options: Options, earlier: Earlier) -> NewRows:
+def table(path: Path, inputs: Inputs, options: Options, trained_on: TrainingTable) -> NewRows:
     """Returns the rows for a model that takes columns by name."""
 
     def read(options: Options) -> NewRows:
-        found, notes = _read(path, options, earlier)
+        found, notes = _read(path, options, trained_on)
         if options.window and not isinstance(found[0], Sheet):
             found = [each._replace(fields=arrays.as_columns(each.fields)) for each in found]
             options = dataclasses.replace(options, client_column=_client_array(found[0], options))
@@ -28,7 +28,7 @@ def table(path: Path, inputs: Inputs, options: Options, earlier: Earlier) -> New
         rows = new_rows.read(sheets, inputs, options)
         return rows._replace(notes=rows.notes + notes)
 
-    return doubts.beyond_doubt(read, options)
+    return ambiguity.read_or_explain(read, options)
 
 
 def array(
@@ -42,7 +42,7 @@ def array(
     if shape and from_pictures and (rows := new_pictures.read(path, shape)):
         options.refuse(*unused, "sheet", because=f"on {path}, which has pictures")
         return rows
-    found, notes = _read(path, options, Earlier(()))
+    found, notes = _read(path, options, TrainingTable(()))
     wanted = "strings" if shape is None else f"examples of shape {shape}"
     if isinstance(found[0], Sheet):
         raise UserError(f"The model takes an array of {wanted}; save {path} as .npz.")
@@ -72,8 +72,8 @@ def _client_array(part: arrays.Part, options: Options) -> str:
     return options.client_column or [*named, "client"][0]
 
 
-def _read(path: Path, options: Options, earlier: Earlier) -> tuple[list, list[str]]:
-    found, strays = files.read_all(path, options, earlier)
+def _read(path: Path, options: Options, trained_on: TrainingTable) -> tuple[list, list[str]]:
+    found, strays = files.read_all(path, options, trained_on)
     return found, [f"Not read: {listing(strays)}."] if strays else []
 
 

@@ -37,8 +37,11 @@ from simple_fedavg.fed_avg import build_fed_avg
 from simple_fedavg.fine_tuning import build_fine_tuning
 from simple_fedavg.keras_model.class_weights import ClassWeightedLoss, balanced_class_weights
 from simple_fedavg.keras_model.export import to_keras_model
-from simple_fedavg.keras_model.metrics import classification_metrics, regression_metrics
-from simple_fedavg.keras_model.target_metrics import multi_target_metrics
+from simple_fedavg.keras_model.metrics import (
+    classification_metrics,
+    multi_target_metrics,
+    regression_metrics,
+)
 from simple_fedavg.process import StatefulProcess
 from simple_fedavg.subspace import SubspaceBasis
 from simple_fedavg.training.checkpoints import Checkpoints

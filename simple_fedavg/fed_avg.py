@@ -57,15 +57,15 @@ def build_fed_avg(
     attack: Attack | None = None,
     seed: int | None = None,
 ) -> process.StatelessProcess | process.StatefulProcess:
-    """Returns FedAvg on any Keras model. docs/python.md lists the metrics of a round.
+    """Returns the TFF process of FedAvg for any Keras model. docs/python.md lists its metrics.
 
     The result is a `StatefulProcess` if the algorithm, the aggregator or a personal model keeps a
     state for each client, and otherwise a `LearningProcess`.
 
     Args:
-        model_fn: Returns the model. Its weights are the start. It is called once, or with a
-            `ChangeDistributor` or a subspace twice, to tell which of them a seed makes.
-        loss: Anything that `compile` takes as its loss, or None for what it was given.
+        model_fn: Returns the model with its initial weights. With a `ChangeDistributor`, a subspace
+            or local layers it is called again, to tell pretrained weights from seeded ones.
+        loss: Anything that `compile` takes as its loss, or None for the model's compiled loss.
         input_spec: The `(features, labels)` specs of one batch.
         algorithm: `Scaffold(num_clients)`, `FedNova()` or a `ClientRule`; FedAvg by default.
         client_optimizer: A TFF optimizer, started afresh each round; SGD at 0.01 by default.
@@ -74,13 +74,13 @@ def build_fed_avg(
         aggregator: Averages the updates of the trainable weights; the plain mean by default.
         distributor: A `ChangeDistributor`, or a function from the trainable weights' type to the
             process that sends them out.
-        subspace: Trains in a seeded subspace of so many dimensions, which is all that travels.
+        subspace: Trains in a seeded subspace of this many dimensions, and sends only coordinates.
         metrics_fn: Returns Keras metrics: a list for the first output, or a dict of lists by name.
         client_weighting: "examples" or "uniform", or a `tff.learning.ClientWeighting`.
         proximal_strength: FedProx's μ: adds μ(w - w₀) to each gradient.
         weight_decay: Adds this times w to each gradient.
         clip_norm: Scales a client's update down to this L2 norm, before any sampling.
-        local_layers: Layers that stay with each client: the last so many with weights, or names.
+        local_layers: Layers that stay with each client: their names, or N for the last N.
         ditto_strength: Ditto's λ. Each client then also trains a whole model of its own.
         dp_sgd: Clips each example's gradient and adds noise, at each client; see docs/privacy.md.
         attack: What the attackers that a cohort marks send; see docs/robustness.md.

@@ -37,7 +37,7 @@ class ClientState(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Round:
-    """The parts, in the order in which they act. Each has its own field of the `State`.
+    """The parts of a round, in the order in which they act. Each has a field of the `State`.
 
     `initialize` and `next` take and give TFF values, and are traced inside a federated computation.
     The state holds the whole model, of which the other parts see `personal.shared` alone,
@@ -78,7 +78,7 @@ class Round:
     ) -> tuple[tff.Value, tff.Value, ClientState]:
         """Returns the server's next state, the round's metrics and the clients' next states.
 
-        `drawn` is each client's `Attendance`, where a cohort says more than its clients' data.
+        `kept` has the clients' states. `drawn` has their `Attendance`; None for a plain cohort.
         """
         state = self.statistics.before(state)
         outgoing = self.personal.outgoing(state.global_model_weights)
@@ -96,7 +96,7 @@ class Round:
             trained = self.forging.apply(trained, others, instructions.round, drawn.attacker)
         upload, sums = (trained.update, trained.verdict), trained.sums
         if self.aggregation.difference is not None:
-            # This server remembers every client, so those drawn need not stand in for the others.
+            # The server remembers every client's last value, so no weighting by 1/q is needed.
             upload = tff.federated_map(self.aggregation.difference, (*upload, kept.aggregator))
         elif drawn is not None:
             upload = trained.update, attendance.weighted_verdicts(trained.verdict, drawn)
@@ -181,7 +181,7 @@ class Round:
             shared.of(whole),
             update,
             dict(zip(self.training.statistics, statistics)),
-            # That nobody came is private too, so such a round takes its noise like any other.
+            # Under privacy an empty round must not be revealed, so it takes its noisy step too.
             any_valid=(sums.weight > 0) | (self.aggregation.privacy is not validity.Privacy.NONE),
         )
         new_weights = shared.joined(new_weights, shared.local(whole))

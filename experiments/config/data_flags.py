@@ -188,11 +188,11 @@ def flag_names() -> Iterator[None]:
     try:
         yield
     except UserError as error:
-        from fed_data import doubts
+        from fed_data import ambiguity
 
         message = with_flag_names(str(error))
-        if isinstance(error, doubts.Doubt) and error.fix:
-            raise FlagsNeeded(message, with_flag_names(doubts.keywords(error.fix))) from None
+        if isinstance(error, ambiguity.AmbiguityError) and error.fix:
+            raise FlagsNeeded(message, with_flag_names(ambiguity.keywords(error.fix))) from None
         raise UserError(message) from error.__cause__
 
 

@@ -20,7 +20,7 @@ from fed_data import Options, lazy_images, new_data
 from fed_data.encoders import Reading
 from fed_data.phrases import key
 from fed_data.tables.new_rows import Inputs, NewRows
-from fed_data.tables.sheets import Earlier
+from fed_data.tables.sheets import TrainingTable
 from fed_data.windows import Window
 
 _TABLE_BATCH, _ARRAY_BATCH = 8192, 256
@@ -66,13 +66,13 @@ def read(
     is_text = {name: tensor.dtype == tf.string for name, tensor in model.input.items()}
     inputs = Inputs(is_text, _categories(meaning["input"], is_text), reading)
     options["missing"] = [*(trained.get("missing") or ()), *(given["missing"] or ())]
-    earlier = Earlier(
+    trained_on = TrainingTable(
         columns=[inputs.source(name)[0] for name in is_text],
         header=reading.header or trained.get("column_names") or (),
         decimal=trained.get("decimal") or ("," if reading.decimal_comma else None),
         encoding=trained.get("encoding"),
     )
-    return new_data.table(data, inputs, Options(**options), earlier)
+    return new_data.table(data, inputs, Options(**options), trained_on)
 
 
 def predict(model: tf.keras.Model, rows: NewRows) -> dict[str, np.ndarray]:

@@ -51,7 +51,7 @@ def usable_targets(
     examples: Examples, y: np.ndarray, options: Options
 ) -> tuple[np.ndarray, list[str]]:
     """Returns a mask of the regression rows to keep, without outlying targets, and notes."""
-    stray = outliers.limits(y, _STRAY_TARGETS).strays(y)
+    stray = outliers.limits(y, _STRAY_TARGETS).is_outlier(y)
     cells = [f"{examples.locate(row)} ({y[row]:g})" for row in np.flatnonzero(stray)]
     if not options.limits_outliers:
         return np.ones_like(stray), _sentence("Labels far from the rest, and kept", cells)
@@ -84,7 +84,7 @@ def _numbers(
     for index, name in enumerate(names):
         column = raw[:, index].astype(np.float64)
         limits = outliers.limits(column[training], _STRAY_FEATURES)
-        for row in np.flatnonzero(limits.strays(column)):
+        for row in np.flatnonzero(limits.is_outlier(column)):
             found[index] = limits
             cells.append(f"{examples.locate(row)}, column {name!r} ({column[row]:g})")
     rows = [raw[own].astype(np.float64, copy=False) for own in clients]

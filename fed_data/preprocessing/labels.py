@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 
 from fed_core.errors import UserError
-from fed_data.doubts import Doubt
+from fed_data.ambiguity import AmbiguityError
 from fed_data.options import Options
 from fed_data.phrases import as_text, listing
 from fed_data.raw_examples import Examples
@@ -35,7 +35,7 @@ def encode(examples: Examples, options: Options) -> tuple[np.ndarray, tuple[str,
     whole = not is_text and (values.astype(float) % 1 == 0).all()
     task = options.task
     if task is None and whole and len(values) > 2 and examples.kind == "table":
-        raise Doubt(
+        raise AmbiguityError(
             f"{what} takes {len(values):,} whole values ({listing(map(as_text, values), 5)}), "
             "which may be classes or amounts; give `task='classification'`, `task='regression'` or "
             "`label_threshold`.",

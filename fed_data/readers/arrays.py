@@ -14,7 +14,7 @@ from fed_data.encoders import Scaler
 from fed_data.options import Options
 from fed_data.phrases import as_text, counted, listing
 from fed_data.raw_examples import Examples
-from fed_data.readers import pictures, populations, texts
+from fed_data.readers import pictures, separate_clients, texts
 from fed_data.tables import sheets, table_examples
 
 CLIENT_NAMES = ("client", "clients", "client_id", "client_ids")
@@ -137,8 +137,8 @@ def examples(
     found = _numeric(found, feature)
     if options.partition not in (None, "natural"):  # The source's clients are not used.
         return found
-    if own_test_clients or populations.is_tff_cifar(found, "coarse_label" in fields):
-        return populations.apart(found)
+    if own_test_clients or separate_clients.is_tff_cifar(found, "coarse_label" in fields):
+        return separate_clients.renamed(found)
     return found
 
 

@@ -19,14 +19,14 @@ from fed_data.phrases import listing
 from fed_data.raw_examples import Examples
 from fed_data.readers import array_files, arrays, leaf, pictures, texts
 from fed_data.tables import csv_files, parquet_files, table_examples, workbooks
-from fed_data.tables.sheets import Earlier, Sheet
+from fed_data.tables.sheets import Sheet, TrainingTable
 
 
 class _Format(NamedTuple):
     name: str
     suffixes: tuple[str, ...]
     read: Callable[[Path], list[arrays.Part]] | None = None
-    read_table: Callable[[Path, Options, Earlier | None], Sheet] | None = None
+    read_table: Callable[[Path, Options, TrainingTable | None], Sheet] | None = None
 
 
 _TABLE = _Format("a table", (".csv", ".tsv", ".tab", ".data", ".dat"), None, csv_files.read)
@@ -117,23 +117,25 @@ def _read_files(path: Path, test: Path | None, options: Options) -> Examples:
     return dataclasses.replace(found, notes=(*found.notes, *notes))
 
 
-def read_all(path: Path, options: Options, earlier: Earlier) -> tuple[list, list[str]]:
+def read_all(path: Path, options: Options, trained_on: TrainingTable) -> tuple[list, list[str]]:
     """Returns a path's sheets or arrays with no split, and the files that were not read."""
     found = _list(path, None)
     if found.format != _WORKBOOK:
         options.refuse("sheet", because=f"on {path}, which is no workbook")
     if not found.format.read:
-        return _sheets(found, options, earlier), found.strays
+        return _sheets(found, options, trained_on), found.strays
     parts = [part for file in found.clients.items() for part in _parts(found.format, *file)]
     return parts, found.strays
 
 
-def _sheets(files: _Files, options: Options, earlier: Earlier | None = None) -> list[Sheet]:
+def _sheets(
+    files: _Files, options: Options, trained_on: TrainingTable | None = None
+) -> list[Sheet]:
     read_one = files.format.read_table or csv_files.read
     if read_one != csv_files.read:
         options.refuse("encoding", because=f"on {next(iter(files.clients))}, which is not text")
     owned = files.clients.items()
-    return [read_one(file, options, earlier)._replace(client=client) for file, client in owned]
+    return [read_one(file, options, trained_on)._replace(client=client) for file, client in owned]
 
 
 def _parts(kind: _Format, path: Path, client: str | None) -> list[arrays.Part]:

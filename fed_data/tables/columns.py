@@ -12,7 +12,7 @@ import numpy as np
 import pandas as pd
 
 from fed_core.errors import UserError
-from fed_data.doubts import Doubt
+from fed_data.ambiguity import AmbiguityError
 from fed_data.phrases import as_text, key
 from fed_data.tables import amounts
 
@@ -84,11 +84,11 @@ class TableColumn:
         shown = "an empty cell" if pd.isna(cell) is True else repr(as_text(cell)[:60])
         return UserError(f"{self.locate(row)}, column {self.name!r}: {shown} {problem}")
 
-    def doubt(self, rows: np.ndarray, problem: str, **fix: Any) -> Doubt:
+    def ambiguity_error(self, rows: np.ndarray, problem: str, **fix: Any) -> AmbiguityError:
         """Returns an error about the first marked cell, with the options that resolve it."""
-        return Doubt(str(self.error(rows, problem)), **fix)
+        return AmbiguityError(str(self.error(rows, problem)), **fix)
 
-    def stray(self, rows: np.ndarray, problem: str) -> Doubt:
+    def odd_cells_error(self, rows: np.ndarray, problem: str) -> AmbiguityError:
         """Returns an error about cells unlike the rest, with the likeliest option to fix it."""
         words = [str(self.words[code]) for code in pd.unique(self.codes[rows])]
         are_gaps = rows.mean() < (0.05 if len(self.words) <= 12 else 0.9) or rows.sum() == 1
@@ -98,7 +98,7 @@ class TableColumn:
             fix = {"categorical_columns": [self.name]}
         else:
             fix = {"drop_columns": [self.name]}
-        return self.doubt(rows, problem, **fix)
+        return self.ambiguity_error(rows, problem, **fix)
 
     def ids(self) -> np.ndarray:
         """Returns each row's id; an empty cell's is empty."""
@@ -136,7 +136,7 @@ class TableColumn:
         is_text[list(found)] = False
         if is_text.any():
             if needed:
-                raise self.stray(self.rows(is_text), "is not a number.")
+                raise self.odd_cells_error(self.rows(is_text), "is not a number.")
             self._check_text(is_text, numbers)
             return None
         self._check_digits(found)
@@ -178,7 +178,9 @@ class TableColumn:
             codes, values = pd.factorize(self.cells)
         except TypeError:
             rows = self.cells.notna().to_numpy()
-            raise self.doubt(rows, "is not one value.", drop_columns=[self.name]) from None
+            raise self.ambiguity_error(
+                rows, "is not one value.", drop_columns=[self.name]
+            ) from None
         known = sorted({mark for mark in self.decimals if mark})
         if len(known) < 2:
             return _Distinct(codes, values.tolist(), [min(known, default=None)] * len(values))
@@ -213,7 +215,7 @@ class TableColumn:
             numbers = np.where(np.isin(numbers, self._marked_numbers), np.nan, numbers)
         if (infinite := np.isinf(numbers)).any():
             marks = [f"{self.name}={value}" for value in np.unique(numbers[infinite])]
-            raise self.doubt(infinite, "is not finite.", missing=marks)
+            raise self.ambiguity_error(infinite, "is not finite.", missing=marks)
         return numbers
 
     def _amounts(self, needed: bool) -> dict[int, amounts.Amount]:
@@ -235,12 +237,14 @@ class TableColumn:
             mark = decimals[wrong[0]] or "."
             problem, other = f"is no number with the decimal mark {mark!r}.", ".,"[mark == "."]
             if all(other in amounts.marks(word) for word in self.words if word):
-                raise self.doubt(rows(wrong), problem, decimal=other)
-            raise self.stray(rows(wrong), problem)
+                raise self.ambiguity_error(rows(wrong), problem, decimal=other)
+            raise self.odd_cells_error(rows(wrong), problem)
         if None in decimals:
             with_commas = [index for index in found if "," in str(self.words[index])]
             if with_commas and all("," in amounts.marks(word) for word in self.words if word):
-                raise self.doubt(rows(with_commas), "may be a fraction or thousands.", decimal=".")
+                raise self.ambiguity_error(
+                    rows(with_commas), "may be a fraction or thousands.", decimal="."
+                )
 
     def _one_unit(self, units: np.ndarray, numbers: np.ndarray) -> str:
         """Returns the column's unit. Bare numbers share it, except nonzero ones beside 20%."""
@@ -249,7 +253,7 @@ class TableColumn:
         bare = (units == "") & (np.nan_to_num(numbers) != 0)
         spelled = np.array([bool(other) and not amounts.same_unit(other, unit) for other in units])
         if (unlike := spelled | (bare & (unit == "%"))).any():
-            raise self.stray(self.rows(unlike), f"is not in {unit}, as other cells are.")
+            raise self.odd_cells_error(self.rows(unlike), f"is not in {unit}, as other cells are.")
         return unit
 
     def _check_text(self, is_text: np.ndarray, numbers: np.ndarray) -> None:
@@ -270,9 +274,9 @@ class TableColumn:
             if serials > many and 2 * len(self.words) > len(self.cells):
                 return
         if numeric.sum() * 10 >= worded.sum():
-            raise self.stray(worded, "is a word in a column of numbers.")
+            raise self.odd_cells_error(worded, "is a word in a column of numbers.")
         problem = "is a number in a column of words."
-        raise self.doubt(numeric, problem, categorical_columns=[self.name])
+        raise self.ambiguity_error(numeric, problem, categorical_columns=[self.name])
 
     def _are_codes(self) -> bool:
         """Whether the numbers' spelling matters, as in 01, or in 1.1 beside 1.10."""

@@ -14,12 +14,12 @@ import pandas as pd
 
 from fed_core.errors import UserError
 from fed_data import text_files
-from fed_data.doubts import Doubt
+from fed_data.ambiguity import AmbiguityError
 from fed_data.options import Options
 from fed_data.phrases import key, listing
-from fed_data.tables import amounts, columns, features, margins
-from fed_data.tables.margins import Record
-from fed_data.tables.sheets import Earlier, Sheet, expected_keys, label_key
+from fed_data.tables import amounts, columns, features, row_roles
+from fed_data.tables.row_roles import Record
+from fed_data.tables.sheets import Sheet, TrainingTable, expected_keys, label_key
 
 _HEAD = 1000  # The rows that decide the header and the decimal mark.
 _CELLS_AT_ONCE = 2**19  # Bounds the memory that the parser needs.
@@ -29,9 +29,11 @@ _MARKED = re.compile(r"\d[.,]\d")
 _DECIMAL = re.compile(r"^ *([-+]?\d*[.,]\d+(?:[eE][-+]?\d+)?) *$", re.MULTILINE)
 
 
-def read(path: Path, options: Options, earlier: Earlier | None = None) -> Sheet:
+def read(path: Path, options: Options, trained_on: TrainingTable | None = None) -> Sheet:
     """Returns the rows, indexed by their numbers in the file. Only plain numbers are converted."""
-    text, notes = text_files.read(path, options.encoding, earlier.encoding if earlier else None)
+    text, notes = text_files.read(
+        path, options.encoding, trained_on.encoding if trained_on else None
+    )
     content, skip = text.encode(), options.skip_rows or 0
     del text
     if stated := _SEPARATOR_LINE.match(content):
@@ -39,26 +41,31 @@ def read(path: Path, options: Options, earlier: Earlier | None = None) -> Sheet:
     else:
         present = [mark for mark in "\t;|," if mark.encode() in content] or [","]
         separator = max(present, key=lambda mark: _agreement(_records(path, content, mark, skip)))
-    sheet = parse(path, content, separator, skip, options, earlier)
+    sheet = parse(path, content, separator, skip, options, trained_on)
     return sheet._replace(notes=(*notes, *sheet.notes))
 
 
 def parse(
-    path: Path, content: bytes, separator: str, skip: int, options: Options, earlier: Earlier | None
+    path: Path,
+    content: bytes,
+    separator: str,
+    skip: int,
+    options: Options,
+    trained_on: TrainingTable | None,
 ) -> Sheet:
-    """Reads UTF-8 text, below its first `skip` rows. With `earlier`, all cells stay as written."""
+    """Reads UTF-8 text below its first `skip` rows. With `trained_on`, all cells stay text."""
     records = lambda: _records(path, content, separator, skip)
     head = list(itertools.islice(records(), _HEAD))
     if not head:
         raise UserError(f"{path} is empty; export it again, or remove it.")
-    expected = expected_keys(options, earlier)
-    if earlier and not options.column_names and not margins.names_all(head, expected):
-        options = dataclasses.replace(options, column_names=tuple(earlier.header))
-    top = margins.top(head, options, expected)
+    expected = expected_keys(options, trained_on)
+    if trained_on and not options.column_names and not row_roles.names_all(head, expected):
+        options = dataclasses.replace(options, column_names=tuple(trained_on.header))
+    top = row_roles.top(head, options, expected)
     names, start = top.names, top.start
     check = lambda rows: _check_rows(path, rows, len(names), separator)
     remarks = check(top.body)
-    decimal = options.decimal or _decimal(path, top, separator, options, earlier)
+    decimal = options.decimal or _decimal(path, top, separator, options, trained_on)
 
     rest = lambda: (record for record in records() if record[0] >= start)
     try:
@@ -67,7 +74,7 @@ def parse(
             sep=separator,
             decimal=decimal or ".",
             names=range(len(names)),
-            **({"dtype": str, "na_values": [""]} if earlier else _conversions(top, options)),
+            **({"dtype": str, "na_values": [""]} if trained_on else _conversions(top, options)),
             keep_default_na=False,
             skiprows=start - 1,
             skip_blank_lines=False,
@@ -88,8 +95,8 @@ def parse(
 
     without = lambda rows: frame.drop(rows, errors="ignore") if len(rows) else frame
     frame = without(remarks)
-    frame = without(headers := margins.repeated_headers(frame, names))
-    frame = without(totals := margins.totals(path, frame))
+    frame = without(headers := row_roles.repeated_headers(frame, names))
+    frame = without(totals := row_roles.totals(path, frame))
     skipped = {
         "titles or notes": top.skipped + remarks,
         "repeated headers": headers,
@@ -104,7 +111,7 @@ def parse(
     return Sheet(str(path), frame, None, decimal, top.has_header, tuple(notes))
 
 
-def _conversions(top: margins.Top, options: Options) -> dict[str, Any]:
+def _conversions(top: row_roles.Top, options: Options) -> dict[str, Any]:
     """Tells pandas which columns to leave as they are written, and what marks a missing value."""
     keys = [key(name) for name in top.names]
     ids = key(options.client_column or "")
@@ -182,7 +189,11 @@ def _check_rows(path: Path, records: Iterable[Record], width: int, separator: st
 
 
 def _decimal(
-    path: Path, top: margins.Top, separator: str, options: Options, earlier: Earlier | None
+    path: Path,
+    top: row_roles.Top,
+    separator: str,
+    options: Options,
+    trained_on: TrainingTable | None,
 ) -> str | None:
     """Returns the decimal mark, or None if no number shows it. Raises if it is ambiguous."""
     joined = "\n".join(cell for _, cells in top.body for cell in cells)
@@ -208,12 +219,12 @@ def _decimal(
     if marks := [mark for mark in ".," if mark in shown]:
         return marks[0]
     doubtful = next((number for number in plain if "," in number or separator == ";"), None)
-    if doubtful and earlier and earlier.decimal:
-        return earlier.decimal
+    if doubtful and trained_on and trained_on.decimal:
+        return trained_on.decimal
     if doubtful and separator != ",":
         row, cells = next(record for record in top.body if doubtful in "".join(record[1]))
         column = next(i for i, cell in enumerate(cells, 1) if doubtful in cell)
-        raise Doubt(
+        raise AmbiguityError(
             f"{path}, row {row}, column {column}: {doubtful!r} may be a fraction or thousands. "
             "Give the `decimal` mark.",
             decimal="," if separator == ";" else ".",

@@ -84,11 +84,13 @@ def read(column: TableColumn, order: str | None) -> tuple[pd.DatetimeIndex, str]
     fitting = [name for name in readings if not unread[name].any()]
     if not fitting:
         strays = column.rows(min(unread.values(), key=np.count_nonzero))
-        raise column.stray(strays, "is not a date or a time in a form that the whole column has.")
+        raise column.odd_cells_error(
+            strays, "is not a date or a time in a form that the whole column has."
+        )
     name = order if order in fitting else fitting[0]
     swapped = [column.rows(present & (readings[other] != readings[name])) for other in fitting]
     if name != order and np.any(swapped):
-        raise column.doubt(
+        raise column.ambiguity_error(
             np.any(swapped, 0),
             f"is a date whose day and month could be swapped. Give `date_order`: "
             f"{' or '.join(fitting)}.",

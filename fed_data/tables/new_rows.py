@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from fed_core.errors import UserError
-from fed_data import doubts, windows
+from fed_data import ambiguity, windows
 from fed_data.encoders import Reading, composed
 from fed_data.options import Options
 from fed_data.phrases import as_text, counted, id_key, key, listing, sentences
@@ -61,18 +61,18 @@ def read(sheets: list[Sheet], inputs: Inputs, options: Options) -> NewRows:
     if not inputs.reading.dates:
         options.refuse("date_order", because="as the model takes no date")
 
-    found: list[doubts.Doubt] = []
+    found: list[ambiguity.AmbiguityError] = []
     values, unseen = {}, {}
     for source, names in by_column.items():
         column = table.column(key(source), is_needed=True)
         try:
             each = _read(column, source, names, inputs, options)
-        except doubts.Doubt as doubt:
-            found.append(_for_a_model(doubt))
+        except ambiguity.AmbiguityError as error:
+            found.append(_for_a_model(error))
             continue
         for name, own in each.items():
             values[name], unseen[name] = _matched(own, name, inputs)
-    doubts.raise_all(found)
+    ambiguity.raise_all(found)
     cells = table.frame.set_axis([table.names[name] for name in table.frame], axis=1)
     if sheets[0].client is not None and "file" not in table.names:
         cells.insert(0, "file", np.array([sheet.client for sheet in sheets], object)[table.files])
@@ -135,11 +135,13 @@ def _read(
     return {source: numbers.values}
 
 
-def _for_a_model(doubt: doubts.Doubt) -> doubts.Doubt:
+def _for_a_model(error: ambiguity.AmbiguityError) -> ambiguity.AmbiguityError:
     """Replaces advice to drop a column or make it categorical, which a trained model rules out."""
-    if doubt.fix.keys() & {"categorical_columns", "drop_columns"}:
-        return doubts.Doubt(f"{doubt} Correct the column, or name its gaps in `missing`.")
-    return doubt
+    if error.fix.keys() & {"categorical_columns", "drop_columns"}:
+        return ambiguity.AmbiguityError(
+            f"{error} Correct the column, or name its gaps in `missing`."
+        )
+    return error
 
 
 def _matched(values: Any, name: str, inputs: Inputs) -> tuple[np.ndarray, list[str]]:

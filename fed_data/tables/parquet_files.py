@@ -11,13 +11,13 @@ import pandas as pd
 from fed_core.errors import UserError
 from fed_data import unpacking
 from fed_data.options import Options
-from fed_data.tables.sheets import Earlier, Sheet
+from fed_data.tables.sheets import Sheet, TrainingTable
 
 SUFFIXES = (".parquet", ".pq")
 _ROWS_AT_ONCE = 512
 
 
-def read(path: Path, options: Options, earlier: Earlier | None = None) -> Sheet:
+def read(path: Path, options: Options, trained_on: TrainingTable | None = None) -> Sheet:
     """Returns the rows, numbered from 1. A nameless index that pandas saved is no column."""
     import arro3.io  # Its library is large, and most runs do not need it.
 

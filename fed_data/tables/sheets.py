@@ -28,7 +28,7 @@ class Sheet(NamedTuple):
     notes: tuple[str, ...] = ()
 
 
-class Earlier(NamedTuple):
+class TrainingTable(NamedTuple):
     """What is known of a model's training table, when a table to predict is read."""
 
     columns: Sequence[str]  # Those that the model takes.
@@ -43,10 +43,10 @@ def label_key(keys: Collection[str], options: Options) -> str:
     return key(options.label_column or next((name for name in LABEL_NAMES if name in keys), ""))
 
 
-def expected_keys(options: Options, earlier: Earlier | None) -> Collection[str]:
+def expected_keys(options: Options, trained_on: TrainingTable | None) -> Collection[str]:
     """Returns the keys of names by which a table's header is recognized."""
     labels = [options.label_column] if options.label_column else LABEL_NAMES
-    return set(map(key, earlier.columns if earlier else labels))
+    return set(map(key, trained_on.columns if trained_on else labels))
 
 
 class Table:

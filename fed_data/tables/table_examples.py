@@ -9,12 +9,12 @@ import numpy as np
 import pandas as pd
 
 from fed_core.errors import UserError
-from fed_data import doubts, windows
+from fed_data import ambiguity, windows
 from fed_data.encoders import Reading
 from fed_data.options import Options
 from fed_data.phrases import counted, id_key, key, listing, sentences
 from fed_data.raw_examples import Examples
-from fed_data.tables import dates, features, margins, series
+from fed_data.tables import dates, features, row_roles, series
 from fed_data.tables.columns import TableColumn
 from fed_data.tables.sheets import Sheet, Table, label_key
 
@@ -51,7 +51,7 @@ def examples(source: str, train: list[Sheet], test: list[Sheet], options: Option
             "Give such rows a label of their own, or remove them.",
         )
     y = _with_labels(table, y, names[label])
-    found: list[doubts.Doubt] = []
+    found: list[ambiguity.AmbiguityError] = []
     owners = blocks = None
     with _collected(found):
         if client:
@@ -72,7 +72,7 @@ def examples(source: str, train: list[Sheet], test: list[Sheet], options: Option
             features.add(x, features.read(column, name in declared, options, reading))
         if column.missing and column.sentinels and reading.units.get(column.name) != "%":
             sentinels[column.name] = column.sentinels
-    doubts.raise_all(found)
+    ambiguity.raise_all(found)
     if options.window:
         if owners is not None and pd.isna(owners).any():
             raise UserError(f"`window` needs the client of every test row of {source}; add it.")
@@ -108,12 +108,12 @@ def examples(source: str, train: list[Sheet], test: list[Sheet], options: Option
 
 
 @contextlib.contextmanager
-def _collected(found: list[doubts.Doubt]) -> Iterator[None]:
+def _collected(found: list[ambiguity.AmbiguityError]) -> Iterator[None]:
     """Collects an ambiguity of the block in `found`, so that other columns are still read."""
     try:
         yield
-    except doubts.Doubt as doubt:
-        found.append(doubt)
+    except ambiguity.AmbiguityError as error:
+        found.append(error)
 
 
 def _first_notes(notes: list[str]) -> list[str]:
@@ -144,7 +144,9 @@ def _labels(column: TableColumn, declared: bool, options: Options) -> np.ndarray
             return column.as_written()
     elif dates.holds_dates(column):
         rows = column.cells.notna().to_numpy()
-        raise column.doubt(rows, "is a date, as a label.", categorical_columns=[column.name])
+        raise column.ambiguity_error(
+            rows, "is a date, as a label.", categorical_columns=[column.name]
+        )
     elif (found := column.numbers()) is None:
         return column.as_written() if options.domains else column.categories()
     else:
@@ -171,13 +173,13 @@ def _owners(column: TableColumn, options: Options) -> np.ndarray:
     rows_of = lambda name: column.rows([other == name for other in ids])
     spellings = collections.defaultdict(list)
     for name in filter(None, dict.fromkeys(ids)):
-        if margins.SUMMARY.fullmatch(name) and rows_of(name).sum() == 1:
-            raise column.error(rows_of(name), margins.NO_EXAMPLE)
+        if row_roles.SUMMARY.fullmatch(name) and rows_of(name).sum() == 1:
+            raise column.error(rows_of(name), row_roles.NO_EXAMPLE)
         spellings[id_key(name)].append(name)
     groups = [sorted(group) for group in spellings.values() if len(group) > 1]
     alike = [" and ".join(map(repr, group)) for group in groups]
     if groups and options.alike_clients is None:
-        raise column.doubt(
+        raise column.ambiguity_error(
             rows_of(groups[0][-1]),
             f"is one of ids that are spelled alike: {listing(alike)}. Give `alike_clients='merge'` "
             "if each is one client, or `alike_clients='keep'`.",

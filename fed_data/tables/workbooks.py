@@ -14,11 +14,11 @@ import python_calamine as calamine
 
 from fed_core.errors import UserError
 from fed_data import unpacking
-from fed_data.doubts import Doubt
+from fed_data.ambiguity import AmbiguityError
 from fed_data.options import Options
 from fed_data.phrases import as_text, key, listing
 from fed_data.tables import csv_files
-from fed_data.tables.sheets import Earlier, Sheet, expected_keys
+from fed_data.tables.sheets import Sheet, TrainingTable, expected_keys
 
 SUFFIXES = (".xlsx", ".xlsm", ".xls")
 MAX_CELLS = 30_000_000  # From A1 to a sheet's last row and column, empty ones included.
@@ -28,13 +28,13 @@ _STRING_END = re.compile(rb"</(?:\w+:)?si>|<(?:\w+:)?si/>")
 _DAMAGE = (calamine.CalamineError, zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError)
 
 
-def read(path: Path, options: Options, earlier: Earlier | None = None) -> Sheet:
+def read(path: Path, options: Options, trained_on: TrainingTable | None = None) -> Sheet:
     """Returns the sheet that `options` names, or the only one, or the only one with the label."""
     try:
         if zipfile.is_zipfile(path):  # The older .xls is not packed, and has 17 million cells.
             _check_size(path)
         with calamine.CalamineWorkbook.from_path(path) as book:
-            name, others = _choice(path, book, options, earlier)
+            name, others = _choice(path, book, options, trained_on)
             rows = book.get_sheet_by_name(name).to_python(False, preserve_errors=True)
     except _DAMAGE as error:
         raise UserError(f"{path} is not an Excel workbook ({error}); save it again.") from error
@@ -43,13 +43,15 @@ def read(path: Path, options: Options, earlier: Earlier | None = None) -> Sheet:
     del rows
     stated = dataclasses.replace(options, decimal=decimal)
     content = text.getvalue().replace("\r", "").encode()
-    sheet = csv_files.parse(path, content, ",", options.skip_rows or 0, stated, earlier)
+    sheet = csv_files.parse(path, content, ",", options.skip_rows or 0, stated, trained_on)
     notes = [f"Sheet: {name}; not read: {listing(others)}."] if others else []
     # A number that was typed as text has its writer's decimal mark, which a workbook does not keep.
     return sheet._replace(decimal=options.decimal, notes=(*notes, *sheet.notes))
 
 
-def _choice(path: Path, book: Any, options: Options, earlier: Earlier | None) -> tuple[str, list]:
+def _choice(
+    path: Path, book: Any, options: Options, trained_on: TrainingTable | None
+) -> tuple[str, list]:
     """Returns the name of the sheet to read, and those of the others."""
     names = [s.name for s in book.sheets_metadata if s.typ == calamine.SheetTypeEnum.WorkSheet]
     found = [name for name in names if key(name) == key(options.sheet or name)]
@@ -58,12 +60,14 @@ def _choice(path: Path, book: Any, options: Options, earlier: Earlier | None) ->
     if len(found) > 1:
         heads = {name: book.get_sheet_by_name(name).to_python(nrows=100) for name in names}
         names = [name for name in names if heads[name]] or names[:1]
-        expected = expected_keys(options, earlier)
+        expected = expected_keys(options, trained_on)
         cells = lambda name: map(key, itertools.chain(*heads[name]))
         found = [name for name in names if not set(expected).isdisjoint(cells(name))] or names
     if len(found) > 1:
         largest = max(found, key=lambda name: sum(map(len, heads[name])))
-        raise Doubt(f"{path} has the sheets {listing(found, 20)}; name the `sheet`.", sheet=largest)
+        raise AmbiguityError(
+            f"{path} has the sheets {listing(found, 20)}; name the `sheet`.", sheet=largest
+        )
     return found[0], [name for name in names if name != found[0]]
 
 

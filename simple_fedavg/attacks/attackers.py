@@ -52,7 +52,7 @@ class Attackers:
         if not isinstance(cohort, Mapping):
             raise UserError("Attackers are known by id, so the cohort must be a dict by id.")
         numbers = {id_: self.numbers[id_] for id_ in cohort if id_ in self}
-        return Cohort.of(cohort).attacked_by(numbers)
+        return Cohort.of(cohort).with_attackers(numbers)
 
     def relabel(
         self, attack: Attack, clients: Mapping[Any, Rows], num_classes: int

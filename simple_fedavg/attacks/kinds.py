@@ -93,7 +93,7 @@ class GaussianNoise(_Forgery):
 
 @dataclasses.dataclass(frozen=True)
 class Alie(_Forgery):
-    """"A little is enough": sends μ - strength·σ, which is hard to tell from an honest update.
+    """ "A little is enough": sends μ - strength·σ, which is hard to tell from an honest update.
 
     μ and σ are the honest updates' mean and standard deviation in each coordinate. Baruch et al., A
     Little Is Enough, 2019, derive the strength from the numbers of clients; here it is a setting.

@@ -1,4 +1,4 @@
-"""One client's part of a round: a `sequence_reduce` over a pure training step."""
+"""One client's local training: a `tff.sequence_reduce` over a step that has no variables."""
 
 import dataclasses
 from typing import Any, NamedTuple
@@ -29,8 +29,8 @@ class Instructions(NamedTuple):
 
     round: Any
     hparams: Any
-    message: Any  # The rule's.
-    block_share: Any = ()  # The active block's, if BatchNorm pools the blocks.
+    message: Any  # From `ClientRule.message`.
+    block_share: Any = ()  # The active block's share of the rows, if BatchNorm pools the blocks.
 
 
 class ClientSummary(NamedTuple):
@@ -47,22 +47,22 @@ class ClientSums(NamedTuple):
     weight: Any
     statistics: Any  # In float64, times the weight.
     tally: Tally
-    report: Any  # The rule's.
+    report: Any  # From `ClientRule.receive`.
 
 
 class ClientOutput(NamedTuple):
     """What a client has after training. If it is not valid, its update and sums are zeros."""
 
-    update: Any  # Its first shared trainable weights minus its last, as the rule leaves that.
+    update: Any  # Its shared trainable weights before training minus after, as the rule sends it.
     verdict: validity.Verdict
     sums: ClientSums
     summary: ClientSummary
-    state: Any  # The rule's.
-    local: Any  # Its last weights of the layers that are not shared.
+    state: Any  # What the `ClientRule` keeps for the client.
+    local: Any  # Its trained weights of the layers that are not shared.
 
 
 class _Probe(NamedTuple):
-    """A scalar that the optimizer trains on a constant gradient, to measure the steps' sum."""
+    """A scalar that the optimizer trains on a constant gradient, to measure `step_sum`."""
 
     optimizer: Any
     position: Any
@@ -77,7 +77,7 @@ class _Progress(NamedTuple):
     key: Any  # A checksum of the batches so far, if the aggregator needs one.
     loss_scale: Any
     correction: Any  # What the rule adds to each gradient.
-    shift: Any  # Or the same as an addition to the weights.
+    shift: Any  # Under plain SGD, that correction as an addition to the weights instead.
     probe: Any  # A `_Probe`, if the rule needs one.
 
 
@@ -167,7 +167,7 @@ class LocalTraining:
     def _step(self, progress: _Progress, batch: Any) -> _Progress:
         settings, shared = self._settings, self._shared
         trainable, others = progress.current.trainable, list(progress.current.non_trainable)
-        # Draws are keyed by the data, whose bits no rounding can change, and not by the weights.
+        # The seed depends on the data and not on the weights, whose rounding differs by back end.
         checksum = seeds.checksum(progress.tally.examples, batch)
         seed = progress.seed + checksum
         (tally, gradients, statistics), loss_scale = self._train(

@@ -62,11 +62,11 @@ class Cohort(dict):
         """Whether it has only data: no probabilities, absences or attackers."""
         return self.probabilities is None and self.absent is None and self.attackers is None
 
-    def losing(self, absent: Mapping[Any, int]) -> "Cohort":
+    def with_absent(self, absent: Mapping[Any, int]) -> "Cohort":
         """Returns the cohort in which these clients are absent too."""
         return Cohort(self, self.probabilities, {**(self.absent or {}), **absent}, self.attackers)
 
-    def attacked_by(self, attackers: Mapping[Any, int]) -> "Cohort":
+    def with_attackers(self, attackers: Mapping[Any, int]) -> "Cohort":
         """Returns the cohort with these attackers."""
         return Cohort(self, self.probabilities, self.absent, attackers)
 

@@ -26,7 +26,7 @@ class Speeds(NamedTuple):
     examples_per_second: float | None = None
 
 
-class Played(NamedTuple):
+class TimedOutput(NamedTuple):
     """A round's output, and its simulated seconds if the network has any speeds."""
 
     output: Any
@@ -96,7 +96,7 @@ class Network:
         scaled = zip(self._median, (link, link, computing))
         return Speeds(*(usual and usual * factor for usual, factor in scaled))
 
-    def play(self, number: int, cohort: Cohort, run: Callable[[Cohort], Any]) -> Played:
+    def run_round(self, number: int, cohort: Cohort, run: Callable[[Cohort], Any]) -> TimedOutput:
         """Runs a round, and adds each client's `simulated_seconds` to its metrics.
 
         A payload's length is known only once it is encoded, and may depend on who else takes part.
@@ -109,9 +109,9 @@ class Network:
         """
         if self.deadline or self.client_dropout:
             gone = (i for i in cohort if self._uniform(f"round {number}", i) < self.client_dropout)
-            cohort = cohort.losing(dict.fromkeys(gone, 0))
+            cohort = cohort.with_absent(dict.fromkeys(gone, 0))
         if not self._has_clock:
-            return Played(run(cohort), None)
+            return TimedOutput(run(cohort), None)
         ids, deadline = list(cohort), self.deadline or math.inf
         speeds = np.array([[s or math.inf for s in self.speeds(i)] for i in ids]).reshape(-1, 3)
         up, down, computing = (speeds * [_BYTES_PER_MEGABIT, _BYTES_PER_MEGABIT, 1]).T
@@ -125,10 +125,10 @@ class Network:
             if not late.size:
                 break
             sent = {ids[i]: (deadline - ready[i]) * up[i] for i in late if ready[i] < deadline}
-            cohort = cohort.losing({ids[i]: int(sent.get(ids[i], 0)) for i in late})
+            cohort = cohort.with_absent({ids[i]: int(sent.get(ids[i], 0)) for i in late})
         each["simulated_seconds"] = np.where(absent, np.nan, done)
         waits = self.deadline and absent.any()  # It waits, as the client may only be slow.
-        return Played(output, float(deadline if waits else done.max(initial=0)))
+        return TimedOutput(output, float(deadline if waits else done.max(initial=0)))
 
     @property
     def _median(self) -> Speeds:

@@ -1,7 +1,7 @@
 """Keras metrics that are sums in float64, so that they pool over clients by example."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -123,23 +123,45 @@ def regression_metrics(target_scale: float = 1.0) -> list[tf.keras.metrics.Metri
     Args:
         target_scale: What standardized targets were divided by, to give errors in raw units.
     """
-    flat = lambda tensor: tf.reshape(tf.cast(tensor, tf.float64), [-1])
-    squared = lambda y, outputs, w: _sum_and_count(tf.square(flat(outputs) - flat(y)), w)
-    absolute = lambda y, outputs, w: _sum_and_count(tf.abs(flat(outputs) - flat(y)), w)
+    return multi_target_metrics([target_scale])
+
+
+def multi_target_metrics(target_scales: Sequence[float]) -> list[tf.keras.metrics.Metric]:
+    """Returns `rmse`, `mae` and `r2` for a regression with several targets in each row.
+
+    `rmse` and `mae` are over all the targets, in their raw units. `r2` is 1 minus the squared error
+    over the targets' summed variances, in the model's units, so standardized targets count equally.
+
+    Args:
+        target_scales: What each target was divided by when it was standardized.
+    """
+    scales = np.asarray(target_scales, np.float64)
+
+    def rows(tensor: tf.Tensor) -> tf.Tensor:
+        return tf.reshape(tf.cast(tensor, tf.float64), [-1, len(scales)])
+
+    def total(values: tf.Tensor, weights: tf.Tensor) -> tf.Tensor:
+        return tf.stack([tf.reduce_sum(values * rows(weights)), tf.reduce_sum(weights)])
+
+    def squared(y: tf.Tensor, outputs: tf.Tensor, weights: tf.Tensor) -> tf.Tensor:
+        return total(tf.square((rows(outputs) - rows(y)) * scales), weights)
+
+    def absolute(y: tf.Tensor, outputs: tf.Tensor, weights: tf.Tensor) -> tf.Tensor:
+        return total(tf.abs((rows(outputs) - rows(y)) * scales), weights)
 
     def moments(y: tf.Tensor, outputs: tf.Tensor, weights: tf.Tensor) -> tf.Tensor:
-        powers = [_sum_and_count(power, weights) for power in (flat(y), flat(y) ** 2)]
-        return tf.stack([squared(y, outputs, weights), *powers])
+        error, square = (total(tf.square(v), weights) for v in (rows(outputs) - rows(y), rows(y)))
+        return tf.concat([error, square[:1], tf.reduce_sum(rows(y) * rows(weights), 0)], 0)
 
     def explained(sums: tf.Tensor) -> tf.Tensor:
-        error, mean, square = map(_mean, tf.unstack(sums))
-        variance = square - mean**2
-        return tf.where(variance > 1e-13 * square, 1 - error / variance, float("nan"))
+        error, count, square = tf.unstack(sums[:3])
+        spread = square - tf.reduce_sum(tf.square(sums[3:])) * len(scales) / count
+        return tf.where(spread > 1e-13 * square, 1 - error / spread, float("nan"))
 
     return [
-        Sums("rmse", [2], squared, lambda sums: tf.sqrt(_mean(sums)) * target_scale),
-        Sums("mae", [2], absolute, lambda sums: _mean(sums) * target_scale),
-        Sums("r2", [3, 2], moments, explained),
+        Sums("rmse", [2], squared, lambda sums: tf.sqrt(sums[0] / sums[1])),
+        Sums("mae", [2], absolute, lambda sums: sums[0] / sums[1]),
+        Sums("r2", [3 + len(scales)], moments, explained),
     ]
 
 

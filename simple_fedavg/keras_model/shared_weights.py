@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from fed_core.imports import tf, tff
+from fed_core.imports import tf
 from simple_fedavg.keras_model.pure_model import ModelWeights, PureModel
 
 
@@ -14,7 +14,7 @@ class SharedWeights:
     """Splits a model's weights into the shared and the local ones, each in the model's order.
 
     The downlink, the algorithm, the aggregator and the server optimizer see only the shared ones.
-    `initial_weights`, `weight_specs` and `weights_type` are `PureModel`'s, of those alone.
+    `initial_weights` and `weight_specs` are as in `PureModel`, for the shared weights only.
 
     Args:
         model: The whole model.
@@ -27,7 +27,6 @@ class SharedWeights:
         self._is_local = ModelWeights(*([id(v) in ids for v in part] for part in variables))
         self.initial_weights = self.of(model.initial_weights)
         self.weight_specs = self.of(model.weight_specs)
-        self.weights_type = tff.types.tensorflow_to_type(self.weight_specs)
 
     def of(self, whole: ModelWeights) -> ModelWeights:
         """Returns the shared ones among a whole model's weights."""

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from fed_core.errors import UserError
 from fed_core.imports import tff
 from simple_fedavg.cohorts.cohort import Cohort
-from simple_fedavg.cohorts.network import Network, Played
+from simple_fedavg.cohorts.network import Network, TimedOutput
 from simple_fedavg.process import CohortProcess
 from simple_fedavg.training.client_store import ClientStore
 from simple_fedavg.training.privacy_account import PrivacyAccount
@@ -67,7 +67,7 @@ class RoundRunner:
             )
         if self._privacy:
             self._privacy.check_batches(cohort)
-        output, simulated = self._play(number, state, cohort)
+        output, simulated = self._run_process(number, state, cohort)
         seconds = round(time.perf_counter() - began, 6)
         totals = setup.charge(number, cohort, output.metrics, before, has_ids=has_ids)
         if simulated is not None:
@@ -76,7 +76,7 @@ class RoundRunner:
             output.metrics.update(totals)
         return RoundResult(output.state, list(cohort), output.metrics, totals, seconds)
 
-    def _play(self, number: int, state: Any, cohort: Cohort) -> Played:
+    def _run_process(self, number: int, state: Any, cohort: Cohort) -> TimedOutput:
         """Runs the process over the network, and stores the clients' new states."""
         kept = () if self._clients is None else (self._clients.fetch(cohort),)
 
@@ -90,7 +90,7 @@ class RoundRunner:
                 )
             return self._process.next(state, list(cohort.values()))
 
-        played = self._network.play(number, cohort, run)
+        timed = self._network.run_round(number, cohort, run)
         if self._clients is not None:
-            self._clients.put(number, zip(cohort, played.output.client_states))
-        return played
+            self._clients.put(number, zip(cohort, timed.output.client_states))
+        return timed

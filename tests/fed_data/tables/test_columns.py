@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import fed_data
 from fed_core.errors import UserError
-from fed_data import doubts
+from fed_data import ambiguity
 from fed_data.partitioning import blocks
 from fed_data.readers import files
 from fed_data.tables import amounts, table_examples
@@ -25,7 +25,7 @@ def examples(columns, **options):
         frame["label"] = np.resize(["n", "y"], len(frame))
     sheets = lambda given: [Sheet("t", frame, None, given.decimal)]
     read = lambda given: table_examples.examples("t", sheets(given), [], given)
-    return doubts.beyond_doubt(read, fed_data.Options(**options))
+    return ambiguity.read_or_explain(read, fed_data.Options(**options))
 
 
 @pytest.mark.parametrize(
@@ -82,7 +82,7 @@ def test_each_file_has_its_own_decimal_mark():
     ],
 )
 def test_what_is_ambiguous_is_refused_with_a_fix(cells, problem, fix):
-    with pytest.raises(doubts.Doubt, match=problem) as raised:
+    with pytest.raises(ambiguity.AmbiguityError, match=problem) as raised:
         examples({"z": cells})
     assert raised.value.fix == fix
 
@@ -96,7 +96,9 @@ def test_all_doubts_are_named_with_options_that_pass():
         "label": [1, 2, 3, 4] * 5,
     }
     given = {"client_column": "site", "missing": ["dose=-1"]}
-    with pytest.raises(doubts.Doubt, match="'site'.*'age'.*'day'.*'dose'.*label") as raised:
+    with pytest.raises(
+        ambiguity.AmbiguityError, match="'site'.*'age'.*'day'.*'dose'.*label"
+    ) as raised:
         fed_data.load(pd.DataFrame(columns), **given)
     assert raised.value.fix == {
         "alike_clients": "merge",

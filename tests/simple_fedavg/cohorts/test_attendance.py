@@ -96,7 +96,7 @@ def test_ef21_remembers_clients_by_their_own_weights_and_an_absent_one_keeps_its
     process = build(aggregator=compression.Ef21Factory(compression.Float("float16"), seed=0))
     first = process.next_for(process.initialize(), UNEQUAL, [process.initial_client_state()] * 6)
     assert [kept.aggregator.weight for kept in first.client_states] == list(SIZES.values())
-    lost = process.next_for(first.state, UNEQUAL.losing({"b": 0}), first.client_states)
+    lost = process.next_for(first.state, UNEQUAL.with_absent({"b": 0}), first.client_states)
     same = [np.array_equal(*map(flat, p)) for p in zip(lost.client_states, first.client_states)]
     assert same == [id_ == "b" for id_ in CLIENTS]
 

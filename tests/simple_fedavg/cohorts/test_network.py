@@ -28,7 +28,7 @@ def shared_budget(cohort):
 
 
 def play(clients, number=1, **options):
-    return Network(**options).play(number, Cohort(clients), shared_budget)
+    return Network(**options).run_round(number, Cohort(clients), shared_budget)
 
 
 def test_a_round_lasts_as_long_as_its_slowest_client():

@@ -11,7 +11,7 @@ _T = TypeVar("_T")
 Fix = dict[str, Any]  # Options by name. A list adds to the one that was given.
 
 
-class Doubt(UserError):
+class AmbiguityError(UserError):
     """The data can be read in several ways. `fix` has the options that choose the likeliest."""
 
     def __init__(self, problem: str, **fix: Any) -> None:
@@ -19,16 +19,16 @@ class Doubt(UserError):
         self.fix = fix
 
 
-def raise_all(doubts: Sequence[Doubt]) -> None:
+def raise_all(errors: Sequence[AmbiguityError]) -> None:
     """Raises one error that combines these, if there are any."""
-    if doubts:
+    if errors:
         fix: Fix = {}
-        for doubt in doubts:
-            fix = _merged(fix, doubt.fix)
-        raise Doubt(" ".join(map(str, doubts)), **fix)
+        for error in errors:
+            fix = _merged(fix, error.fix)
+        raise AmbiguityError(" ".join(map(str, errors)), **fix)
 
 
-def beyond_doubt(read: Callable[[Options], _T], options: Options) -> _T:
+def read_or_explain(read: Callable[[Options], _T], options: Options) -> _T:
     """Returns `read(options)`, or raises one error that names every ambiguity.
 
     One ambiguity can hide another: the decimal mark, for example, decides which cells are numbers.
@@ -45,7 +45,7 @@ def beyond_doubt(read: Callable[[Options], _T], options: Options) -> _T:
         try:
             result = read(dataclasses.replace(options, **changed))
         except UserError as error:
-            more = _merged(fix, error.fix) if isinstance(error, Doubt) else fix
+            more = _merged(fix, error.fix) if isinstance(error, AmbiguityError) else fix
             if more == fix:
                 if not problems:
                     raise UserError(str(error)) from error.__cause__
@@ -54,7 +54,7 @@ def beyond_doubt(read: Callable[[Options], _T], options: Options) -> _T:
             continue
         if not problems:
             return result
-        raise Doubt(f"{' '.join(problems)} It loads with {keywords(changed)}", **changed)
+        raise AmbiguityError(f"{' '.join(problems)} It loads with {keywords(changed)}", **changed)
 
 
 def keywords(fix: Fix) -> str:

@@ -26,7 +26,7 @@ def is_tff_cifar(found: Examples, has_coarse_label: bool) -> bool:
     return (whole or has_coarse_label) and all(len(s) and (s == _CIFAR_ROWS).all() for s in sizes)
 
 
-def apart(found: Examples) -> Examples:
+def renamed(found: Examples) -> Examples:
     """Renames the test clients, so that none is taken for the training client of the same id."""
     assert found.owners is not None and found.is_test is not None
     owners = found.owners.copy()

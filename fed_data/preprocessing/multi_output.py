@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 
 from fed_core.errors import UserError
-from fed_data.doubts import Doubt
+from fed_data.ambiguity import AmbiguityError
 from fed_data.encoders import Scaler
 from fed_data.options import Options
 from fed_data.phrases import as_text
@@ -48,7 +48,7 @@ def encode(examples: Examples, options: Options) -> tuple[np.ndarray, tuple[str,
             "`label_threshold`, or `task='regression'`."
         )
     if task is None and not (y % 1).any():
-        raise Doubt(
+        raise AmbiguityError(
             f"{what} has {y.shape[1]} whole numbers a row. For amounts give `task='regression'`; "
             "as labels they must each be 0 or 1, which `label_threshold` can make them.",
             task="regression",
