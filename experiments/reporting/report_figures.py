@@ -30,6 +30,8 @@ _MOST_LINES = 80  # More switches than this are marked by the coloured strip alo
 _STYLE = {
     "axes.spines.right": False,
     "axes.spines.top": False,
+    "figure.autolayout": False,  # With this and the next, `laid_out` leaves a figure no engine.
+    "figure.constrained_layout.use": False,
     "font.sans-serif": ["DejaVu Sans", "Verdana", "Helvetica", "Arial"],
     "font.size": 10,
     "grid.color": "#e6e6e6",
@@ -56,6 +58,14 @@ def style() -> Iterator[None]:
     with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")  # The browser has more fonts.
         yield
+
+
+def laid_out(figure: Figure) -> Figure:
+    """Fixes the figure's layout. While it has an engine, each save draws it twice."""
+    if engine := figure.get_layout_engine():
+        engine.execute(figure)
+        figure.set_layout_engine(None)
+    return figure
 
 
 def scores(study: Study, target: float, cost: Cost) -> Iterator[Drawing]:

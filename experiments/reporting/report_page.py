@@ -79,8 +79,7 @@ def _save(folder: Path, parts: Sequence[Section], suffix: str, mark: dict[str, s
             path = folder / "figures" / f"{drawing.name}{suffix}"
             if mark:
                 privacy_notes.stamp(drawing.figure)
-            drawing.figure.savefig(path.with_suffix(".pdf"))
-            drawing.figure.set_layout_engine("none")  # The layout just found serves the rest.
+            report_figures.laid_out(drawing.figure).savefig(path.with_suffix(".pdf"))
             drawing.figure.savefig(path.with_suffix(".png"))
         if part.table and part.table.rows:
             path = folder / "tables" / f"{part.table.name}{suffix}"
@@ -91,7 +90,8 @@ def _save(folder: Path, parts: Sequence[Section], suffix: str, mark: dict[str, s
 
 def _svg_after_its_tag(drawing: report_figures.Drawing) -> str:
     """Returns what follows `<svg` in the figure's SVG. Matplotlib has escaped its text."""
-    drawing.figure.savefig(buffer := io.StringIO(), format="svg", metadata=_NO_METADATA)
+    figure = report_figures.laid_out(drawing.figure)
+    figure.savefig(buffer := io.StringIO(), format="svg", metadata=_NO_METADATA)
     return buffer.getvalue().partition("<svg")[2]
 
 
