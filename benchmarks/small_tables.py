@@ -6,7 +6,7 @@ Usage: python benchmarks/small_tables.py validation --decays=0,5,20 [--tables=..
 `validation` scores a fifth of the rows that is held out beside the test rows, with a weight decay
 of each of `--decays` over the training rows. `test` scores the defaults. The process and the
 cohorts are those of fedlean-train, but one process, with its starting weights, serves all splits.
-DIR holds heart/, cleveland.csv and student-mat.csv; see docs/data.md.
+DIR holds heart/, cleveland.csv and student-mat.csv; see docs/studies/public-data.md.
 """
 
 import argparse
@@ -78,7 +78,8 @@ def federated_scores(given: train_flags.Settings, splits: dict[int, Any], part: 
         model = models.choose(given.model, data)
         settings, _ = methods.resolve(given.with_values({"random_seed": seed}), data, model)
         if data.input_spec not in processes:
-            processes[data.input_spec] = methods.build(settings, data, model)
+            parts = methods.client_parts(settings, data, model)
+            processes[data.input_spec] = methods.build(settings, data, model, parts)
         process = processes[data.input_spec]
         state = simple_fedavg.Trainer(
             process,

@@ -1,4 +1,4 @@
-"""The two ways in: a dataset by name, or the user's own data."""
+"""The entry points: `load_dataset` for a dataset by name, and `load` for the user's own data."""
 
 import dataclasses
 import os
@@ -11,7 +11,7 @@ import pandas as pd
 
 from fed_core.errors import UserError
 from fed_core.imports import tff
-from fed_data import doubts
+from fed_data import ambiguity
 from fed_data.federate import federate
 from fed_data.federated_data import FederatedData, TrainedRows
 from fed_data.options import Options
@@ -55,12 +55,12 @@ def load(
             client id to a DataFrame or to such arrays; or a TFF `ClientData`.
         test: A test set of the same kind. Without it, one is split off `source`.
         seed: Decides the split and the partition.
-        trained: The `trained` of the data that a model has learned from. None of those rows is
-            held out.
+        trained: To go on training a model: the `FederatedData.trained` of each dataset that it was
+            trained on. Those rows are kept out of the test and validation sets.
         **options: The fields of `Options`.
     """
     read = lambda settings: federate(_examples(source, test, settings), settings, seed, trained)
-    return doubts.beyond_doubt(read, Options(**options))
+    return ambiguity.read_or_explain(read, Options(**options))
 
 
 def _examples(source: Any, test: Any, settings: Options) -> Examples:

@@ -1,4 +1,4 @@
-"""The table of methods that would be wrong together."""
+"""Refuses combinations of methods that would give wrong results together."""
 
 from typing import Any
 
@@ -15,7 +15,7 @@ from simple_fedavg.rounds import Round
 from simple_fedavg.subspace import Subspace
 
 _SAMPLERS = ImportanceSamplingFactory, UniformSamplingFactory
-_MOST_ZEROS, _MOST_ERROR = 1 / 3, 1.0  # The `Distortion` that a rule which selects can bear.
+_MOST_ZEROS, _MOST_ERROR = 1 / 3, 1.0  # The most `Distortion` under a rule that `selects`.
 
 
 def check(
@@ -96,7 +96,7 @@ def check(
 
 
 def check_uplink(aggregator: validity.ScreeningFactory) -> None:
-    """Refuses a robust rule with an uplink that it cannot follow. It needs no model."""
+    """Refuses a robust rule with a sampler or a codec that it cannot work with."""
     outside = isinstance(aggregator, _SAMPLERS)
     robust = aggregator.inner if isinstance(aggregator, _SAMPLERS) else aggregator
     if not isinstance(robust, RobustFactory):
@@ -133,12 +133,33 @@ def check_uplink(aggregator: validity.ScreeningFactory) -> None:
 
 
 def check_attackers(parts: Round, *, marked: bool) -> None:
-    """Refuses a cohort that names no attackers for an attack, or some for none."""
+    """Refuses an attack without marked attackers, and marked attackers without an attack."""
     if marked != bool(parts.forging):
         raise UserError(
             "An attack and its attackers go together: give build_fed_avg an attack, and pass each "
             "cohort through Attackers.mark."
         )
+
+
+def check_subspace(aggregator: validity.ScreeningFactory) -> None:
+    """Refuses an aggregator that cannot work on a subspace's coordinates."""
+    if _factors_matrices(aggregator):
+        raise UserError(
+            "LowRank and PowerSGD factor each layer's matrix, and a subspace sends only vectors. "
+            "Remove the subspace, or use another codec, such as Eden."
+        )
+
+
+def _factors_matrices(aggregator: Any) -> bool:
+    """Returns whether an aggregator, or one inside it, compresses by low-rank factors.
+
+    This package may not import `compression`, so PowerSGD is recognized by its `rank`, and the
+    low-rank codec by its payloads' name.
+    """
+    codec_name = getattr(getattr(aggregator, "codec", None), "payload_name", None)
+    if hasattr(aggregator, "rank") or codec_name == "LowRank":
+        return True
+    return hasattr(aggregator, "inner") and _factors_matrices(aggregator.inner)
 
 
 def _refuse(refusals: list[tuple[Any, str]]) -> None:

@@ -60,7 +60,8 @@ _FLAGS: dict[str, tuple[Any, ...]] = {
     ),
     "numeric_ids": (
         _TEXT,
-        "What whole numbers are in a column such as id or user_id: ids (the default) or amounts.",
+        "ids (the default) reads a column such as user_id, and codes such as 01234, as categories, "
+        "and 20240320 as a date. amounts reads them all as numbers.",
         lambda run: "amounts" if run["flags"]["data"] else None,
     ),
     "task": (
@@ -187,11 +188,11 @@ def flag_names() -> Iterator[None]:
     try:
         yield
     except UserError as error:
-        from fed_data import doubts
+        from fed_data import ambiguity
 
         message = with_flag_names(str(error))
-        if isinstance(error, doubts.Doubt) and error.fix:
-            raise FlagsNeeded(message, with_flag_names(doubts.keywords(error.fix))) from None
+        if isinstance(error, ambiguity.AmbiguityError) and error.fix:
+            raise FlagsNeeded(message, with_flag_names(ambiguity.keywords(error.fix))) from None
         raise UserError(message) from error.__cause__
 
 

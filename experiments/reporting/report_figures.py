@@ -30,6 +30,8 @@ _MOST_LINES = 80  # More switches than this are marked by the coloured strip alo
 _STYLE = {
     "axes.spines.right": False,
     "axes.spines.top": False,
+    "figure.autolayout": False,  # With this and the next, `laid_out` leaves a figure no engine.
+    "figure.constrained_layout.use": False,
     "font.sans-serif": ["DejaVu Sans", "Verdana", "Helvetica", "Arial"],
     "font.size": 10,
     "grid.color": "#e6e6e6",
@@ -58,12 +60,20 @@ def style() -> Iterator[None]:
         yield
 
 
+def laid_out(figure: Figure) -> Figure:
+    """Fixes the figure's layout. While it has an engine, each save draws it twice."""
+    if engine := figure.get_layout_engine():
+        engine.execute(figure)
+        figure.set_layout_engine(None)
+    return figure
+
+
 def scores(study: Study, target: float, cost: Cost) -> Iterator[Drawing]:
     """Yields the main score against the cost, if any variant has that, and against rounds."""
     caption = "Lines are means over seeds; bands span the lowest and highest. " * any(
         len(variant.runs) > 1 for variant in study.variants
     )
-    caption += "The thin grey line is the target."
+    caption += "The thin grey line is the target." + study.personal_note
     score = _axis_name(study.score)
     if any(variant.logs(cost.column) for variant in study.variants):
         unknown = [v.name for v in study.variants if v.federated and not v.logs(cost.column)]
@@ -150,7 +160,7 @@ def _score_figure(study: Study, target: float, cost: Cost | None) -> Figure:
     lines, names = [], []
     band = 0.18 if len(study.variants) <= len(_COLOURS) else 0.08
     for index, variant in enumerate(study.variants):
-        table = by_seed(variant, f"test_{study.score}")
+        table = by_seed(variant, variant.runs[0].score_column())
         if cost and not variant.federated:  # It spends nothing, so it is a level line.
             x = np.linspace(0, 1, 100)
             level = np.full_like(x, table.iloc[-1].mean())

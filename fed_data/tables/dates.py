@@ -31,11 +31,15 @@ _LOOKS = re.compile(
     r"|\d\d?/(19|20)\d\d|\d{4}[-/]\d\d|\d\d?:\d\d(:\d\d)?)(,?[T ].*)?",
     re.IGNORECASE,
 )
-# A time zone is passed over: it is the local hour that tells day from night.
+# A time zone is ignored, since the local hour is what tells day from night.
 _SPLIT = re.compile(
     rf"{_WEEKDAY}(?P<date>[^:]*?)(?:(?:^|,?[T\s])(?P<h>[01]?\d|2[0-3]):(?P<m>[0-5]\d)"
     r"(?::(?P<s>[0-5]\d(?:\.\d+)?))?\s?(?P<half>[ap]m)?\s?(?:z|utc|gmt|[-+]\d\d(?::?\d\d)?)?)?",
     re.IGNORECASE,
+)
+# Digits alone, as 20240320 or 20240320153000.
+_COMPACT = re.compile(
+    r"((?:19|20)\d\d)(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])(?:T?([01]\d|2[0-3])([0-5]\d)([0-5]\d)?)?"
 )
 _SAMPLE = 200
 
@@ -44,12 +48,25 @@ def holds_dates(column: TableColumn) -> bool:
     """Whether most of a column's values look like dates or times."""
     if column.cells.dtype.kind in "biufM":
         return column.cells.dtype.kind == "M"
+    return _most_match(column, _LOOKS)
+
+
+def holds_compact_dates(column: TableColumn) -> bool:
+    """Whether most of a column's values are dates written in digits alone, such as 20240320."""
+    if column.cells.dtype.kind in "biuf":  # A quick test spares most numbers a conversion to text.
+        first = column.cells.dropna().iloc[:_SAMPLE].to_numpy(float)
+        if not any(_COMPACT.fullmatch(f"{number:.0f}") for number in first[first > 19e6]):
+            return False
+    return _most_match(column, _COMPACT)
+
+
+def _most_match(column: TableColumn, form: re.Pattern) -> bool:
     words = [word for word in column.words[:_SAMPLE] if word is not None]
-    return 2 * sum(bool(_LOOKS.fullmatch(word)) for word in words) > len(words)
+    return 2 * sum(bool(form.fullmatch(word)) for word in words) > len(words)
 
 
 def read(column: TableColumn, order: str | None) -> tuple[pd.DatetimeIndex, str]:
-    """Returns each row's local time, and the order of its fields unless they show it themselves.
+    """Returns each row's local time, and the field order used: "dmy", "mdy", "ymd" or "" if clear.
 
     `order` decides where several fit. A time with no date is on 1 January 1970.
     """
@@ -67,11 +84,13 @@ def read(column: TableColumn, order: str | None) -> tuple[pd.DatetimeIndex, str]
     fitting = [name for name in readings if not unread[name].any()]
     if not fitting:
         strays = column.rows(min(unread.values(), key=np.count_nonzero))
-        raise column.stray(strays, "is not a date or a time in a form that the whole column has.")
+        raise column.odd_cells_error(
+            strays, "is not a date or a time in a form that the whole column has."
+        )
     name = order if order in fitting else fitting[0]
     swapped = [column.rows(present & (readings[other] != readings[name])) for other in fitting]
     if name != order and np.any(swapped):
-        raise column.doubt(
+        raise column.ambiguity_error(
             np.any(swapped, 0),
             f"is a date whose day and month could be swapped. Give `date_order`: "
             f"{' or '.join(fitting)}.",
@@ -82,7 +101,7 @@ def read(column: TableColumn, order: str | None) -> tuple[pd.DatetimeIndex, str]
 
 
 def varying_parts(times: pd.DatetimeIndex) -> list[str]:
-    """Returns the parts that are features: the time itself, and the cycles in which it moves."""
+    """Returns the parts to use as features: `days`, and month, weekday or hour if they vary."""
     known = times.dropna()
     return ["days", *(p for p in FEATURES[1:] if getattr(known, p).nunique() > 1)]
 
@@ -101,6 +120,8 @@ def part(times: pd.DatetimeIndex, name: str) -> Any:
 
 def _fields(word: str | None) -> tuple[str, float]:
     """Returns the text of the date, and the seconds since midnight; or NaN for other text."""
+    if word and (compact := _COMPACT.fullmatch(word)):
+        word = "{}-{}-{} {}:{}:{}".format(*compact.groups("00"))
     found = _SPLIT.fullmatch(word) if word else None
     if not found:
         return "", np.nan

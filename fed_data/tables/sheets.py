@@ -28,11 +28,11 @@ class Sheet(NamedTuple):
     notes: tuple[str, ...] = ()
 
 
-class Earlier(NamedTuple):
-    """What is known of the table that a model was trained on, when another is read for it."""
+class TrainingTable(NamedTuple):
+    """What is known of a model's training table, when a table to predict is read."""
 
     columns: Sequence[str]  # Those that the model takes.
-    # These decide only what the file leaves open.
+    # These are used only where the new file is ambiguous.
     header: Sequence[str] = ()
     decimal: str | None = None
     encoding: str | None = None
@@ -43,14 +43,14 @@ def label_key(keys: Collection[str], options: Options) -> str:
     return key(options.label_column or next((name for name in LABEL_NAMES if name in keys), ""))
 
 
-def expected_keys(options: Options, earlier: Earlier | None) -> Collection[str]:
+def expected_keys(options: Options, trained_on: TrainingTable | None) -> Collection[str]:
     """Returns the keys of names by which a table's header is recognized."""
     labels = [options.label_column] if options.label_column else LABEL_NAMES
-    return set(map(key, earlier.columns if earlier else labels))
+    return set(map(key, trained_on.columns if trained_on else labels))
 
 
 class Table:
-    """Sheets one below the other. Columns are matched by their keys, so in any order and case.
+    """Sheets concatenated into one table. Columns are matched by name, in any order and case.
 
     Attributes:
         names: Each column's name as it is first written, by its key.
@@ -130,7 +130,7 @@ class Table:
 
 
 def _named(sheet: Sheet, options: Options, notes: list[str]) -> Sheet:
-    """Leaves out nameless columns that are empty or number the rows, and refuses other ones."""
+    """Drops unnamed columns that are empty or an index, and refuses any other unnamed column."""
     frame = sheet.frame
     flagged = (options.label_column, options.client_column, options.block_column)
     wanted = set(map(key, (*flagged, *options.drop_columns, *options.categorical_columns)))

@@ -1,8 +1,8 @@
 """Adapts any `tff.aggregators` factory so that it leaves invalid clients out, or refuses it.
 
-TFF cannot take a client out of a cohort, so an invalid one stays in it, with zeros as its value and
-as its weight. That is the same as its absence to a weighted aggregator, to a sum, and to a private
-mean, whose count of valid clients must stay hidden. An unweighted mean is corrected afterwards.
+TFF cannot remove a client from a cohort, so an invalid one stays with a value and a weight of zero.
+For a weighted aggregator or a sum, that equals its absence. So it does for a private mean, whose
+count of valid clients must stay hidden. An unweighted mean is rescaled afterwards.
 """
 
 import functools
@@ -26,13 +26,13 @@ _SUMS = (
     tff.aggregators.SecureSumFactory,
     tff.aggregators.SumFactory,
 )
-# What TFF's zeroing and clipping report, and our own robust aggregator inside one of TFF's.
+# Measurements that reveal TFF's zeroing or clipping, or a `RobustFactory` inside a TFF wrapper.
 _ROBUST = ("zeroing_norm", "clipping_norm", TOLERATED)
 _IGNORES_WEIGHTS = type(tff.aggregators.as_weighted_aggregator(tff.aggregators.SumFactory()))
 
 
 def screening(factory: Any) -> validity.ScreeningFactory:
-    """Returns any `tff.aggregators` factory as one that takes screened values."""
+    """Wraps a `tff.aggregators` factory as a `ScreeningFactory`, unless it is one already."""
     kinds = tff.aggregators.WeightedAggregationFactory, tff.aggregators.UnweightedAggregationFactory
     if not isinstance(factory, kinds):
         raise UserError(
@@ -61,9 +61,10 @@ class _Adapter(validity.ScreeningFactory):
     def create_screened(self, value_type: tff.Type) -> validity.Aggregation:
         weighted = isinstance(self._factory, tff.aggregators.WeightedAggregationFactory)
         inner = self._factory.create(value_type, *[tff.TensorType(np.float32)] * weighted)
-        # These are what TFF's private aggregator and unweighted mean report, however deep they lie.
+        # TFF's private aggregator and its unweighted mean are recognized by their measurements.
         private = _has_measurement(inner, "dp_query_metrics")
         counts_clients = _has_measurement(inner, "mean_count") and not private
+        inner_next = _flattened(inner.next)
         adapts = foreign_quantiles.has_estimator(inner.state_type)
         if not (weighted or counts_clients or private or isinstance(self._factory, _SUMS)):
             raise UserError(
@@ -79,7 +80,7 @@ class _Adapter(validity.ScreeningFactory):
         def aggregate(state: tff.Value, value: tff.Value, verdict: tff.Value, _: Any) -> Any:
             counts = _counts(verdict) if counts_clients or adapts else None
             start = _map(foreign_quantiles.for_valid_clients, state, counts) if adapts else state
-            output = inner.next(start, value, *[verdict.weight] * weighted)
+            output = inner_next(start, value, *[verdict.weight] * weighted)
             end = _map(foreign_quantiles.restored, output.state, state) if adapts else output.state
             result = _map(_over_valid, output.result, counts) if counts_clients else output.result
             traffic = tff.federated_map(read_traffic, output.measurements)
@@ -91,6 +92,20 @@ class _Adapter(validity.ScreeningFactory):
         return validity.Aggregation(
             inner.initialize, aggregate, privacy, statistics=median, weighted=weighted
         )
+
+
+def _flattened(computation: tff.Computation) -> tff.Computation:
+    """Returns an equal computation in which the nested federated ones are inlined.
+
+    Protobuf parses 100 levels of nesting. TFF's `ddp_secure_aggregator` uses nearly all of them, so
+    it could not be called from inside a round as it is.
+    """
+    flat = private.to_call_dominant(computation.to_building_block())
+    return tff.framework.ConcreteComputation(
+        computation_proto=flat.proto,
+        context_stack=tff.framework.get_context_stack(),
+        annotated_type=computation.type_signature,
+    )
 
 
 def _map(function: Callable[..., Any], *values: Any) -> tff.Value:

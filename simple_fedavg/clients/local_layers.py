@@ -1,7 +1,7 @@
 """Local layers: Arivazhagan et al., Federated Learning with Personalization Layers, 2019."""
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, TypeAlias
 
 from fed_core import weights
@@ -17,15 +17,15 @@ Layers: TypeAlias = int | str | Sequence[str]
 
 
 class LocalLayers(personal.Personal):
-    """Each client trains some layers along with the shared ones, and keeps them to itself.
+    """Each client trains some layers along with the shared ones, but never uploads them.
 
-    The server's copy of those layers never changes. It is where a client starts them, the first
-    time that it takes part.
+    The server's copy of those layers never changes. It initializes them in each client's first
+    round.
 
     Args:
         model: The whole model.
-        layers: A number, for the last so many layers that have weights; or the layers' names.
-        seed: The one that made the model's starting weights.
+        layers: The layers' names, or a number N for the last N layers that have weights.
+        seed: The seed of the model's initial weights.
     """
 
     def __init__(self, model: PureModel, layers: Layers, seed: int | None) -> None:
@@ -37,15 +37,22 @@ class LocalLayers(personal.Personal):
                 f"local; to train clients apart, fedlean-train has --baseline=local_only."
             )
         self.client_specs = personal.own_specs(self.shared.local(model.weight_specs))
-        starts = model.initial_weights, model.weights_from(int(seed or 0) + 1)
-        pairs = zip(*(tf.nest.flatten(self.shared.local(start)) for start in starts))
-        self.setup_bytes = weights.num_bytes([a for a, b in pairs if is_pretrained(a, b)])
+        self._first = model.initial_weights
+        reseeded = model.weights_from(int(seed or 0) + 1)
+        self._pretrained = tf.nest.map_structure(is_pretrained, self._first, reseeded)
+
+    def setup_bytes(self, assigned: Collection[int]) -> int:
+        """Counts the local weights that are pretrained or frozen, as frozen shared ones count."""
+        others = enumerate(self._pretrained.non_trainable)
+        sent = self._pretrained._replace(non_trainable=[p or i not in assigned for i, p in others])
+        pairs = zip(*(tf.nest.flatten(self.shared.local(each)) for each in (self._first, sent)))
+        return weights.num_bytes([weight for weight, is_sent in pairs if is_sent])
 
     def outgoing(self, model_weights: tff.Value) -> tff.Value:
         return tff.federated_map(tff.tensorflow.computation(self.shared.of), model_weights)
 
     def start(self, received: Any, model_weights: tff.Value, kept: tff.Value) -> Any:
-        # A client makes these from the seed, or was sent them as set-up, so they cost nothing here.
+        # A client generates these from the seed or got them as set-up, so no bytes are counted.
         first = tff.federated_map(tff.tensorflow.computation(self.shared.local), model_weights)
 
         @tff.tensorflow.computation
@@ -70,6 +77,8 @@ def with_fresh_names(model_fn: Callable[[], tf.keras.Model]) -> Callable[[], tf.
     """Returns a `model_fn` whose unnamed layers are dense, dense_1 and so on, in every call.
 
     Keras otherwise counts on from all the layers that the program has made.
+
+    Names in `local_layers` would then depend on what was built before.
     """
 
     @functools.wraps(model_fn)
@@ -107,7 +116,7 @@ def _chosen(model: tf.keras.Model, layers: Any) -> list[tf.keras.layers.Layer]:
 
 
 def _nested(model: tf.keras.Model) -> Iterator[tf.keras.layers.Layer]:
-    """Yields the layers in order, and after a model among them, the layers of that."""
+    """Yields the layers in order, including those of nested models."""
     for layer in model.layers:
         yield layer
         if isinstance(layer, tf.keras.Model):

@@ -1,4 +1,4 @@
-"""One client's part of a round: a `sequence_reduce` over a pure training step."""
+"""One client's local training: a `tff.sequence_reduce` over a step that has no variables."""
 
 import dataclasses
 from typing import Any, NamedTuple
@@ -29,8 +29,8 @@ class Instructions(NamedTuple):
 
     round: Any
     hparams: Any
-    message: Any  # The rule's.
-    block_share: Any = ()  # The active block's, if BatchNorm pools the blocks.
+    message: Any  # From `ClientRule.message`.
+    block_share: Any = ()  # The active block's share of the rows, if BatchNorm pools the blocks.
 
 
 class ClientSummary(NamedTuple):
@@ -47,22 +47,22 @@ class ClientSums(NamedTuple):
     weight: Any
     statistics: Any  # In float64, times the weight.
     tally: Tally
-    report: Any  # The rule's.
+    report: Any  # From `ClientRule.receive`.
 
 
 class ClientOutput(NamedTuple):
     """What a client has after training. If it is not valid, its update and sums are zeros."""
 
-    update: Any  # Its first shared trainable weights minus its last, as the rule leaves that.
+    update: Any  # Its shared trainable weights before training minus after, as the rule sends it.
     verdict: validity.Verdict
     sums: ClientSums
     summary: ClientSummary
-    state: Any  # The rule's.
-    local: Any  # Its last weights of the layers that are not shared.
+    state: Any  # What the `ClientRule` keeps for the client.
+    local: Any  # Its trained weights of the layers that are not shared.
 
 
 class _Probe(NamedTuple):
-    """A scalar that the optimizer trains on a constant gradient, to measure the steps' sum."""
+    """A scalar that the optimizer trains on a constant gradient, to measure `step_sum`."""
 
     optimizer: Any
     position: Any
@@ -77,7 +77,7 @@ class _Progress(NamedTuple):
     key: Any  # A checksum of the batches so far, if the aggregator needs one.
     loss_scale: Any
     correction: Any  # What the rule adds to each gradient.
-    shift: Any  # Or the same as an addition to the weights.
+    shift: Any  # Under plain SGD, that correction as an addition to the weights instead.
     probe: Any  # A `_Probe`, if the rule needs one.
 
 
@@ -85,8 +85,10 @@ class LocalTraining:
     """Trains each client on its own batches, from the weights that it received.
 
     Attributes:
-        rule: The algorithm's.
-        statistics: The indices, among the shared non-trainable weights, of those it assigns.
+        rule: The algorithm's `ClientRule`.
+        assigned: The indices of the non-trainable weights that training changes, such as
+            BatchNorm's statistics.
+        statistics: The shared ones of those, by their index among the shared non-trainable weights.
         client_specs: The specs of what each client keeps between rounds.
         report_bytes: The size of the rule's report.
         uplink_bytes: What a valid client sends beside its update.
@@ -102,10 +104,10 @@ class LocalTraining:
     ) -> None:
         self._model, self._settings, self._aggregator = model, settings, aggregator
         self._shared, self._coordinates = shared, coordinates or Coordinates(shared)
-        self._train, self._assigned = model.trace(training=True)
+        self._train, self.assigned = model.trace(training=True)
         indices = ModelWeights((), range(len(model.weight_specs.non_trainable)))
         travelling = enumerate(shared.of(indices).non_trainable)
-        self.statistics = [place for place, index in travelling if index in self._assigned]
+        self.statistics = [place for place, index in travelling if index in self.assigned]
         others = shared.weight_specs.non_trainable
         self.rule = settings.rule
         self.client_specs = self.rule.client_specs(shared.weight_specs.trainable)
@@ -165,7 +167,7 @@ class LocalTraining:
     def _step(self, progress: _Progress, batch: Any) -> _Progress:
         settings, shared = self._settings, self._shared
         trainable, others = progress.current.trainable, list(progress.current.non_trainable)
-        # Draws are keyed by the data, whose bits no rounding can change, and not by the weights.
+        # The seed depends on the data and not on the weights, whose rounding differs by back end.
         checksum = seeds.checksum(progress.tally.examples, batch)
         seed = progress.seed + checksum
         (tally, gradients, statistics), loss_scale = self._train(
@@ -181,7 +183,7 @@ class LocalTraining:
         state, trainable = settings.optimizer.next(progress.optimizer, trainable, gradients)
         if progress.shift:
             trainable = shared.added(trainable, progress.shift)
-        for index, value in zip(self._assigned, statistics):
+        for index, value in zip(self.assigned, statistics):
             others[index] = value
         return progress._replace(
             current=ModelWeights(self._model.constrained(trainable, seed + 1), tuple(others)),

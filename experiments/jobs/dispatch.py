@@ -1,0 +1,134 @@
+"""Gives each free worker its next run, and a run whose worker died a second try."""
+
+import contextlib
+import logging
+import math
+from collections.abc import Hashable, Iterator, Sequence
+from concurrent import futures
+from typing import NamedTuple, Protocol
+
+from experiments.config.train_flags import Settings
+
+_log = logging.getLogger(__name__)
+
+
+class Task(NamedTuple):
+    """A run to train.
+
+    Attributes:
+        name: Its folder, within the comparison's.
+        settings: Its settings.
+        round_key: Equal for the runs that share a compiled round.
+        cost_key: Equal for the runs that should take about as long.
+    """
+
+    name: str
+    settings: Settings
+    round_key: Hashable
+    cost_key: Hashable
+
+
+class Outcome(NamedTuple):
+    """How a run ended.
+
+    Attributes:
+        text: Its scores in a line, or its error.
+        failed: Whether that is an error.
+        seconds: How long it took.
+        log: The level and text of what it logged in another process.
+    """
+
+    text: str
+    failed: bool = False
+    seconds: float = 0.0
+    log: tuple[tuple[int, str], ...] = ()
+
+
+class WorkerLost(Exception):
+    """The process that trained a run has ended. The message says how."""
+
+    def __init__(self, how: str, *, out_of_memory: bool = False) -> None:
+        super().__init__(how)
+        self.out_of_memory = out_of_memory
+
+
+class Worker(Protocol):
+    """Trains one run at a time, and replaces its process if that is lost."""
+
+    def start(self, settings: Settings) -> futures.Future[Outcome]:
+        """Starts a run. The future raises `WorkerLost`, or a `UserError` that no run can pass."""
+
+    def stop(self) -> None:
+        """Asks the run in progress to save and end, and returns at once."""
+
+    def close(self) -> None:
+        """Waits for that, and ends the worker's process."""
+
+
+@contextlib.contextmanager
+def outcomes(
+    tasks: Sequence[Task], workers: Sequence[Worker]
+) -> Iterator[Iterator[tuple[Task, Outcome]]]:
+    """Yields the runs as they end. However the block is left, all workers save and end first."""
+    with contextlib.ExitStack() as stack:
+        for method in [*(w.close for w in workers), *(w.stop for w in workers)]:  # Last first.
+            stack.callback(method)
+        yield _train(tasks, workers)
+
+
+def _train(tasks: Sequence[Task], workers: Sequence[Worker]) -> Iterator[tuple[Task, Outcome]]:
+    queue, free, tried = _Queue(tasks), list(workers), set()
+    running: dict[futures.Future[Outcome], tuple[Worker, Task]] = {}
+    while queue.waiting or running:
+        while queue.waiting and free:
+            task = queue.take(worker := free.pop(0))
+            running[worker.start(task.settings)] = worker, task
+        done = futures.wait(running, return_when=futures.FIRST_COMPLETED).done.pop()
+        worker, task = running.pop(done)
+        free.append(worker)
+        try:
+            outcome = done.result()
+        except WorkerLost as lost:
+            if task.name in tried:
+                hint = " Give fewer --jobs, or a smaller cohort or model." * lost.out_of_memory
+                yield task, Outcome(f"Its process {lost}, in a second try too.{hint}", failed=True)
+                continue
+            tried.add(task.name)
+            queue.waiting.append(task)
+            fewer = ""
+            if lost.out_of_memory and len(free) + len(running) > 1:
+                free.pop()
+                fewer = f", with {len(free) + len(running)} at a time"
+            _log.warning("The process of %s %s. The run will resume%s.", task.name, lost, fewer)
+        else:
+            queue.seconds[task.cost_key] = outcome.seconds
+            yield task, outcome
+
+
+class _Queue:
+    """Chooses so that little is read or compiled twice, and the workers end together.
+
+    Attributes:
+        waiting: The runs that have yet to start, in the plan's order, which is by seed.
+        seconds: How long the latest run of each `cost_key` took.
+    """
+
+    def __init__(self, tasks: Sequence[Task]) -> None:
+        self.waiting = list(tasks)
+        self.seconds: dict[Hashable, float] = {}
+        self._compiled: dict[Worker, Hashable] = {}
+
+    def take(self, worker: Worker) -> Task:
+        """Prefers the worker's own round, then one that no other has; then the seed's longest."""
+        own, taken = self._compiled.get(worker), set(self._compiled.values())
+        seed = self.waiting[0].settings.random_seed
+
+        def rank(place: int) -> tuple:
+            task = self.waiting[place]
+            shared = task.round_key != own, task.round_key in taken
+            seconds = self.seconds.get(task.cost_key, math.inf)
+            return *shared, task.settings.random_seed != seed, -seconds
+
+        task = self.waiting.pop(min(range(len(self.waiting)), key=rank))
+        self._compiled[worker] = task.round_key
+        return task
