@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 from fed_core.compat import private
 from fed_core.imports import tf
@@ -29,14 +30,24 @@ def one_dnn(node: Node, inputs: Sequence[tf.Tensor]) -> tf.Operation | None:
     elif node.op == "MaxPoolGrad" and inputs[1].op.type == "_MklNativeMaxPool":
         attrs["workspace_enabled"] = _Attr(b=True)
         inputs.append(inputs[1].op.outputs[1])  # Where each maximum was.
-    elif node.op == "MaxPool" and _is_usual(node) and attrs["ksize"].list.i[::3] == [1, 1]:
+    elif node.op == "MaxPool" and is_usual(node) and attrs["ksize"].list.i[::3] == [1, 1]:
         attrs["workspace_enabled"] = _Attr(b=True)
-    elif not (node.op in _CONVOLUTIONS and _is_usual(node) and _is_dense(node, *inputs[:2])):
+    elif not (node.op in _CONVOLUTIONS and is_usual(node) and _is_dense(node, *inputs[:2])):
         return None
+    return _emit(op, inputs, attrs)
+
+
+def batched_product(left: tf.Tensor, right: tf.Tensor, transpose_left: bool = False) -> tf.Tensor:
+    """Multiplies two stacks of matrices of the same rank, with broadcasting, in oneDNN."""
+    attrs = {"adj_x": _Attr(b=transpose_left), "adj_y": _Attr(b=False)}
+    return _emit("_MklBatchMatMulV2", [left, right], attrs).outputs[0]
+
+
+def _emit(op: str, inputs: list[tf.Tensor], attrs: Mapping[str, Any]) -> tf.Operation:
     known = {attr.name for attr in private.op_def_registry.get(op).attr}
     attrs = {name: value for name, value in attrs.items() if name in known}
     attrs["_kernel"] = _Attr(s=b"MklNameChangeOp")
-    return tf.compat.v1.get_default_graph().create_op(op, inputs, attrs=attrs, name=node.op)
+    return tf.compat.v1.get_default_graph().create_op(op, inputs, attrs=attrs, name=op.lstrip("_"))
 
 
 def _suits_one_dnn(node: Node, left: tf.Tensor, right: tf.Tensor) -> bool:
@@ -47,7 +58,8 @@ def _suits_one_dnn(node: Node, left: tf.Tensor, right: tf.Tensor) -> bool:
     return size >= _LARGE_MATRIX or (transposes and 0 < size <= _SMALL_MATRIX)
 
 
-def _is_usual(node: Node) -> bool:
+def is_usual(node: Node) -> bool:
+    """Tells whether a convolution or pooling has its channels last, and no explicit padding."""
     return node.attrs["data_format"].s == b"NHWC" and node.attrs["padding"].s != b"EXPLICIT"
 
 
