@@ -1,4 +1,4 @@
-"""The rules that a user's client rule, aggregator, optimizer or loss must keep.
+"""Checks that a user's client rule, aggregator, optimizer or loss meets its interface.
 
 Each check raises an AssertionError that names the first broken rule, as `check_codec` does. The
 binaries run them too.
@@ -173,7 +173,7 @@ def _require(condition: Any, rule: str) -> None:
 
 @contextlib.contextmanager
 def _rule(rule: str) -> Iterator[None]:
-    """Counts any error of the block as a breach of this rule."""
+    """Reports any error in the block as a violation of this rule."""
     try:
         yield
     except UserError as error:  # One of our own refusals, which names its rule.

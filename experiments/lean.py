@@ -1,4 +1,4 @@
-"""The fewest total bytes that we know, with settings that follow the model and the run."""
+"""The recipe of `--lean`: the settings that minimize total bytes for a given model and run."""
 
 import math
 from collections.abc import Sequence
@@ -15,8 +15,8 @@ _COORDINATES = 22  # For a tensor of d weights, times √d.
 # Where weights outnumber labels by more than this, a model fits every row and the subspace's noise
 # shows. Where labels outnumber weights, it needs all its capacity. Both call for a wider subspace.
 _BALANCE = 4
-_FEW_EXAMPLES = 2000  # On fewer, a pace above FedAvg's only overfits sooner.
-_FEW_UPLOADS = 12  # Fewer average too little of one bit's noise away.
+_FEW_EXAMPLES = 2000  # On fewer, a server step larger than FedAvg's only overfits sooner.
+_FEW_UPLOADS = 12  # With fewer, the noise of 1-bit codes does not average out.
 
 
 class Recipe(NamedTuple):
@@ -60,13 +60,13 @@ def recipe(
     uploads: float | None = None,
     subspace: bool = True,
 ) -> Recipe:
-    """Returns the recipe for a run.
+    """Returns the settings of `--lean` for a model and a run. `Recipe.arguments` applies them.
 
     Args:
-        trainable: The model's trainable weights, as they start.
-        cohort: The clients in a round.
-        population: The clients that they are drawn from.
-        examples: The training labels of all those clients: one a row, or in a text one a token.
+        trainable: The model's initial trainable weights.
+        cohort: The number of clients in a round.
+        population: The number of clients that they are drawn from.
+        examples: The number of training labels at all clients: one per row, or per token of a text.
         uploads: How many of a cohort upload on average, under a sampler.
         subspace: False gives the recipe for all the weights, which covariance replay needs.
     """
@@ -99,5 +99,5 @@ def recipe(
 
 
 def keeps_copies(cohort: int, population: float) -> bool:
-    """Returns whether clients come back often enough for last copies to repay their time."""
+    """Returns whether clients return often enough for `--last_copy` to be worth its time."""
     return cohort >= population / 4

@@ -78,9 +78,9 @@ def main(args: list[str]) -> None:
 
 
 def _check_output(output: Path, data: Path, folder: Path, trained: dict) -> None:
-    """Refuses a file that is not ours to replace, or that cannot be written."""
+    """Refuses an output that would overwrite the data or the run's files, or is no CSV path."""
     sources = [Path(trained[name]).resolve() for name in ("data", "test_data") if trained.get(name)]
-    own = (run_folder.METRICS, run_folder.CLIENTS, "client_test.csv")
+    own = (run_folder.METRICS, run_folder.CLIENTS, run_folder.CLIENT_TEST)
     if output.suffix.lower() != ".csv" or not output.parent.is_dir() or output.is_dir():
         raise UserError(f"--output must name a .csv file in a folder that exists, not {output}.")
     if {output, output.parent} & {data, *sources} or output in (folder / name for name in own):

@@ -93,7 +93,7 @@ def recorded_trainer(
 
 
 class _Claim(simple_fedavg.Sink):
-    """Holds the folder while the trainer runs. As the first sink, it is the last to be closed."""
+    """Locks the run folder while the trainer runs, and writes summary.json at the end."""
 
     trainer: simple_fedavg.Trainer
 
@@ -119,7 +119,7 @@ class _Claim(simple_fedavg.Sink):
             )
 
     def close(self) -> None:
-        """A run that was stopped, or that diverged, has no checkpoint of its last round."""
+        """Writes the summary if the run is complete: if its last round has a checkpoint."""
         with self._held:
             run, rounds = self._run, self._run.manifest["flags"]["total_rounds"]
             rounds = self.trainer.round if self.trainer.stopped_early else rounds

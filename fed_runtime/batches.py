@@ -37,7 +37,7 @@ class Batched:
 
     @property
     def longest_batch(self) -> int:
-        """The rows in its longest batch. Given a batch size, that is the first."""
+        """The number of rows in its longest batch."""
         if self.batch_size and len(self.bounds) > 1:
             return self.bounds[1]
         return max(map(operator.sub, self.bounds[1:], self.bounds), default=0)
@@ -97,11 +97,11 @@ def batched(
 def poisson_batched(
     arrays: Any, batch_size: int, *, epochs: int = 1, steps: int | None = None, seed: Any = None
 ) -> Batched:
-    """Returns one round's batches for DP-SGD: each row is in each batch by a coin of its own.
+    """Returns one round's batches for DP-SGD: each row joins each batch independently at random.
 
-    A batch has `batch_size` rows on average, or all if there are fewer, and may have none. There
-    are as many as `batched` gives. Call it anew in each round. Whoever knows a `seed` knows the
-    coins, which voids the account: it is for tests.
+    A batch has `batch_size` rows on average, or all if there are fewer, and may be empty. The
+    number of batches and the other arguments are as for `batched`. Call it again in each round.
+    `seed` is for tests only: the privacy guarantee needs the draws to be secret.
     """
     leaves, size = _leaves(arrays)
     sampling, rng = poisson.of_rows(size, batch_size, epochs, steps), np.random.default_rng(seed)

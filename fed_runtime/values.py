@@ -168,7 +168,7 @@ def _copied(tensor: tf.Tensor) -> Any:
 
 
 def _container(type_: tff.StructType) -> Callable[[list[Any]], Any]:
-    """Returns what makes a structure's container. TFF's own is slow, so it gets only rare ones."""
+    """Returns a function that builds a struct's Python container; TFF's slow one if rare."""
     names = [name for name, _ in tff.structure.iter_elements(type_)]
 
     def by_tff(parts: list[Any]) -> Any:

@@ -24,8 +24,8 @@ def read(path: Path, needed: Collection[str], allowed: Collection[str] = ()) -> 
 
     Args:
         path: The file.
-        needed: The ids that must have a row.
-        allowed: Other ids that may.
+        needed: The client ids that must have a row.
+        allowed: Other ids that may have one.
     """
     id_column = _id_column(path, list(_sheet(path, None).frame.columns))
     sheet, table = _sheet(path, id_column), {}
@@ -55,7 +55,7 @@ def read(path: Path, needed: Collection[str], allowed: Collection[str] = ()) -> 
 
 
 def _sheet(path: Path, id_column: str | None) -> Sheet:
-    """Returns the columns that have a name or a value, and the ids as they were written."""
+    """Reads the file with the ids as text, and drops columns that have no name and no value."""
     try:
         sheet = csv_files.read(path, Options(client_column=id_column))
     except OSError as error:

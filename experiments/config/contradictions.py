@@ -29,8 +29,8 @@ def refuse(values: flags.FlagValues, of_codecs: Sequence[str], of_plugins: Seque
 
     Args:
         values: The parsed flags.
-        of_codecs: Those that are options of `--compression`.
-        of_plugins: Those whose value may be `module:function`.
+        of_codecs: The flags that are options of `--compression`.
+        of_plugins: The flags whose value may be `module:function`.
     """
 
     def needs(holds: Any, what: str, *names: str) -> None:

@@ -85,7 +85,7 @@ _FLAGS: dict[str, tuple[Any, ...]] = {
     "label_threshold": (_REAL, "Makes two classes: labels above this, and the rest."),
     "outliers": (
         _TEXT,
-        "limit, which keeps a stray or rare value from deciding the result, or keep. Unset, limit, "
+        "limit clips outliers and scales down rare large values; keep leaves them. Unset, limit, "
         "unless --nostandardize.",
         lambda run: "keep" if run["flags"]["data"] else None,  # The built-in datasets have none.
     ),
@@ -100,7 +100,10 @@ _FLAGS: dict[str, tuple[Any, ...]] = {
         _TEXT,
         "natural, iid, dirichlet or labels. Unset, natural if the data has clients, or dirichlet.",
     ),
-    "num_clients": (_WHOLE, "Clients to deal the rows to. Unset, 50, or fewer for small data."),
+    "num_clients": (
+        _WHOLE,
+        "Simulated clients to split the rows over. Unset, 50, or fewer for small data.",
+    ),
     "dirichlet_alpha": (_REAL, "Smaller gives each client fewer labels. Unset, 0.5."),
     "labels_per_client": (_WHOLE, "For --partition=labels. Unset, 2."),
     "size_skew": (_REAL, "The sigma of log-normal client sizes. Unset, 0."),
@@ -125,7 +128,7 @@ _KEYWORD = re.compile(r"`((\w+)(?:=([^`]+))?)`")
 
 
 class FlagsNeeded(UserError):
-    """The data is ambiguous. With `flags` added to the command, it loads."""
+    """The data is ambiguous. `flags` has the flags to add to the command so that it loads."""
 
     def __init__(self, message: str, flags: str = "") -> None:
         super().__init__(message)
@@ -163,7 +166,7 @@ def define(flag_values: flags.FlagValues) -> None:
 
 
 def with_flag_names(text: str) -> str:
-    """Rewrites the keywords in a text of `fed_data`: `task='regression'` is --task=regression."""
+    """Rewrites a `fed_data` message's keywords as flags, such as --task=regression."""
 
     def flag(match: re.Match) -> str:
         whole, name, literal = match.groups()
@@ -184,7 +187,7 @@ def with_flag_names(text: str) -> str:
 
 @contextlib.contextmanager
 def flag_names() -> Iterator[None]:
-    """Makes an error that `fed_data` raises in the block name flags."""
+    """Rewrites the keywords in any `fed_data` error of the block as flags."""
     try:
         yield
     except UserError as error:

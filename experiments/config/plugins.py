@@ -76,7 +76,7 @@ class Plugin:
 
     @contextlib.contextmanager
     def blamed(self) -> Iterator[None]:
-        """Turns any error of the block, such as a broken contract, into a line that names this."""
+        """Turns any error in the block into a one-line `UserError` that names this plug-in."""
         try:
             yield
         except (UserError, AssertionError) as error:
@@ -128,7 +128,7 @@ def _module(name: str) -> ModuleType:
 
 @functools.cache
 def _from_file(path: Path) -> ModuleType:
-    """Imports under a name of the path's own, as files in two folders may both be model.py."""
+    """Imports a file under a name unique to its path, since two files may both be model.py."""
     name = f"{path.stem}_{hashlib.sha256(bytes(path)).hexdigest()[:8]}"
     spec: Any = importlib.util.spec_from_file_location(name, path)
     sys.modules[name] = module = importlib.util.module_from_spec(spec)

@@ -1,4 +1,4 @@
-"""The flags that a folder records, read by a release that has more flags and other defaults.
+"""Reads the flags that a run folder recorded, after a release has added flags or changed defaults.
 
 run.json has every flag's value in `flags`. `defaulted` names those that the command left unset,
 and `derived` those of them that were then filled in from the data. A run from Python has a
@@ -72,7 +72,7 @@ def upgraded(saved: Manifest) -> Manifest:
 
 
 def resuming(given: Settings, saved: Manifest) -> Settings:
-    """Gives a flag that was unset then, and is now, the value that the saved run has."""
+    """Returns the settings for resuming a run: a flag unset then and now keeps its saved value."""
     fixed = given.given | train_flags.free_flags() | {"dataset"}
     names = (given.values().keys() & saved["defaulted"]) - fixed
     kept = {name: saved["flags"][name] for name in names}
@@ -80,10 +80,10 @@ def resuming(given: Settings, saved: Manifest) -> Settings:
 
 
 def joining(given: Settings, other: Manifest) -> Settings:
-    """Gives a new run of a comparison the defaults of one that is there, so that they compare.
+    """Gives a new run of a comparison the same defaults as an existing run, `other`.
 
-    What follows the data is chosen afresh, but the same blocks keep the same visits, and the same
-    schedules of rates the same end.
+    Defaults that depend on the data are derived again. The exceptions are `rounds_per_block` if the
+    blocks are the same, and `schedule_rounds` if the schedules are.
     """
     values = given.values()
     same_blocks = all(values[name] == other["flags"][name] for name in _BLOCKS)
@@ -94,7 +94,7 @@ def joining(given: Settings, other: Manifest) -> Settings:
 
 
 def command(given: Settings) -> dict[str, Any]:
-    """Returns a JSON value for the flags, which no new flag and no change of a default alters."""
+    """Returns a JSON key for a command's flags, which new flags or defaults do not change."""
     values = given.values()
     names = given.given - (train_flags.free_flags() - _FIRST_RELEASE.keys())
     return _FIRST_RELEASE | {name: values[name] for name in {"dataset", *names}}

@@ -50,10 +50,10 @@ def _flag(
         kind: Its type, or the names that it may take. The flag of a `tuple` may be repeated.
         default: Its value when unset. It may change: a run that has begun keeps the one it had.
         text: Its help.
-        rule: What a value must meet, and that in words.
+        rule: A test of a value, and its description for the error message.
         before: The value that behaves as fedlean did before it had this flag, or a function from
             an old run.json to that value. Needed where that is not `default`.
-        free: Whether it decides no result, so that it may change when a run resumes.
+        free: Whether it leaves the results unchanged, so that it may change when a run resumes.
         of_codec: Whether it is an option of `--compression`, which is given it by this name.
         plugin: Whether it may also be a user's function, as `module:function`.
     """
@@ -106,7 +106,8 @@ class Settings:
     positive_class: str | None = _flag(
         str,
         None,
-        "The class of precision, recall, f1 and pr_auc. Unset, the second of two, or all's mean.",
+        "The class of precision, recall, f1 and pr_auc. Unset, the second of two classes, or the "
+        "mean over more.",
     )
     class_weights: str = _flag(
         ["none", "balanced"],
@@ -114,7 +115,7 @@ class Settings:
         "balanced gives all classes equal shares of the training loss.",
     )
     patience: int | None = _flag(
-        int, None, "Stops after so many evaluations with no better validation score.", _COUNT
+        int, None, "Stops after this many evaluations with no better validation score.", _COUNT
     )
     export: str = _flag(
         ["last", "best"], "last", "The round whose model is saved; best goes by validation data."
@@ -146,7 +147,9 @@ class Settings:
     client_steps_per_round: int | None = _flag(
         int, None, "Batches for each client in a round, instead of epochs.", _LOCAL_WORK
     )
-    batch_size: int | None = _flag(int, None, "Rows in a batch. Unset, follows the data.", _COUNT)
+    batch_size: int | None = _flag(
+        int, None, "Rows in a batch. Unset, 10; more under --dp=example.", _COUNT
+    )
     random_seed: int = _flag(
         int,
         0,
@@ -161,16 +164,16 @@ class Settings:
         plugin=True,
     )
     client_optimizer: str = _flag(
-        _OPTIMIZERS, "sgd", "It starts afresh in each round.", plugin=True
+        _OPTIMIZERS, "sgd", "The clients' optimizer. Its state is reset in each round.", plugin=True
     )
     client_learning_rate: float | None = _flag(
-        float, None, "Unset, follows the data, the model and the optimizer.", _POSITIVE
+        float, None, "Unset, a default for the data, the model and the optimizer.", _POSITIVE
     )
     client_momentum: float = _flag(float, 0.9, "For --client_optimizer=momentum.", _SHARE)
     server_optimizer: str = _flag(
         _OPTIMIZERS,
         "sgd",
-        "These give FedAvg, FedAvgM, FedAdam, FedYogi and FedAdagrad.",
+        "The server's optimizer. These give FedAvg, FedAvgM, FedAdam, FedYogi and FedAdagrad.",
         plugin=True,
     )
     server_learning_rate: float | None = _flag(
@@ -186,7 +189,9 @@ class Settings:
         int, 0, "First rounds, in which the clients' rate rises to its full value.", _NOT_NEGATIVE
     )
     client_weighting: str = _flag(
-        ["examples", "uniform"], "examples", "A client's share in the mean."
+        ["examples", "uniform"],
+        "examples",
+        "Weights each client in the mean by its examples, or equally.",
     )
     proximal_strength: float = _flag(float, 0.0, "FedProx's μ.", _NOT_NEGATIVE)
     weight_decay: float | None = _flag(
@@ -240,7 +245,10 @@ class Settings:
         bool, True, "Favours clients with large updates; otherwise all are equally likely."
     )
     j_max_iter_greedy_alg: int = _flag(
-        int, 4, "Rescalings of the probabilities.", (lambda v: 0 <= v <= 100, "from 0 to 100")
+        int,
+        4,
+        "The most times that importance sampling rescales its probabilities.",
+        (lambda v: 0 <= v <= 100, "from 0 to 100"),
     )
 
     compression: str = _flag(
@@ -254,12 +262,18 @@ class Settings:
         float, None, "Bits a coordinate, for eden and lowrank.", _POSITIVE, of_codec=True
     )
     num_levels: int | None = _flag(
-        int, None, "Levels, for uniform, rotated and qsgd.", _COUNT, of_codec=True
+        int, None, "Quantization levels, for uniform, rotated and qsgd.", _COUNT, of_codec=True
     )
     density: float | None = _flag(
-        float, None, "For shared_step, topk and randk.", _POSITIVE, of_codec=True
+        float,
+        None,
+        "About the share of coordinates sent, for shared_step, topk and randk.",
+        _POSITIVE,
+        of_codec=True,
     )
-    rank: int | None = _flag(int, None, "For powersgd.", _COUNT, of_codec=True)
+    rank: int | None = _flag(
+        int, None, "The rank of the factors, for powersgd.", _COUNT, of_codec=True
+    )
     entropy_coding: bool = _flag(
         bool, False, "Codes a quantizer's symbols losslessly.", of_codec=True
     )
@@ -291,14 +305,14 @@ class Settings:
     subspace: int | None = _flag(
         int,
         None,
-        "Trains in a seeded subspace of so many dimensions. Unset or 0, all the weights.",
+        "Trains in a seeded subspace of this many dimensions. Unset or 0, all the weights.",
         (lambda v: 0 <= v <= 10**9, "from 0 to 1,000,000,000"),
     )
     recent_average: bool = _flag(
         bool, False, "Evaluates and exports an average of the recent rounds' weights."
     )
     lean: bool = _flag(
-        bool, False, "The fewest total bytes that we know. Other flags override its parts."
+        bool, False, "A preset that minimizes the total bytes. Other flags override its parts."
     )
 
     rounds_per_block: int | None = _flag(
@@ -340,14 +354,14 @@ class Settings:
     )
 
     mixing: str = _flag(
-        str, "none", "Averages updates before a robust rule, for unlike clients: nnm or bucketing."
+        str, "none", "nnm or bucketing: averages updates before a robust rule, for non-IID clients."
     )
     bucket_size: int = _flag(int, 2, "Updates in a bucket, for --mixing=bucketing.", _COUNT)
     tolerated_attackers: float | None = _flag(
         float,
         None,
-        "The share of a cohort that a robust rule withstands. Unset, what cohorts may hold if a "
-        "fifth of all clients attack.",
+        "The share of a cohort that a robust rule withstands. Unset, enough for nearly every "
+        "cohort if a fifth of all clients attack.",
         (lambda v: 0 <= v <= 0.5, "from 0 to 0.5"),
     )
     attack: str = _flag(
@@ -362,7 +376,7 @@ class Settings:
     attack_strength: float | None = _flag(
         float,
         None,
-        "The factor in an attack. Unset, its own.",
+        "The attack's scale factor. Unset, each attack has a default.",
         (lambda v: 0 <= v <= 1e12, "from 0 to 1e12"),
     )
 
@@ -380,7 +394,7 @@ class Settings:
     noise_multiplier: float | None = _flag(
         float,
         None,
-        "The noise's standard deviation over --clip_norm.",
+        "The noise's standard deviation, divided by --clip_norm.",
         (lambda v: 0.05 <= v <= 1e6, "from 0.05 to 1,000,000"),
     )
     public_model: bool = _flag(
@@ -464,7 +478,7 @@ def values_before() -> dict[str, Any]:
 
 
 def free_flags() -> set[str]:
-    """Returns the flags that decide no result. Files are known by their content, not their path."""
+    """Returns the flags that may change when a run resumes. Data files are checked by content."""
     of_data = {"data", "test_data", "data_dir", "cache_dir", "image_memory"}
     return of_data | {f.name for f in _fields() if f.metadata["free"]}
 
@@ -521,7 +535,7 @@ def settings(values: flags.FlagValues) -> Settings:
 
 
 def validates(values: flags.FlagValues) -> bool:
-    """Returns whether a run makes a choice by validation data."""
+    """Returns whether a run needs validation data, for `--patience` or `--export=best`."""
     return bool(values.patience) or values.export == "best"
 
 

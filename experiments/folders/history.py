@@ -22,7 +22,7 @@ _SUMS = {  # What summary.json has the last of, and the column that sums it over
 
 
 def so_far(folder: Path, manifest: dict[str, Any], rounds: int) -> pd.DataFrame:
-    """Returns those of rounds 0 to `rounds` that metrics.csv has, indexed by round.
+    """Returns the rows of metrics.csv up to round `rounds`, indexed by round. Any may be missing.
 
     `total_bytes` is summed anew, since release 0.1.0 did not write it. It is NaN if either way is.
     """
@@ -55,7 +55,7 @@ def so_far(folder: Path, manifest: dict[str, Any], rounds: int) -> pd.DataFrame:
 
 
 def to_the_end(folder: Path, manifest: dict[str, Any], rounds: int) -> pd.DataFrame:
-    """Returns rounds 0 to `rounds` of metrics.csv, which may lack any but the last."""
+    """Like `so_far`, but refuses a file that lacks the last round."""
     history = so_far(folder, manifest, rounds)
     if rounds not in history.index:
         end = f"ends at round {history.index[-1]} of {rounds}" if len(history) else "has no rounds"
@@ -64,7 +64,7 @@ def to_the_end(folder: Path, manifest: dict[str, Any], rounds: int) -> pd.DataFr
 
 
 def finished(folder: Path, manifest: dict[str, Any], summary: dict[str, Any]) -> pd.DataFrame:
-    """Returns the history of a finished run, once it is seen to be whole."""
+    """Returns the history of a finished run, after checking it against the run's summary."""
     path, rounds = folder / run_folder.METRICS, summary["rounds"]
     history = to_the_end(folder, manifest, rounds)
     lacking = sorted(set(range(rounds + 1)).difference(history.index))
@@ -92,7 +92,7 @@ def finished(folder: Path, manifest: dict[str, Any], summary: dict[str, Any]) ->
 
 
 def clients(folder: Path, rounds: int, columns: Sequence[str]) -> pd.DataFrame:
-    """Returns `id` and these columns of clients.csv up to round `rounds`, with ids as they were."""
+    """Returns `id` and these columns of clients.csv up to round `rounds`, with ids unescaped."""
     path, table, last = folder / run_folder.CLIENTS, [], 0.0
     for line, cells in _rows(path, ["id", *columns]):
         number = _number(path, line, "round", cells.get("round", str(rounds)))
@@ -120,7 +120,7 @@ def _had_clients(folder: Path, after: float, until: int) -> bool:
 
 
 def client_tests(folder: Path, columns: Sequence[str]) -> pd.DataFrame:
-    """Returns `id` and these columns of client_test.csv, with ids as they were."""
+    """Returns `id` and these columns of client_test.csv, with ids unescaped."""
     path = folder / run_folder.CLIENT_TEST
     table = [
         (cells["id"].removeprefix("'"), *(_number(path, line, n, cells[n]) for n in columns))
@@ -139,7 +139,7 @@ def is_number(cell: Any) -> bool:
 
 
 def _rows(path: Path, needed: Sequence[str]) -> Iterator[tuple[int, dict[str, str]]]:
-    """Yields each row with its line's number. A last row that was cut short is no row."""
+    """Yields each row with its line number. A last row that a crash cut short is skipped."""
     try:
         text = path.read_bytes().decode("utf-8-sig")
     except FileNotFoundError:

@@ -1,4 +1,4 @@
-"""Which score a run is judged by, and what a model that has learned nothing would score."""
+"""Chooses a run's main score, and computes the scores of a constant prediction (chance level)."""
 
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
@@ -36,7 +36,7 @@ def default_metric(data: "FederatedData") -> str:
 
 
 def default_positive(names: Sequence[str]) -> int:
-    """Returns the second of two classes, unless only a capital made it so, as in Yes and no."""
+    """Returns the default positive class: the second of two, in case-insensitive order."""
     if len(names) != 2:
         return 1
     return 0 if names[0] < names[1] and names[0].casefold() > names[1].casefold() else 1
@@ -77,7 +77,7 @@ def check_metric(name: str, data: "FederatedData", positive: str | None = None) 
 
 
 def block_metric(name: str, data: "FederatedData") -> str:
-    """Returns the score of each block. The AUC would not see a block of labels forgotten."""
+    """Returns the blocks' metric. Accuracy replaces a per-class one if they share no class."""
     if name not in BY_CLASS:
         return name
     labels = (np.concatenate([y for _, y in block.clients.values()]) for block in data.blocks)
@@ -87,10 +87,10 @@ def block_metric(name: str, data: "FederatedData") -> str:
 
 
 def chances(data: "FederatedData", positive: str | None = None) -> dict[str, float]:
-    """Returns each score of the best constant prediction on the test rows.
+    """Returns each score's chance level: that of the best constant prediction on the test rows.
 
-    For the AUC, `auc_noise` is two standard errors of a random ranking's (Mann and Whitney).
-    A constant can be perfect in recall, so that and precision are of a guess by the shares.
+    `auc_noise` is two standard errors of a random ranking's AUC (Mann and Whitney). A constant can
+    have perfect recall, so recall and precision are those of guessing by the classes' frequencies.
     """
     if data.has_several_outputs:
         pooled = _of_one_output(data, positive) if data.is_multilabel else {}
@@ -125,7 +125,8 @@ def at_chance(manifest: dict[str, Any], summary: dict[str, Any]) -> bool:
     if name in ("precision", "recall") and "test_f1" in summary:  # A constant may be best in one.
         name, chance = "f1", known["f1"]
     error = abs(known.get(f"{name}_perfect", METRICS[name].perfect) - chance)
-    score = summary.get(f"personal_test_{name}", summary[f"test_{name}"])
+    personal = summary.get(f"personal_test_{name}")
+    score = summary[f"test_{name}"] if personal is None else personal
     gain = sign(name) * (score - chance)
     return not gain > max(_CHANCE_MARGIN * error, known.get(f"{name}_noise", 0.0))
 

@@ -1,4 +1,4 @@
-"""What the files of a private run say of themselves: the model its ε, and all others a warning."""
+"""Labels a private run's files: the model with its ε, and all others as not private."""
 
 import json
 import zipfile
@@ -24,7 +24,7 @@ def notice(flags: Mapping[str, Any]) -> dict[str, str]:
 
 
 def column(flags: Mapping[str, Any]) -> dict[str, str]:
-    """Returns the cell that marks each row of a table, likewise."""
+    """Returns the column that marks a table as not private; nothing for a run without privacy."""
     return dict.fromkeys(notice(flags), "not private")
 
 

@@ -1,4 +1,4 @@
-"""Claims a run folder, or refuses to. `run.json` says which run a folder holds."""
+"""Finds, checks and locks a run's folder. Its `run.json` says which run it holds."""
 
 import contextlib
 import glob
@@ -57,7 +57,7 @@ def finished(folder: Path, manifest: dict[str, Any]) -> dict[str, Any] | None:
 
 
 def has_ended(summary: dict[str, Any], total_rounds: int) -> bool:
-    """Returns whether a run has so many rounds, or has run out of patience before."""
+    """Returns whether a run has reached `total_rounds`, or has stopped early."""
     return summary["rounds"] >= total_rounds or summary.get("stopped_early", False)
 
 
@@ -70,7 +70,7 @@ def write(path: Path, content: dict[str, Any]) -> None:
 
 
 def check(folder: Path, marker: str) -> dict[str, Any] | None:
-    """Returns the folder's `marker`, or None if the folder is free. Refuses any other folder."""
+    """Returns the content of the file `marker`, or None for an empty folder. Refuses any other."""
     if saved := read(folder / marker):
         return saved
     if folder.exists() and not folder.is_dir():
@@ -88,7 +88,7 @@ def check(folder: Path, marker: str) -> dict[str, Any] | None:
 
 
 def default(kind: str, key: Any) -> Path:
-    """Returns the folder under runs/ that belongs to `key`, a JSON value, and to nothing else."""
+    """Returns the folder under runs/ that is named by a hash of `key`, a JSON value."""
     digest = hashlib.sha256(json.dumps(key, sort_keys=True).encode()).hexdigest()[:8]
     return Path("runs", f"{safe_name(kind)}-{digest}")
 
@@ -133,7 +133,7 @@ class RunFolder:
 
     @contextlib.contextmanager
     def claimed(self, flagfile: str | None) -> Iterator[None]:
-        """Makes the folder this run's alone, for a `with` block. Only a command has flags."""
+        """Locks the folder for a `with` block, and writes run.json and any flags.txt."""
         with files.locked(self.path):
             self._check()
             if (self.path / SUMMARY).exists():

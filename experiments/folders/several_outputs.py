@@ -11,13 +11,13 @@ _MAX_VALUES = 2**23  # Of more test targets than this, evenly spaced rows stand 
 
 
 def sample(data: "FederatedData") -> np.ndarray:
-    """Returns the test labels, or enough of them, as float64."""
+    """Returns the test labels as float64, or an evenly spaced sample if they are very many."""
     y = data.test[1]
     return y[:: -(-y.size // _MAX_VALUES)].astype(np.float64)
 
 
 def chances(data: "FederatedData", positive: int | None) -> dict[str, float]:
-    """Returns the scores that differ from those of one label, as each output has its constant."""
+    """Returns the scores of predicting the best constant for each output."""
     y = sample(data)
     if data.task == "regression":
         scales, variances = np.abs(data.target_scale), y.var(0)

@@ -16,7 +16,7 @@ from fed_data.encoders import TableEncoder, Tokenizer
 
 _BATCH_SIZE = 10
 _OUTPUTS_POWER = 0.75  # 1 would do for a linear model; hidden layers serve all the outputs.
-_LAZY_CLIENTS = 20  # So many stand for all, where reading all would take long.
+_LAZY_CLIENTS = 20  # The clients that are sampled, where images are read lazily.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -87,7 +87,10 @@ def choose(
 
 
 def _stable_rate(data: FederatedData) -> float:
-    """SGD on squared error diverges above 1 / mean |x|², and one client that does is enough."""
+    """Returns a learning rate for regression that is below 1 / mean |x|² on every client.
+
+    SGD on squared error diverges above that, and one diverging client spoils the mean.
+    """
     amounts = slice(-len(_embedded(data)) or None)  # The others are categories' numbers.
     worst = max(
         np.square(x[:, amounts], dtype=float).sum() / max(len(x), _BATCH_SIZE)

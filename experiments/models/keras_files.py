@@ -107,7 +107,7 @@ def _with_loss(path: str) -> tf.keras.Model:
 
 
 def _meaning(data: FederatedData) -> dict[str, list[str]]:
-    """Returns what a model's inputs and outputs stand for, in order. Arrays' have no names."""
+    """Returns the names of a model's inputs and classes, in order. Arrays' inputs have no names."""
     encoder, inputs = data.encoder, []
     if isinstance(encoder, TableEncoder):
         known = (encoder.categories | encoder.embedded).items()

@@ -1,4 +1,4 @@
-"""The loss that fits a model's last layer and the task, and what makes probabilities of outputs."""
+"""Chooses the loss, and the function from outputs to probabilities, by the last activation."""
 
 from collections.abc import Callable
 from typing import Any
@@ -9,7 +9,7 @@ from fed_data import FederatedData
 
 
 class _BinaryCrossentropy(tf.keras.losses.BinaryCrossentropy):
-    """Keras's own can broadcast labels `[n]` against outputs `[n, 1]`, to a wrong loss."""
+    """Reshapes labels `[n]`, which Keras's own loss would broadcast against `[n, 1]`."""
 
     row_by_row = True  # So DP-SGD need not run one example at a time.
 
@@ -28,7 +28,7 @@ def of_model(model: tf.keras.Model, data: FederatedData) -> tuple[Any, Callable]
 
 
 def ending(model: tf.keras.Model, data: FederatedData) -> str:
-    """Returns the last operation that changes the values, however the layers are nested."""
+    """Returns the type of the model's last op that changes values, such as "Softmax"."""
     traced = tf.function(lambda x: model(x, training=False), autograph=False)
     operation = traced.get_concrete_function(data.input_spec[0]).outputs[0].op
     while operation.type in ("Identity", "IdentityN", "Reshape", "Squeeze", "ExpandDims", "Cast"):
@@ -66,7 +66,7 @@ def _objective(ending: str, width: int, data: FederatedData) -> tuple[Any, Calla
 
 
 def _of_several_labels(ending: str) -> tuple[Any, Callable]:
-    """Each label is a choice between two classes, so the probabilities are `[n, labels, 2]`."""
+    """Returns the multilabel loss, and the function to probabilities `[n, labels, 2]`."""
     if ending == "Softmax":
         raise UserError(
             "The model ends in softmax, and a row can have several labels; end it in sigmoid, or "

@@ -50,7 +50,7 @@ def fitted(given: Any, model: tf.keras.Model, data: FederatedData, origin: str) 
     """Returns a loss that takes the data's labels, or refuses one that does not fit them.
 
     Args:
-        given: Anything that `compile` takes as a loss, or None for what it was given.
+        given: Anything that `compile` takes as a loss, or None for the model's compiled loss.
         model: The model whose outputs the loss takes.
         data: The data whose labels it takes.
         origin: The start of an error's sentence, up to "the loss".

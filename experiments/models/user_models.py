@@ -17,7 +17,7 @@ from simple_fedavg.keras_model import keras_loss
 
 
 def from_function(plugin: plugins.Plugin, data: FederatedData) -> Callable[[], Any]:
-    """Returns the user's function, given those of the values below that it has parameters for."""
+    """Returns the user's model function, with those arguments below that it accepts."""
     offered = {
         "input_shape": data.test[0].shape[1:],
         "num_outputs": data.num_outputs,
@@ -28,7 +28,7 @@ def from_function(plugin: plugins.Plugin, data: FederatedData) -> Callable[[], A
 
 
 def checked(name: str, make: Callable[[], Any], data: FederatedData) -> Callable[[], Any]:
-    """Returns a function that builds the user's model, once that is seen to fit the data."""
+    """Checks that the user's model fits the data, and returns a function that builds it."""
     try:
         model = make()
     except UserError:

@@ -1,4 +1,4 @@
-"""The tables and figures about each class: its scores, and what it is taken for."""
+"""The tables and figures about each class: its scores, and the confusion matrix."""
 
 from collections.abc import Iterator
 

@@ -10,7 +10,7 @@ from fed_core.metrics import METRICS
 
 
 def choose(study: Study, runs: Sequence[Result], asked: str | None) -> str:
-    """Returns `asked`, or else a score that all the runs have. A forced choice gets a warning."""
+    """Returns `asked`, or else a score that all the runs have. It warns if theirs differ."""
     if len({bool(run.manifest["classes"]) for run in runs}) > 1:
         raise UserError("These runs mix classification and regression; report on them separately.")
     shared = [name for name in METRICS if all(_has(run, name) for run in runs)]
@@ -31,7 +31,7 @@ def choose(study: Study, runs: Sequence[Result], asked: str | None) -> str:
 
 
 def _has(run: Result, metric: str) -> bool:
-    """A run that began before fedlean had a score lacks it at the start."""
+    """Whether a run has this score from round 0 on. One begun by an older release may not."""
     name, logged = f"test_{metric}", not run.summary.get("rounds_not_logged")
     has_start = run.at(name, 0) is not None if logged else True
     return metric in _chances(run) and run.summary.get(name) is not None and has_start

@@ -1,4 +1,4 @@
-"""What a report says of private runs: their guarantees, and that it is not private itself."""
+"""A report's notes on private runs: their guarantees, and that the report itself is not private."""
 
 from collections.abc import Iterator
 

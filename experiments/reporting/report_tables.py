@@ -185,7 +185,7 @@ def _cells(key: str, estimate: paired.Estimate, is_reference: bool) -> Row:
 
 
 def _after_rounds(study: Study, variant: Variant) -> Row:
-    """Returns the length of the variant's runs, if not all in the study are equally long."""
+    """Returns the variant's mean number of rounds, if the study's runs differ in length."""
     lengths = {run.summary["rounds"] for each in study.variants for run in each.runs}
     own = _mean(run.summary["rounds"] for run in variant.runs)
     return {"after_rounds": own} if len(lengths) > 1 else {}

@@ -112,12 +112,12 @@ def _grouped(runs: Sequence[Result], stopped: Sequence[Row]) -> list[Variant]:
 
 
 def _stood_for(manifest: Row) -> Row:
-    """Marks with `...` the flags that `--lean` filled in, for which its own name stands."""
+    """Maps the flags that `--lean` filled in to `...`, so that labels leave them out."""
     return dict.fromkeys(manifest["derived"] if manifest["flags"]["lean"] else (), ...)
 
 
 def _label(flags: Row, rivals: Sequence[Row]) -> str:
-    """Returns a Python run's name, if it has one, and the flags in which its rivals differ."""
+    """Returns a Python run's name, if it has one, and the flags that differ among `rivals`."""
     # A flag that overrides a part of --lean sets its run apart from those that keep that part.
     alike = () if flags.get("lean") else (...,)
     differs = lambda name: any(other.get(name) not in (flags[name], *alike) for other in rivals)
@@ -155,6 +155,6 @@ def _add_comparison(
         study.missing += len(points[best]) - len(done[best])
         if done[best]:
             failed = tuple(e["seed"] for e in points[best] if not runs[folder / e["folder"]])
-            study.variants.append(Variant(name, done[best], best, failed))
+            study.variants.append(Variant(name, done[best], failed))
             grid = [entries[0]["point"] for entries in points.values()]
             study.warnings += grids.edge_warnings(name, points[best][0]["point"], grid)

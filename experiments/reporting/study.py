@@ -59,7 +59,7 @@ class Result:
         return self.history[self.score_column(part)].dropna()
 
     def settled(self, part: str = "test") -> float:
-        """Returns the mean of the last three evaluations, or of all in the last cycle of blocks.
+        """Returns the final score: the mean of the last three evaluations, or of the last cycle.
 
         A run that exports its best round has that round's score.
         """
@@ -70,7 +70,7 @@ class Result:
         return curve.tail(max(WINDOW, (curve.index > self.summary["rounds"] - cycle).sum())).mean()
 
     def reached(self, target: float) -> int | None:
-        """Returns the round that ends the first three evaluations whose mean meets `target`."""
+        """Returns the first round where the mean of the last three evaluations meets `target`."""
         if self.summary.get("rounds_not_logged"):
             return None
         means = self.curve().rolling(WINDOW).mean()
@@ -78,19 +78,16 @@ class Result:
         return int(meets.idxmax()) if meets.any() else None
 
     def clients(self, *columns: str) -> pd.DataFrame:
-        """Returns `id` and these columns of clients.csv; by default `round` and `examples`."""
-        return history.clients(
-            self.folder, self.summary["rounds"], columns or ("round", "examples")
-        )
+        """Returns `id` and these columns of clients.csv."""
+        return history.clients(self.folder, self.summary["rounds"], columns)
 
 
 @dataclasses.dataclass(frozen=True)
 class Variant:
-    """Runs that differ in their seed alone. `chosen` is the point of the grid, if there was one."""
+    """Runs that differ only in their seed."""
 
     name: str
     runs: list[Result]
-    chosen: str = ""
     failed_seeds: tuple[int, ...] = ()  # Of the runs that failed, or have not finished.
 
     @property
@@ -116,7 +113,7 @@ class Study:
 
     @property
     def first(self) -> Result:
-        """The run that stands for the data."""
+        """The first run, whose description of the data is used for all."""
         return self.variants[0].runs[0]
 
     @property

@@ -1,4 +1,4 @@
-"""What a constant prediction scores under a loss that the user's model brings."""
+"""Computes the chance level of a custom loss: what the best constant prediction scores."""
 
 from collections.abc import Callable
 

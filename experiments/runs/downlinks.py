@@ -55,7 +55,7 @@ def _codec(settings: Settings, name: str, budget: dict[str, float]) -> compressi
 
 
 def shared(settings: Settings, data: FederatedData, model: models.Choice) -> list[Any]:
-    """Returns the trainable weights that travel, as one fixed seed starts them."""
+    """Returns the shared trainable weights, initialized from a fixed seed."""
     built = keras_setup.build(local_layers.with_fresh_names(model.model_fn), data.input_spec[0], 0)
     layers = personal.layers(settings)
     local = set(map(id, local_layers.local_variables(built, layers) if layers else ()))
@@ -107,7 +107,7 @@ def lean_flags(
 
 
 def _population(settings: Settings, data: FederatedData) -> float:
-    """Returns how many equal clients would return as often as these do."""
+    """Returns the effective population: the number of equal clients that would return as often."""
     if settings.dp == "client":  # A copy shows when its client last took part.
         return sys.maxsize
     if settings.cohort != "by_size":

@@ -1,4 +1,4 @@
-"""A model of windows applied to new rows."""
+"""Applies a model of time-series windows to new rows."""
 
 from collections.abc import Callable
 

@@ -1,4 +1,4 @@
-"""What a run needs where its images are read as they are drawn."""
+"""Memory checks and evaluation in pieces, for images that are read lazily."""
 
 import math
 import os
@@ -33,7 +33,7 @@ def check(settings: Settings, data: FederatedData) -> None:
 
 
 def pieces(rows: Rows) -> list[Any]:
-    """Returns a central set as small clients, which are still unread."""
+    """Splits a central test set into small clients, without reading their images."""
     step = lazy_images.piece_rows(rows[0])
     spans = [slice(i * step, (i + 1) * step) for i in range(math.ceil(len(rows[0]) / step))]
     return [tuple(lazy_images.subset(part, span) for part in rows) for span in spans]

@@ -19,7 +19,7 @@ _MAX_BYTES = 4e9
 
 
 class Process:
-    """Runs a process on cohorts of one. Its state is a list: that process's for each client."""
+    """Trains each client alone with a given process. Its state is a list, one for each client."""
 
     def __init__(self, process: Any, first_state: Any, data: FederatedData) -> None:
         self._process, self._first_state = process, first_state
@@ -57,7 +57,7 @@ class Process:
 
 
 class Scorer(scoring.PersonalScorer):
-    """Scores each model on its client's own held-out rows; with a central test set, each on all."""
+    """Scores each client's model on its own held-out rows, or on the central test set if none."""
 
     def __init__(
         self,

@@ -196,7 +196,7 @@ def fine_tuning(settings: Settings, data: FederatedData, model: models.Choice, l
 
 
 def process_key(settings: Settings) -> dict[str, Any]:
-    """Returns the settings that decide the process, so that runs with equal ones share it."""
+    """Returns the settings that determine the process, so that runs can reuse a traced one."""
     key = settings.values() | dict.fromkeys(_OUTSIDE_THE_PROCESS)
     if "client_optimizer" in settings.plugins():  # It is built at its rate.
         key["client_learning_rate"] = settings.client_learning_rate
@@ -234,7 +234,7 @@ def check(settings: Settings) -> None:
 
 @functools.cache
 def _check_aggregator(settings: Settings) -> None:
-    """The check runs the aggregator, so the runs of a comparison share it."""
+    """Checks a user's aggregator by running it, once for all the runs of a comparison."""
     with settings.plugins()["aggregator"].blamed(), fed_runtime.LocalContext("CPU:0"):
         contracts.check_aggregator(_aggregator(settings))
 

@@ -70,7 +70,7 @@ def finish(
     account: simple_fedavg.PrivacyAccount | None,
     ending: dict[str, Any],
 ) -> dict[str, Any]:
-    """Writes the models, client_test.csv and, as the sign that all is there, summary.json.
+    """Writes the models and client_test.csv, and last summary.json, which marks the run finished.
 
     `earlier` are the rows that the model had been trained on before this run, and `ending` is
     as for `summarize`.
@@ -187,7 +187,7 @@ def _partition(data: FederatedData) -> dict[str, Any]:
 
 
 def _shown_labels(data: FederatedData, clients: list[Any]) -> tuple[list[np.ndarray], list[str]]:
-    """Returns the numbers of each client's labels, and their names. Of targets, the first."""
+    """Returns each client's label indices, and their names. Targets are binned by decile."""
     if data.reconstructs:
         return [np.zeros(len(y), int) for y in clients], ["no label"]
     if data.is_multilabel:

@@ -136,12 +136,12 @@ def write(path: Path, cells: pd.DataFrame, predicted: Mapping[str, np.ndarray]) 
 
 
 def _cell(value: Any) -> Any:
-    """A spreadsheet would run text such as =1+1, which is therefore marked. -3.5 is safe."""
+    """Escapes text that a spreadsheet would run, such as =1+1, but not a number such as -3.5."""
     return value if isinstance(value, str) and _NUMBER.fullmatch(value) else tables.cell(value)
 
 
 def _categories(features: Sequence[str], inputs: Mapping[str, bool]) -> dict[str, list[str]]:
-    """Sorts features that are named `COLUMN=VALUE` by their columns. Either may have a `=`."""
+    """Groups features named `COLUMN=VALUE` by column. Either part may itself contain `=`."""
     found = collections.defaultdict(list)
     for feature in (feature for feature in features if feature not in inputs):
         ends = (mark.start() for mark in re.finditer("=", feature))

@@ -28,7 +28,7 @@ class BudgetError(UserError):
 
 
 def model_defaults(given: Settings, data: FederatedData, model: models.Choice) -> models.Choice:
-    """Returns the model with a default rate and batch size that follow no row's values."""
+    """Returns the model with a default rate and batch size that depend on no row's values."""
     if given.dp == "example":
         smallest = min(len(labels) for _, labels in data.clients.values())
         size = min(max(smallest // _DP_SGD_BATCHES, model.batch_size), _DP_SGD_BATCH_SIZE)
@@ -59,7 +59,7 @@ def derived(given: Settings, others: dict[str, Any], data: FederatedData) -> dic
 def account(
     settings: Settings, data: FederatedData, folder: Path
 ) -> simple_fedavg.PrivacyAccount | None:
-    """Returns the account of a private run, once its rounds are seen to be within its budget."""
+    """Returns a private run's account, or None. Refuses a run that would exceed its `--epsilon`."""
     if settings.dp == "none":
         return None
     found = _account(settings, data)
@@ -93,7 +93,7 @@ def arguments(settings: Settings, aggregator: Any) -> dict[str, Any]:
 
 
 def _dp_sgd_rate(settings: Any, data: FederatedData) -> float:
-    """Returns the rate at which a whole run's noise moves a weight about as far as it starts."""
+    """Returns the rate at which a run's total noise in a weight is about its initial size."""
     work = (
         settings.batch_size,
         settings.client_epochs_per_round or 1,

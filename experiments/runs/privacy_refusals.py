@@ -1,7 +1,7 @@
-"""The table of what would take a private run's data to its model outside the account.
+"""Refuses flags and data that would let a private run leak information outside its accounting.
 
-A flag is refused unless it is listed here as inside the account, so a new one is safe by default.
-What only the built round shows, such as BatchNorm, is in `simple_fedavg.combinations`.
+A flag is refused unless it is listed here as covered by the account, so a new one is safe by
+default. What shows only in the built round, such as BatchNorm, is in `simple_fedavg.combinations`.
 """
 
 import dataclasses
@@ -40,7 +40,7 @@ _REASONS = {
     "algorithm": f"tells the server more than the noisy sum. {_USE_EXAMPLE}",
     "error_feedback": f"gives the server no single update to clip. {_USE_EXAMPLE}",
     "deadline": "drops a client by how many rows it drew, which is secret. Use --client_dropout",
-    "baseline": "has no mechanism. Remove one of them",
+    "baseline": "adds no noise. Remove one of them",
     "keep_split": "hides whether the model has seen these rows. Remove it",
     "local_layers": "trains layers outside the account. Fine-tune the exported model instead",
     "personalize": "trains models outside the account. Fine-tune the exported model instead",
@@ -48,13 +48,13 @@ _REASONS = {
 
 
 def check_flags(settings: Settings) -> None:
-    """Refuses what is plain from a private run's flags."""
+    """Refuses a private run's unsafe flags. It needs no data."""
     if settings.dp != "none":
         _refuse(settings, _of_flags(settings))
 
 
 def check_data(settings: Settings, data: FederatedData) -> None:
-    """Refuses what shows once a private run's data is read."""
+    """Refuses what turns out to be unsafe once a private run's data is read."""
     if settings.dp != "none":
         _refuse(settings, _of_data(settings, data))
 
@@ -129,7 +129,7 @@ def _of_flags(settings: Settings) -> Iterator[tuple[Any, str]]:
 def _of_data(settings: Settings, data: FederatedData) -> Iterator[tuple[Any, str]]:
     yield (
         settings.source.data and data.partition in ("dirichlet", "labels"),
-        f"--partition={data.partition} would deal each row by the labels of all. Give "
+        f"--partition={data.partition} would assign rows by the labels of all rows. Give "
         f"--client_column or --partition=iid",
     )
     yield (

@@ -63,7 +63,7 @@ class Rates:
     """Sets the rates before each round.
 
     Attributes:
-        cells: Those of the latest round that have a schedule, for metrics.csv.
+        cells: The latest round's scheduled rates, as columns of metrics.csv.
     """
 
     def __init__(self, settings: Settings, process: Any) -> None:

@@ -16,7 +16,7 @@ from fed_data import FederatedData
 from simple_fedavg import ATTACKS, MIXINGS, ROBUST_RULES, combinations
 from simple_fedavg.keras_model import keras_setup
 
-# They decide who attacks, which the cohorts say, so one process serves all their values.
+# These affect only the cohorts, so one traced process serves all their values.
 FLAGS = ("attackers",)
 _USUAL_SHARE = 0.2
 _COVERED_COHORTS = 0.999
@@ -89,7 +89,7 @@ def _share_of_cohort(share: float, population: int, cohort: int) -> float:
 
 
 def aggregator(settings: Settings, inner: Any) -> Any:
-    """Returns the robust aggregator around the uplink that the other flags ask for, or that."""
+    """Returns the robust aggregator around `inner`; or `inner` itself if no rule is asked for."""
     if settings.aggregator not in ROBUST_RULES:
         return inner
     size = {"size": settings.bucket_size} if settings.mixing == "bucketing" else {}
@@ -118,7 +118,7 @@ def attack(settings: Settings) -> simple_fedavg.Attack | None:
 
 
 def forgery(settings: Settings) -> simple_fedavg.Attack | None:
-    """Returns the attack if it is one that the round carries out, and not the data."""
+    """Returns the attack if it forges updates; None if there is none, or it only changes labels."""
     chosen = attack(settings)
     return chosen if chosen and chosen.forges else None
 
@@ -135,7 +135,7 @@ def attackers(settings: Settings, data: FederatedData) -> simple_fedavg.Attacker
 
 
 def check_attackers(settings: Settings, data: FederatedData) -> None:
-    """Refuses a share with no attacker, and too few buckets; warns where the rule expects fewer."""
+    """Refuses a share that gives no attacker, and too few buckets. Warns of excess attackers."""
     cohort, size = settings.train_clients_per_round or 1, settings.bucket_size
     if settings.mixing == "bucketing" and math.ceil(cohort / size) < _LEAST_VOTES:
         raise UserError(

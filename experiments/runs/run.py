@@ -35,7 +35,7 @@ _log = logging.getLogger(__name__)
 
 
 class Reuse:
-    """Keeps the latest thing of each kind, so that a series of runs loads and compiles it once."""
+    """A cache of one value of each kind, so that a series of runs loads and compiles it once."""
 
     def __init__(self) -> None:
         self._latest: dict[str, tuple[Any, Any]] = {}
@@ -52,7 +52,7 @@ class Run:
     """Reads the data and checks the settings and the folder. Only `train` writes anything.
 
     Attributes:
-        account: A private run's.
+        account: The privacy account; None if the run is not private.
         older_defaults: The unset flags that keep the folder's values, where a new run has others.
     """
 
@@ -70,7 +70,7 @@ class Run:
             self._prepare(given, None)
 
     def _resumes(self, given: train_flags.Settings, path: Path) -> bool:
-        """Takes up the run in `path`, if this command would resume it."""
+        """Prepares to resume the run in `path`, if this command matches it. Returns whether so."""
         try:
             if not (saved := run_folder.read_manifest(path)):
                 return False
@@ -83,7 +83,7 @@ class Run:
             raise  # A new run in its place would spend a second budget unasked.
         except UserError:
             return False
-        # A short trial squeezed its blocks or its schedule. A longer run is not to inherit that.
+        # A short run shortened its blocks or its schedule to fit. A longer run starts anew.
         squeezed = self.older_defaults.get("rounds_per_block", math.inf) < self._usual_visit
         squeezed |= "schedule_rounds" in self.older_defaults
         return not (squeezed and self.settings.total_rounds > saved["flags"]["total_rounds"])

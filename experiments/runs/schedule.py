@@ -1,6 +1,7 @@
-"""Who trains in each round, on which rows. It depends on the seed and the round alone.
+"""Decides which clients train in each round, and on which batches.
 
-But the coins that a privacy account takes to be secret are drawn from the operating system.
+That depends only on the seed and the round. The exception is the draws that differential privacy
+needs to be secret, which come from the operating system.
 """
 
 import collections
@@ -62,7 +63,7 @@ class Schedule:
         return self.adversary.mark(drawn)
 
     def ids(self, round_number: int) -> list[str]:
-        """Returns the clients of a round whose cohort is no secret."""
+        """Returns the ids of a round's clients. It is not for the secret cohorts of --dp=client."""
         sampler = self._samplers[self.block(round_number)]
         return list(sampler.draw(lambda _: (), self._rng(round_number)))
 
@@ -78,7 +79,7 @@ class Schedule:
 
 
 def total_weight(settings: Settings, data: FederatedData) -> float:
-    """Returns the sum of all clients' weights. One in several blocks has their mean."""
+    """Returns the sum of all clients' weights. A client in several blocks has its mean weight."""
     weights = collections.defaultdict(list)
     for group in _populations(data):
         for name, weight in _weights(settings, group).items():

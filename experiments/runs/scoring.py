@@ -50,7 +50,7 @@ def build_evaluation(
 
 
 def pieces(rows: Rows) -> list[Any]:
-    """Returns a central set as the clients that score it."""
+    """Splits a central set into pieces, which are scored in parallel as clients."""
     if isinstance(rows[0], LazyImages):
         return large_data.pieces(rows)
     count = min(_PIECES, math.ceil(len(rows[1]) / BATCH_SIZE))
@@ -90,7 +90,7 @@ class Scorer:
         return self._on(self.weights(state), list(self._data.client_test.values()))
 
     def switch(self, state: Any, left: int | None, entered: int) -> None:
-        """Remembers how the block that is being left scored, to measure what is forgotten."""
+        """Records the score of the block that is being left, to measure forgetting later."""
         if left is not None:
             known = self._latest[1] if self._latest[0] is state else {}
             score = known.get(f"block_{left}_{self._block_metric}")
@@ -115,7 +115,7 @@ class Scorer:
         forgotten = {
             i: sign * (left[str(i)] - score)
             for i, score in scores.items()
-            if str(i) in left and i != self.notes["block"]
+            if left.get(str(i)) is not None and i != self.notes["block"]
         }
         return {
             **{f"block_{i}_{name}": score for i, score in scores.items()},
@@ -125,7 +125,7 @@ class Scorer:
         }
 
     def _block_score(self, weights: Any, index: int) -> Any:
-        """Is None for a block that has no test rows, or whose rows cannot give this score."""
+        """Returns a block's score, or None if its test rows are missing or cannot give it."""
         rows = self._data.blocks[index].test
         if not len(rows[1]):
             return None

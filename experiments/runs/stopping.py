@@ -11,7 +11,7 @@ FLAGS = ("patience", "export")
 
 
 def early_stopping(settings: Settings, data: FederatedData) -> simple_fedavg.EarlyStopping | None:
-    """Goes by the run's metric: that of the clients' own models, where they have some."""
+    """Returns the early stopping by the run's metric, or its personal one; None if unused."""
     if not settings.patience and settings.export == "last":
         return None
     own = personal.is_used(settings) and data.client_validation.keys() & data.clients.keys()

@@ -44,7 +44,7 @@ def read(settings: Settings) -> tuple[TrainedRows, ...]:
 
 
 def _from_run_folder(model: Path, settings: Settings) -> tuple[TrainedRows, ...]:
-    """Release 0.1.0 kept no record. Its run's flags give the same split of the same data again."""
+    """Rebuilds the record for a model of release 0.1.0, by repeating its run's data split."""
     saved = run_folder.read_manifest(model.resolve().parent)
     if not saved:
         return ()

@@ -78,7 +78,7 @@ def loss(plugin: Plugin, data: FederatedData, choice: models.Choice) -> tf.keras
 
 
 def check_takes_loss(origin: str, choice: models.Choice, data: FederatedData, given: Any) -> None:
-    """Refuses a model that would ignore a loss, and whatever that loss refuses of the model."""
+    """Refuses a model whose `compute_loss` would ignore `given`, or on which that fails."""
     model, (x, y), calls = choice.model_fn(), (part[:8] for part in data.test), []
     outputs = model(x)
 

@@ -42,7 +42,7 @@ def is_plain(dtype: tf.DType) -> bool:
 
 
 class Inference:
-    """Answers for any reference, and looks only at the nodes that the answer depends on."""
+    """Infers shapes and constants on demand, visiting only the nodes that an answer depends on."""
 
     def __init__(self) -> None:
         self._scratch = tf.Graph()
@@ -64,7 +64,7 @@ class Inference:
         return self._constants.get(ref)
 
     def bind(self, body: ir.Body, args: Sequence[Ref], places: Iterable[int]) -> None:
-        """Records that the parameters at `places` are those arguments, before a body is asked."""
+        """Binds a body's parameters at `places` to those arguments, before it is queried."""
         for place in places:
             if body.params[place].node not in self._done:
                 param, arg = body.params[place], args[place]
@@ -156,6 +156,6 @@ def _constant_shape(node: Node) -> tf.TensorShape:
 
 
 def _is_settled(ref: Ref) -> bool:
-    """Tells whether nothing that matters can be learnt from the nodes before a reference."""
+    """Tells whether a reference's shape is known and its value cannot be a useful constant."""
     may_be_shape = (ref.dtype.is_integer or ref.dtype.is_bool) and _is_small(ref.shape)
     return ref.shape.is_fully_defined() and not may_be_shape and not ref.node.is_constant

@@ -1,4 +1,4 @@
-"""What a back end does for a context, and the compiled program that passes between the two."""
+"""The interface between a context and a back end, and the compiled program that they share."""
 
 import abc
 import dataclasses
@@ -105,7 +105,7 @@ class Outcome(NamedTuple):
 
 
 class Shard(abc.ABC):
-    """Some clients of one cohort, with the values that they hold from one phase to the next."""
+    """A part of one cohort, with the values that its clients hold from one phase to the next."""
 
     @abc.abstractmethod
     def run(self, phase: CompiledPhase, shared: Tensors, starts: Tensors) -> Outcome:
@@ -113,7 +113,7 @@ class Shard(abc.ABC):
 
     @abc.abstractmethod
     def close(self) -> None:
-        """Stops any work in progress, and lets go of what the clients hold."""
+        """Stops any work in progress, and frees the clients' values."""
 
 
 class Backend(abc.ABC):

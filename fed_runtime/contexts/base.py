@@ -1,4 +1,4 @@
-"""What all our contexts share: being made the default, for good or for a `with` block."""
+"""The base class of fedlean's contexts, which can be made the default or used in a `with` block."""
 
 import abc
 from typing import Self

@@ -17,7 +17,7 @@ _log = logging.getLogger(__name__)
 
 
 def names(devices: Sequence[Any] | str) -> list[str]:
-    """Returns the short names of devices that exist, and are all CPUs or all XLA's."""
+    """Returns short names such as "GPU:0". Refuses absent devices, and CPU mixed with XLA."""
     given = devices.split(",") if isinstance(devices, str) else devices
     short = lambda name: ":".join(re.split("[/:]", name.strip().upper())[-2:])
     chosen = [short(str(getattr(device, "name", device))) for device in given]

@@ -93,13 +93,13 @@ def set_local_context(devices: Sequence[Any] | str | None = None, **options: Any
     """Runs TFF computations on this machine from now on, or within a `with` block.
 
     Args:
-        devices: Names such as "GPU:1", "CPU:0", or "XLA_CPU:0", which is the GPU's code on the
+        devices: Names such as "GPU:1", "CPU:0", or "XLA_CPU:0", which runs the GPU's code on the
             processor. By default every visible GPU, or else the CPU.
 
     Options:
         threads: The cores to use; all that this process may, by default.
         tf32: Whether a GPU's float32 products round their inputs to 10 bits; True by default.
         cache_bytes: How much client data stays on each GPU; an eighth of its memory by default.
-        default_num_clients: The cohort's size where no argument tells it.
+        default_num_clients: The cohort's size, for a computation with no argument at the clients.
     """
     return LocalContext(devices, **options).set_default()

@@ -112,7 +112,7 @@ class NativeContext(Context):
 
 
 def _as_declared(value: Any, elements: list[Any]) -> Any:
-    """Returns a client's data in a form that TFF takes, or None if this is something else."""
+    """Converts a client's data to a form that TFF accepts. Returns None for any other value."""
     if isinstance(value, Batched):
         if len(set(np.diff(value.bounds)[:-1])) < 2:
             return list(value)
@@ -146,7 +146,7 @@ def set_native_context(**options: Any) -> NativeContext:
     """Runs TFF computations on TFF's own executor from now on, or within a `with` block.
 
     Options:
-        default_num_clients: The cohort's size where no argument tells it.
+        default_num_clients: The cohort's size, for a computation with no argument at the clients.
         max_concurrent_computation_calls: Clients at work at once; twice the cores by default.
         open_port: Start the worker on this machine's network, where any host that reaches it can
             run code as you. Only for machines that allow no network namespace.

@@ -32,7 +32,7 @@ def _truth(condition: tf.Tensor) -> tf.Tensor:
 
 
 def _kernel_for(function: Any) -> Any:
-    """Returns what the server runs in place of a function that says what it implements, or None."""
+    """Returns the runtime's own kernel for a function marked with `_implements`, or None."""
     mark = function.attr.get("_implements")
     is_ours = mark is not None and mark.s.decode() == order_statistics.MEAN_OF_RANKS
     return sorting_network.mean_of_ranks if is_ours else None
@@ -142,7 +142,7 @@ class TensorFlowFunction:
         test: Any,
         index: int = 0,
     ) -> list[Ref]:
-        """Takes branch `index` if `choice` passes the test, or names it; else a later one."""
+        """Builds nested `Cond`s: branch `index` if `choice` selects it, else a later one."""
         graph = self._graph
         # A branch that only has effects still needs a result to tie them to.
         call = lambda params: (

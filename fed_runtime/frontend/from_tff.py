@@ -1,7 +1,7 @@
-"""Evaluates a TFF computation on references, which leaves its dataflow graph behind.
+"""Builds a TFF computation's dataflow graph, by evaluating it on symbolic references.
 
-A struct is a tuple, a function is a Python function, and a placement leaves no trace: a value that
-differs between clients is one whose node has their depth.
+A struct becomes a tuple, and a function a Python function. Placements are not kept: a value differs
+between clients exactly if its node has the depth `CLIENT`.
 """
 
 import functools

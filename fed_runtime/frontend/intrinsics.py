@@ -206,7 +206,7 @@ class Intrinsics:
 
 
 def _for_each(bounds: Any, terms: list[Ref]) -> list[Ref]:
-    """Returns a bound for each term, of one for each or one for all."""
+    """Returns one bound for each term, given either that or a single bound for all."""
     return flat(bounds) * (len(terms) // len(flat(bounds)))
 
 

@@ -1,10 +1,10 @@
-"""TensorFlow's stateful random ops, where they have a seed, as the native executor runs them.
+"""Reproduces TFF's native executor for TensorFlow's stateful random ops that have a seed.
 
-There a seeded op inside a function starts its stream afresh in each call of a computation. Here one
-kernel would serve every client, in an order that changes from run to run. So each call gets a
-counter of its own, and draws without state: the very same numbers, where TensorFlow has an op for
-that. An op at the server that is in no function keeps its kernel, whose stream goes on from call to
-call on both runtimes.
+On that executor, a seeded op inside a function restarts its stream in each call of a computation.
+In this runtime one kernel would serve every client, in an order that varies between runs. So each
+call gets its own counter and uses a stateless op, which gives the same numbers where TensorFlow has
+a matching one. An op at the server that is outside any function keeps its stateful kernel, whose
+stream continues from call to call on both runtimes.
 """
 
 from collections.abc import Mapping

@@ -107,7 +107,7 @@ def _compiled(count: int, width: int, first: int, stop: int) -> Callable[..., An
 
 
 def network(count: int, first: int, stop: int) -> tuple[Pairs, list[int]]:
-    """Returns the comparisons that set ranks `first` to `stop` apart, and the rows they end in.
+    """Returns the comparisons that isolate ranks `first` to `stop`, and the rows those end in.
 
     A comparison leaves the lesser value in the first row of its pair. One that only orders two
     values on the same side of both cuts is left out.

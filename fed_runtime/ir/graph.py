@@ -35,7 +35,7 @@ class Computation(NamedTuple):
 
 
 class Graph:
-    """Makes nodes."""
+    """Creates the nodes of a graph, and tracks the current depth and side effects."""
 
     def __init__(self) -> None:
         self.library: dict[str, Any] = {}  # The FunctionDefs that nodes name.
@@ -108,14 +108,14 @@ class Graph:
             self.depth = outer
 
     def with_effects(self, build: Callable[[], list[Ref]]) -> list[Ref]:
-        """Returns what `build` does, tied to the stateful nodes that it made on the way."""
+        """Calls `build`, and makes its results depend on the stateful nodes that it created."""
         first = next(self._numbers)
         outer, self._effects = self._effects, []
         results = build()
         effects, self._effects = self._effects, outer
         if not effects:
             return results
-        # What is only handed through stays recognizable as such.
+        # Results that are only passed through are not wrapped, so that later passes can see that.
         tied = [ref for ref in results if ref.node.number > first] or results
         done = self.add(nodes.After(), tied, [ref.dtype for ref in tied], after=effects)
         renamed = {old: declare(new, old.shape) for old, new in zip(tied, done)}

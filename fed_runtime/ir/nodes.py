@@ -33,7 +33,7 @@ class Ref(NamedTuple):
 
     @property
     def key(self) -> Key:
-        """A name for it that holds nothing alive."""
+        """A hashable id that does not keep the node alive."""
         return self.node.number, self.port
 
 
@@ -77,7 +77,7 @@ class Input:
 
 @dataclasses.dataclass(frozen=True)
 class After:
-    """Its inputs, once the effects among its needs have happened."""
+    """Returns its inputs unchanged, after the side effects in its `needs` have happened."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -97,7 +97,7 @@ class Cond:
 
 @dataclasses.dataclass(frozen=True)
 class While:
-    """Takes the state, and returns the parts at `places`, which `step` changes while `test`."""
+    """A loop that applies `step` while `test` holds. It returns the state's entries at `places`."""
 
     test: Body
     step: Body
@@ -154,17 +154,17 @@ def bodies_of(kind: Kind) -> list[Body]:
 
 @dataclasses.dataclass(eq=False, repr=False)
 class Node:
-    """One step of the graph. Running nodes in the order of their numbers respects all needs."""
+    """One operation of the graph. The order of the nodes' numbers is a topological order."""
 
     number: int
     kind: Kind
     inputs: tuple[Ref, ...]
     dtypes: tuple[tf.DType, ...]
     stateful: bool  # It has effects, which must happen, and in order.
-    pinned: bool  # It runs each time that the place where it was made does.
+    pinned: bool  # It stays at the depth where it was made, and is never merged with another.
     needs: tuple[Ref, ...]  # The inputs, what its bodies use from outside, and earlier effects.
     depth: int
-    aggregations: int  # How many in a row lead to it, itself included.
+    aggregations: int  # The longest chain of aggregations that leads to it, itself included.
     shapes: dict[int, tf.TensorShape] = dataclasses.field(default_factory=dict)
 
     @property
@@ -184,12 +184,12 @@ class Node:
 
     @property
     def is_constant(self) -> bool:
-        """Whether it is made anew wherever it is used, so that its value is known there."""
+        """Whether it is a constant, which is emitted again wherever it is used."""
         return self.op == "Const"
 
 
 def reach(roots: Iterable[Ref], inside: Callable[[Node], bool]) -> tuple[list[Node], list[Ref]]:
-    """Returns the nodes `inside` that `roots` need, in order, and what they need from outside."""
+    """Returns the `inside` nodes that `roots` depend on, in order, and their outside inputs."""
     nodes: set[Node] = set()
     outside: dict[Ref, None] = {}
     pending = list(roots)
@@ -204,7 +204,7 @@ def reach(roots: Iterable[Ref], inside: Callable[[Node], bool]) -> tuple[list[No
 
 
 def declare(ref: Ref, shape: Any) -> Ref:
-    """Records a shape that the computation promises."""
+    """Records a shape that the computation's types declare for `ref`, and returns `ref`."""
     ref.node.shapes[ref.port] = ref.shape.merge_with(shape)
     return ref
 

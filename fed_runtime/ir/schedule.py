@@ -102,7 +102,7 @@ def schedule(computation: Computation) -> list[Stage | Phase]:
 def claim_phase(
     aggregates: list[Node], fetched: list[Ref], others: Iterable[Ref], done: set[Node]
 ) -> Phase:
-    """Returns the phase that computes these from the nodes not yet `done`, and adds its own."""
+    """Returns a phase of the nodes that these need and that are not `done`; adds them to it."""
     rows = [node.inputs[1] for node in aggregates if isinstance(node.kind, ir.Concat)]
     roots = [*(ref for node in aggregates for ref in node.needs), *fetched, *others]
     nodes, outside = _claim(roots, ir.CLIENT, done)

@@ -86,7 +86,7 @@ def test_a_comparison_chooses_on_validation_and_goes_on_past_failures(compared):
 def test_variants_share_their_start_and_their_cohorts(compared):
     runs = [variant.runs[0] for variant in results.load([compared]).variants]
     assert len({run.history["test_loss"][0] for run in runs}) == 1
-    plain, _, sampled = (run.clients()[["round", "id", "examples"]] for run in runs)
+    plain, _, sampled = (run.clients("round", "examples") for run in runs)
     pd.testing.assert_frame_equal(plain, sampled)
 
 

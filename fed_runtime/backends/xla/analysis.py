@@ -68,11 +68,11 @@ class Analysis:
         return self.refused.get(ref.node) or Refusal("it uses a value whose shape can change")
 
     def visit(self, node: Node) -> None:
-        """Decides on a node other than a loop over batches, once those before it are decided."""
+        """Decides whether XLA can compute a node. Its inputs must have been visited."""
         self._settle(node, self._outputs(node))
 
     def visit_loop(self, node: Node, loop: ir.Reduce, batch: Sequence[Array]) -> None:
-        """Decides on a loop over batches."""
+        """Decides whether XLA can compute a loop over batches."""
         state = [as_array(self[ref]) for ref in node.inputs[1:]]
         ends = first_refusal(state) or self._body(loop.step, [*state, *batch])
         self._settle(node, self._carried(state, ends))
@@ -120,7 +120,7 @@ class Analysis:
         return first_refusal([*effects, *results]) or results
 
     def _carried(self, start: Sequence[Fact], ends: Outputs) -> Outputs:
-        """Returns the facts that hold on both ways to a point: a loop's start, or a cond's end."""
+        """Merges the facts of two paths that meet: at a loop's start, or at a branch's end."""
         if isinstance(ends, Refusal):
             return ends
         for first, second in zip(start, ends, strict=True):
@@ -243,7 +243,7 @@ class Analysis:
         return bool(((table == table[0]).all(0) | (table == rows * table[0]).all(0)).all())
 
     def _shapes(self, node: Node, inputs: list[Array], known: dict[int, Known]) -> Outputs:
-        """Returns the outputs, with one block in each padded axis."""
+        """Returns the outputs' shapes and padded axes, assuming one block in each."""
         key = (*_identity(node), *((f.shape, *f.padded) for f in inputs))
         key += tuple(fact.key for fact in known.values())
         if key not in self._memo:

@@ -26,14 +26,14 @@ class XlaBackend(Backend):
 
     Args:
         device: Where shards run; None if this only compiles, for other processes.
-        cores: Those for the work that stays on the host.
+        cores: The number of cores for the work that stays on the host.
     """
 
     def __init__(self, device: Device | None, cores: int = 1) -> None:
         self.device, self._host = device, Host(Threads(), cores)
 
     def variant(self, columns: Sequence[Column]) -> int:
-        """Returns the rows that every batch is padded to, which few cohorts change.
+        """Returns the number of rows that every batch is padded to. It rarely changes.
 
         That is the clients' common batch size, unless all their batches are much shorter.
         """

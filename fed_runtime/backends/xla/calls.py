@@ -1,4 +1,4 @@
-"""One op's call as the rules see it, and the form of a rule."""
+"""The types of the rule table: `Rule`, and the `Call` that describes one use of an op."""
 
 import dataclasses
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -48,10 +48,10 @@ class Rule(NamedTuple):
     """How an op treats padding.
 
     Attributes:
-        known: The places of the inputs that XLA needs to know, such as shapes and axes.
+        known: The indices of the inputs that XLA needs to know, such as shapes and axes.
         mixes: For each input, the axes along which the op combines or moves values.
-        fill: From a type to the value that has no effect there. Without it, an op that mixes a
-            padded axis is refused.
+        fill: Gives the op's neutral value for a dtype, to put in the padding. Without it, an op
+            that mixes a padded axis is refused.
         blocks: Returns the blocks of the first output's padded axes, or None to refuse. By default
             a padded axis of an output has the blocks of the inputs' axes of its length.
         fails: Returns whether TensorFlow's CPU kernel would raise an error, which XLA's never do.

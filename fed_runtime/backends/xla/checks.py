@@ -1,4 +1,4 @@
-"""The inputs on which TensorFlow's CPU kernels raise an error, where XLA's go on without one."""
+"""Detects the inputs on which TensorFlow's CPU kernels raise an error and XLA's do not."""
 
 from collections.abc import Sequence
 
@@ -20,43 +20,43 @@ def _outside(indices: tf.Tensor, limit: tf.Tensor) -> tf.Tensor:
 
 
 def zero_divisor(call: Call, padding: Padding, inputs: Tensors) -> tf.Tensor | None:
-    """Integers are divided by zero."""
+    """Returns whether an integer is divided by zero."""
     return _anywhere(call, padding, 1, inputs[1] == 0) if inputs[1].dtype.is_integer else None
 
 
 def negative_power(call: Call, padding: Padding, inputs: Tensors) -> tf.Tensor | None:
-    """An integer is raised to a negative power."""
+    """Returns whether an integer is raised to a negative power."""
     return _anywhere(call, padding, 1, inputs[1] < 0) if inputs[1].dtype.is_integer else None
 
 
 def not_finite(call: Call, padding: Padding, inputs: Tensors) -> tf.Tensor:
-    """`CheckNumerics` finds NaN or infinity."""
+    """Returns whether `CheckNumerics` finds NaN or infinity."""
     return _anywhere(call, padding, 0, ~tf.math.is_finite(inputs[0]))
 
 
 def label(call: Call, padding: Padding, inputs: Tensors) -> tf.Tensor:
-    """A label is not one of the classes."""
+    """Returns whether a label is not one of the classes."""
     return _anywhere(call, padding, 1, _outside(inputs[1], padding.length(call.inputs[0], 1)))
 
 
 def index(call: Call, padding: Padding, inputs: Tensors) -> tf.Tensor:
-    """`GatherV2` reads outside its axis."""
+    """Returns whether `GatherV2` reads outside its axis."""
     length = padding.length(call.inputs[0], call.axes(call.constants[2])[0])
     return _anywhere(call, padding, 1, _outside(inputs[1], length))
 
 
 def index_vector(call: Call, padding: Padding, inputs: Tensors) -> tf.Tensor:
-    """`GatherNd` reads outside its first axes."""
+    """Returns whether `GatherNd` reads outside its first axes."""
     lengths = [padding.length(call.inputs[0], axis) for axis in range(call.inputs[1].shape[-1])]
     return _anywhere(call, padding, 1, _outside(inputs[1], tf.stack(lengths)))
 
 
 def segment(call: Call, padding: Padding, inputs: Tensors) -> tf.Tensor:
-    """A segment's id is past the last. A negative one only drops its row."""
+    """Returns whether a segment id is too large. A negative one only drops its row."""
     count = tf.cast(padding.length(call.outputs[0], 0), tf.int64)
     return _anywhere(call, padding, 1, tf.cast(inputs[1], tf.int64) >= count)
 
 
 def empty_range(call: Call, padding: Padding, inputs: Tensors) -> tf.Tensor:
-    """Random integers are drawn from no values."""
+    """Returns whether random integers are drawn from an empty range."""
     return inputs[4] >= inputs[5]

@@ -21,7 +21,7 @@ class DataCache:
     """Fills the device's cache from its start, and starts again when it is full.
 
     Args:
-        capacity: Its words.
+        capacity: Its size, in 32-bit words.
         write: Sends (records, their first word) to the device.
     """
 
@@ -35,7 +35,7 @@ class DataCache:
     def place(
         self, layout: Layout, clients: Sequence[Batched]
     ) -> tuple[np.ndarray, Callable[[], bool]]:
-        """Returns where each client's rows start, and a check of whether those are its rows.
+        """Returns each client's offset in the cache, and a function that checks for stale data.
 
         After a check has failed, the next call reads the arrays that it found changed.
         """

@@ -26,7 +26,7 @@ class DeviceError(UserError):
 
 
 class Hold(NamedTuple):
-    """The large values of one chunk's clients, on the device."""
+    """A handle to the large values of one chunk's clients, which stay on the device."""
 
     number: int
     num_bytes: int
@@ -41,7 +41,7 @@ class Results(NamedTuple):
 
 
 class Device:
-    """Starts its worker at once, and again after a failure. Use it while holding `lock`.
+    """An XLA device's worker process, which is restarted after a failure. Hold `lock` to use it.
 
     Args:
         name: Such as "GPU:1" or "XLA_CPU:0".
@@ -49,7 +49,7 @@ class Device:
         cache_bytes: The room for clients' data, or None for an eighth of the device's memory.
 
     Attributes:
-        held_bytes: The size of the holds that have not been let go.
+        held_bytes: The size of the `Hold`s that have not been freed.
         steps: The lanes' steps so far; `busy_steps` counts those that trained on a batch.
         fetched: How many clients' large values have come back.
     """
@@ -58,7 +58,7 @@ class Device:
         self.name, self._tf32, self._cache_bytes = name, tf32, cache_bytes
         self.lock = threading.Lock()
         self._numbers = itertools.count()
-        self._unwanted: list[Hold | str] = []  # Any thread may add to it, the collector too.
+        self._unwanted: list[Hold | str] = []  # To be freed. Any thread may add to it.
         self.steps = self.busy_steps = self.fetched = 0
         self._start()
 
@@ -152,7 +152,7 @@ class Device:
         ]
 
     def let_go(self, hold: Hold) -> None:
-        """Frees a hold before the next chunk runs. It needs no lock."""
+        """Marks a `Hold` to be freed before the next chunk runs. It needs no lock."""
         self._unwanted.append(hold)
 
     def _tidy(self, program: LaneProgram) -> None:

@@ -20,7 +20,7 @@ _FIND_EXTREMES = {"Max", "MaxPool", "MaxPool3D", "Min"}
 
 
 class Emitter:
-    """Holds the values of one function or body.
+    """Emits nodes into one function or body, and holds the tensors that they produce.
 
     Attributes:
         failed: Whether the CPU back end would have raised an error in what has been emitted.
@@ -61,7 +61,7 @@ class Emitter:
         return inner.failed, [inner(ref) for ref in body.results]
 
     def _passed(self, refs: Sequence[Ref]) -> list[Any]:
-        """Returns the values that a node hands on. Known ones are made anew where they are used."""
+        """Returns the values that a node passes on; None for constants, which are remade on use."""
         return [None if isinstance(self._analysis[ref], Known) else self(ref) for ref in refs]
 
     def _fail_if(self, condition: tf.Tensor | None) -> None:

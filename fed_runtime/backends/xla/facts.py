@@ -21,7 +21,7 @@ class Array:
     padded: Mapping[int, int] = dataclasses.field(default_factory=dict)
 
     def shape_with(self, rows: int, batch_rows: int) -> tuple[int, ...]:
-        """Returns its true shape if the batch has so many rows."""
+        """Returns its shape without padding, for a batch of `rows` rows."""
         return tuple(
             size // batch_rows * rows if axis in self.padded else size
             for axis, size in enumerate(self.shape)
@@ -57,11 +57,11 @@ class Known:
 
     @property
     def key(self) -> tuple:
-        """Equal for equal facts."""
+        """A hashable value that is equal for equal facts."""
         return self.dtype, tuple((value.shape, value.tobytes()) for value in self.values)
 
     def at(self, rows: int) -> np.ndarray:
-        """Returns the value if the batch has so many rows."""
+        """Returns the value for a batch of `rows` rows."""
         return self.values[0 if self.is_constant else rows - 1]
 
 

@@ -16,7 +16,7 @@ from fed_xla import tables
 
 _SLOTS_PER_LANE = 8
 _MAX_LANES = 1024
-# A step takes about as long for any lanes that work on less than this, up to so many lanes.
+# Extra lanes cost almost no time until they use this many bytes together, or are this many.
 _FILLING_BYTES, _MAX_FREE_LANES = 1 << 28, 16
 
 
@@ -35,7 +35,7 @@ def choose(
     memory_bytes: int,
     cache_words: int,
 ) -> Plan:
-    """Returns the quickest plan with a power of two of lanes; few sizes mean few compilations.
+    """Returns the fastest plan whose number of lanes is a power of two, to limit compilations.
 
     Args:
         program: What the clients run.

@@ -28,7 +28,7 @@ class LaneProgram:
     """What `fed_xla.lanes.Program` takes, and the keys of the values in its records.
 
     Attributes:
-        name: Tells it from all other programs.
+        name: A unique id.
         data: The column of batches.
         contents: The keys of the values in `shared`, `inputs`, `sums`, `small` and `large`. Before
             the small ones stands whether the client failed.
@@ -65,7 +65,7 @@ def lower(work: Phase, loop: Node, form: PackedForm, analysis: Analysis) -> Lane
         return [fact for ref in refs if isinstance(fact := as_array(analysis[ref]), Array)]
 
     shared, inputs = sent(work.shared), sent(work.columns)
-    # A client's own values that the steps read ride along in its state.
+    # A client's own values that the steps read are carried in its state.
     carried = sent([ref for ref in body.outside if ref.node.depth == ir.CLIENT and ref.port >= 0])
     state = [_FAILED, *facts([*loop.outputs, *carried])]
     batch = batch_facts(form, analysis.batch_rows)

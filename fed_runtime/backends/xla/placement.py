@@ -57,7 +57,7 @@ class Placement:
         self.warnings: list[str] = []
 
     def left_loop(self, reason: str) -> None:
-        """Records that a loop over batches stays on the host."""
+        """Records that a loop over batches falls back to the CPU, and why."""
         self.warnings.append(f"a loop over a client's batches, as {reason}")
         self.notes.append(self.warnings[-1])
 
@@ -141,7 +141,7 @@ class Placement:
         return following
 
     def _gates(self, nodes: Sequence[Node], other_uses: Sequence[Ref]) -> dict[Ref, Ref]:
-        """Finds the device's values that `nodes` read only where one predicate holds."""
+        """Maps the device's values that `nodes` read only inside one branch to its predicate."""
         predicates: dict[Ref, set[Ref | None]] = {ref: {None} for ref in other_uses}
         for node in nodes:
             ungated = node.needs

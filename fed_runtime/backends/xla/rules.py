@@ -77,7 +77,7 @@ def _split_axes(value: int, axis: int) -> Callable[[Call], Axes]:
 
 
 def _reshaped_blocks(call: Call) -> BlocksByAxis:
-    """Whatever is merged into a padded axis from before it makes more blocks."""
+    """Returns the blocks after a reshape. Axes merged in front of a padded one multiply them."""
     source, target = call.inputs[0], call.outputs[0]
     if len(source.padded) != len(target.padded):
         return None
@@ -91,7 +91,7 @@ def _reshaped_blocks(call: Call) -> BlocksByAxis:
 
 
 def _kept_whole(place: int) -> Callable[[Call], BlocksByAxis]:
-    """A slice, or its gradient, must leave each padded axis at its length."""
+    """Returns the `blocks` of a slice or its gradient, which must keep padded axes whole."""
 
     def blocks(call: Call) -> BlocksByAxis:
         source, target = call.inputs[place], call.outputs[0]
@@ -148,7 +148,7 @@ def _batch_to_space_blocks(call: Call) -> BlocksByAxis:
 
 
 def _gathered_axes(call: Call) -> Axes:
-    """Real indices find real rows in a padded axis of one block, and in no other."""
+    """Returns a gather's axes that mix padding: all but padded ones with a single block."""
     is_vectors = call.node.op == "GatherNd"
     axes = range(call.inputs[1].shape[-1]) if is_vectors else call.axes(call.constants[2])
     return {0: [axis for axis in axes if call.inputs[0].padded.get(axis) != 1]}
@@ -162,7 +162,7 @@ def _segment_blocks(call: Call) -> BlocksByAxis:
 
 
 def _leading_only(call: Call) -> BlocksByAxis:
-    """Values that follow one another from the start keep their places only in the first axis."""
+    """Returns the blocks of a generated sequence, of which only axis 0 may be padded."""
     return None if set(call.outputs[0].padded) - {0} else dict.fromkeys(call.outputs[0].padded, 1)
 
 
@@ -187,7 +187,7 @@ def _reduction(fill: Callable[[tf.DType], Any], emit: Emit | None = None) -> Rul
 
 
 def _position(fill: Callable[[tf.DType], Any]) -> Rule:
-    """A position along a padded axis is the true one only if that has one block."""
+    """Returns the rule of `ArgMax` or `ArgMin`, which need a padded axis to have one block."""
 
     def blocks(call: Call) -> BlocksByAxis:
         (axis,), source = call.axes(call.constants[1]), call.inputs[0].padded

@@ -34,7 +34,7 @@ _log = logging.getLogger(__name__)
 
 
 class CompiledPart(NamedTuple):
-    """A `placement.Part`. One on the device has a `loop` too, to find why a client failed there."""
+    """A compiled `placement.Part`. A device part keeps a CPU `loop` too, to explain failures."""
 
     loop: Loop
     lanes: LaneProgram | None
@@ -66,7 +66,7 @@ class Host:
 
 
 class XlaShard(Shard):
-    """Takes its clients in waves, each through all the parts of a phase, to bound the memory."""
+    """Runs its clients in groups called waves, each through a whole phase, to bound the memory."""
 
     def __init__(
         self,
@@ -118,7 +118,7 @@ class _Held:
 
 
 class _Wave:
-    """Some clients, numbered from 0. A value is in `_columns`, on the device, or in `_shards`."""
+    """A group of clients, numbered from 0. Values are in `_columns`, `_held` or `_shards`."""
 
     def __init__(
         self,
@@ -158,7 +158,7 @@ class _Wave:
         return splitting.in_cohort_order(pieces, self._places)
 
     def release(self, keys: Sequence[Key]) -> None:
-        """Frees values that no later phase needs. If the device is short, fetches the rest."""
+        """Frees values that no later phase needs, and fetches the rest if the device is full."""
         for key in keys:
             self._columns.pop(key, None)
         for shard in self._shards:

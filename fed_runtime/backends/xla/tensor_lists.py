@@ -84,7 +84,7 @@ def unify(left: Fact, right: Fact) -> bool:
 
 
 def emit(node: Node, facts: TensorList, inputs: Sequence[Any]) -> tuple[list[Any], Any]:
-    """Returns an op's outputs, and whether it fails if it can. `facts` are of the list."""
+    """Returns a list op's outputs, and a tensor that says if it fails, or None if it cannot."""
     item, capacity = facts.item, tf.constant(facts.capacity)
     if node.op in ("EmptyTensorList", "TensorListReserve", "ZerosLike"):
         zeros = tf.zeros([])
@@ -111,6 +111,5 @@ def emit(node: Node, facts: TensorList, inputs: Sequence[Any]) -> tuple[list[Any
             value = private.xla.dynamic_slice(items, start, [1, *item.shape])
             value = tf.reshape(value, item.shape)
     changed = Buffer(items, length + change if change else length)
-    return [value] if node.op == "TensorListGetItem" else [changed, value][
-        : len(node.dtypes)
-    ], fails
+    outputs = [value] if node.op == "TensorListGetItem" else [changed, value]
+    return outputs[: len(node.dtypes)], fails

@@ -1,4 +1,4 @@
-"""Finds how often a loop turns, where that depends on constants alone."""
+"""Finds a loop's number of iterations, where that depends only on constants."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -11,7 +11,7 @@ _MAX_TURNS = 1 << 14
 
 
 def of(loop: ir.While, args: Sequence[Fact], outside: Callable[[ir.Ref], Fact]) -> int | None:
-    """Runs just the counters that the loop's test reads, and returns their turns or None."""
+    """Runs only the counters that the loop's test reads. Returns the iterations, or None."""
     step, results = loop.step, dict(zip(loop.places, loop.step.results))
     needed = set(loop.test.used)
     while True:

@@ -68,19 +68,19 @@ class Worker:
         self._shards: dict[int, Shard] = {}
 
     def ping(self) -> None:
-        """Returns, which shows that it has started and is alive."""
+        """Does nothing. A reply shows that the actor has started and is alive."""
 
     def learn(
         self, phases: Mapping[tuple[int, int], CompiledPhase], library: Sequence[Any]
     ) -> None:
-        """Takes in a program."""
+        """Registers a program's phases, and the functions that they call."""
         functions.register(library)
         self._phases.update(phases)
 
     def take(
         self, index: int, grouping: Grouping, chunks: list[Chunk], columns: Mapping[Key, Mapping]
     ) -> None:
-        """Takes in a shard's clients."""
+        """Creates shard `index` from its clients' data."""
         clients = {key: {c: restored(v) for c, v in each.items()} for key, each in columns.items()}
         self._shards[index] = self._backend.shard(grouping, chunks, clients)
 
@@ -93,6 +93,6 @@ class Worker:
         return portable(totals), portable(fetched)
 
     def forget(self) -> None:
-        """Lets go of the shards."""
+        """Closes all the shards."""
         while self._shards:
             self._shards.popitem()[1].close()

@@ -88,7 +88,7 @@ class RayContext(CompilingContext):
 
     @property
     def num_shards(self) -> int:
-        """One for each worker, even if it is lost or has no room yet; so no result changes."""
+        """One for each worker, even a lost or waiting one, so that results never change."""
         return self._workers
 
     def describe(self) -> str:

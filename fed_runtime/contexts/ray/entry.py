@@ -1,4 +1,4 @@
-"""The way in to the Ray context, whose package is optional and slow to import."""
+"""The entry point of the Ray context. It imports Ray, which is optional and slow, only on use."""
 
 import importlib.util
 from typing import Any
@@ -25,7 +25,7 @@ def set_ray_context(address: str | None = None, **options: Any) -> Context:
         workers: At most this many actors; by default one for each GPU, or else each core.
         cache_bytes: How much client data stays in Ray's object store between rounds.
         tf32: Whether a GPU's float32 products round their inputs to 10 bits; True by default.
-        default_num_clients: The cohort's size where no argument tells it.
+        default_num_clients: The cohort's size, for a computation with no argument at the clients.
     """
     require_ray()
     from fed_runtime.contexts.ray.context import RayContext

@@ -35,7 +35,7 @@ class Member:
 
 
 class Pool:
-    """Workers. Those that are lost, or wait for room, join later while the others do their work."""
+    """A pool of Ray actors. While one is lost or waits for resources, the others do its work."""
 
     def __init__(self, size: int, on_gpu: bool, backend: Callable[[], Backend]) -> None:
         self._needs = ["CPU", "GPU"] if on_gpu else ["CPU"]
@@ -68,7 +68,7 @@ class Pool:
         self._starting[member.actor.ping.remote()] = member
 
     def _await_one(self, has_room: bool) -> None:
-        """Waits for a first worker, and says so unless it comes as soon as is usual."""
+        """Waits for a first worker, and logs a warning if that takes unusually long."""
         self._admit(1, _USUAL_START_SECONDS if has_room else 2)
         if not self.members:
             _log.warning(
@@ -83,7 +83,7 @@ class Pool:
             )
 
     def _admit(self, count: int, seconds: float) -> None:
-        """Takes in up to `count` workers that start within that time."""
+        """Adds up to `count` workers to `members`, as they start within `seconds`."""
         if count <= 0:
             return
         for ready in ray.wait(list(self._starting), num_returns=count, timeout=seconds)[0]:
@@ -108,7 +108,7 @@ class Pool:
         return self.members[index % len(self.members)]
 
     def replace(self, member: Member) -> None:
-        """Gives up on a worker, and on any that were lost with it, as when their node is."""
+        """Replaces a lost worker, and any others that no longer answer."""
         if member not in self.members:
             return
         lost = [member]

@@ -226,7 +226,7 @@ def test_cut_clients_are_refused():
     folder = shutil.copytree(SAMPLE, pathlib.Path("r"))
     (folder / "clients.csv").write_text((SAMPLE / "clients.csv").read_text()[:140])
     with pytest.raises(UserError, match="clients.csv .* ends at round 1 of 2"):
-        results.load([folder]).first.clients()
+        results.load([folder]).first.clients("round", "examples")
 
 
 def test_a_run_that_resumes_with_cut_metrics_says_so(monkeypatch):

@@ -1,6 +1,7 @@
 """The score that counts, and the schedule of blocks, under default settings."""
 
 import json
+import types
 
 import numpy as np
 import pandas as pd
@@ -12,7 +13,7 @@ from experiments import cli, compare, train
 from experiments.config import train_flags
 from experiments.folders import judging
 from experiments.reporting import report_tables, results
-from experiments.runs import run
+from experiments.runs import run, scoring
 from experiments.runs.schedule import Schedule
 from fed_core.errors import UserError
 from fed_core.imports import tf
@@ -81,7 +82,7 @@ def test_a_rare_class_is_judged_by_auc_in_the_warning_the_grid_and_the_target(tm
     assert study.score == "auc"
     assert report_tables.target(study, None) == pytest.approx(0.985, abs=0.002)
     by_loss = results.load([tmp_path / "c"], "loss")
-    assert by_loss.variants[0].chosen == "--client_learning_rate=0.5"  # Less is better.
+    assert by_loss.first.flags["client_learning_rate"] == 0.5  # Less is better.
     assert by_loss.grid[1]["validation"] < by_loss.grid[0]["validation"]
 
 
@@ -146,3 +147,14 @@ def test_a_model_that_learns_under_its_compiled_loss_is_not_at_chance(tmp_path):
     args = [*table(rows=200), "--model=m.keras", "--metric=loss", "--total_rounds=2"]
     summary = job(*args, "--client_learning_rate=1e-4").train()
     assert summary["test_r2"] > 0.5 and summary["test_loss"] > 10 and not summary["at_chance"]
+
+
+def test_a_block_that_had_no_score_when_it_was_left_has_no_forgetting():
+    rows = np.zeros((2, 1), "f"), np.int32([0, 0])
+    blocks = [types.SimpleNamespace(test=rows)] * 2
+    data = types.SimpleNamespace(blocks=blocks, test=rows, validation=None, is_lazy=False)
+    evaluation = lambda precision, _: {"pooled": {"precision": precision}}
+    scorer = scoring.Scorer(data, evaluation, "precision", lambda state: state)
+    scorer.switch(np.nan, 0, 1)  # The class was neither among the labels nor predicted.
+    row = scorer(0.0)
+    assert (row["block_0_precision"], row["forgetting"]) == (0, None)

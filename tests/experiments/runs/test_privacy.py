@@ -98,10 +98,10 @@ def fitted(data):
     ("args", "message"),
     [
         ("--dp=example --num_blocks=2", "Remove --num_blocks"),
-        ("--dp=example --partition=dirichlet", "deal each row by the labels"),
+        ("--dp=example --partition=dirichlet", "assign rows by the labels"),
         ("--dp=example --deadline=1 --uplink_mbps=1", "how many rows it drew"),
         ("--dp=example --cohort=by_size", "Use --cohort=poisson"),
-        ("--dp=example --baseline=centralized", "--baseline has no mechanism"),
+        ("--dp=example --baseline=centralized", "--baseline adds no noise"),
         (f"--dp=example --model={__file__}:fitted", "Remove its parameter data"),
         ("--dp=client --cohort=uniform", "Use --cohort=poisson"),
         ("--dp=client --client_weighting=examples", "Remove --client_weighting"),
