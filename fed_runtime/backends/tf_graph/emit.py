@@ -5,7 +5,16 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from fed_core.imports import tf
-from fed_runtime.backends.tf_graph import control_flow, kernels, sequences, vectorize
+from fed_runtime.backends.tf_graph import (
+    control_flow,
+    cross_entropy,
+    einsum,
+    kernels,
+    sequences,
+    vectorize,
+    winograd,
+)
+from fed_runtime.backends.tf_graph.recurrence import Recurrence
 from fed_runtime.backends.tf_graph.sequences import as_tensor
 from fed_runtime.backends.tf_graph.vectorize import Group, Stacked
 from fed_runtime.execution.columns import stacked_shape
@@ -43,6 +52,7 @@ class Emitter:
         self._graph = tf.compat.v1.get_default_graph()
         self._last_effect: list[Any] = []
         self._users: collections.Counter = collections.Counter()
+        self._shortcuts: Mapping[Node, Callable] = {}
 
     def __call__(self, ref: Ref) -> Any:
         if ref not in self.values:
@@ -69,9 +79,12 @@ class Emitter:
         self.emit(nodes, results)
         return [as_tensor(self(ref)) for ref in results]
 
-    def call(self, body: ir.Body, args: Sequence[Any]) -> list[Any]:
-        """Emits a body, and returns its results."""
+    def call(
+        self, body: ir.Body, args: Sequence[Any], shortcuts: Mapping[Node, Callable] | None = None
+    ) -> list[Any]:
+        """Emits a body, and returns its results. `shortcuts` are those of a `Recurrence`."""
         inner = Emitter(self, dict(zip(body.params, args, strict=True)), self._group, self._top)
+        inner._shortcuts = shortcuts or {}
         return inner.run(body.nodes, body.results)
 
     def _emit(self, node: Node) -> None:
@@ -113,6 +126,8 @@ class Emitter:
         return outputs[0], outputs
 
     def _op(self, node: Node, inputs: list[Any]) -> tuple[Any, Sequence[Any]]:
+        if node in self._shortcuts:
+            return None, [self._shortcuts[node](self)]
         scaled = kernels.scaled_product(node, self._users)
         if scaled and self(scaled[0]).shape.rank == 0:
             return None, [self._scaled_product(node, *scaled)]
@@ -146,8 +161,11 @@ class Emitter:
         return plain(inputs)
 
     def _create(self, node: Node, inputs: list[tf.Tensor]) -> tuple[tf.Operation, list[tf.Tensor]]:
-        op = kernels.widened(node, inputs, self._create) or kernels.one_dnn(node, inputs)
-        op = op or self._graph.create_op(node.op, list(inputs), attrs=dict(node.attrs))
+        op = winograd.gradient(node, inputs) or kernels.one_dnn(node, inputs)
+        op = op or cross_entropy.by_log_softmax(node, inputs) or einsum.as_product(node, inputs)
+        op = op or kernels.widened(node, inputs, self._create)
+        graph = tf.compat.v1.get_default_graph()  # A loop's body may be asking.
+        op = op or graph.create_op(node.op, list(inputs), attrs=dict(node.attrs))
         return op, op.outputs[: len(node.dtypes)]
 
     def _in_loop(self, value: Any) -> tf.Tensor:
@@ -171,16 +189,22 @@ class Emitter:
         return done, self._out_of_loop(state)
 
     def _while(self, loop: ir.While, args: list[Any]) -> tuple[Any, list[Any]]:
-        def call(body: ir.Body, state: list[tf.Tensor]) -> list[tf.Tensor]:
-            return self.call(body, loop.arguments(args, state))
+        plan = Recurrence(loop, args, lambda node, inputs: self._create(node, inputs)[1][0])
 
         def tested(state: list[tf.Tensor]) -> tuple[tf.Tensor, list[tf.Tensor]]:
-            return tf.reshape(tf.cast(call(loop.test, state)[0], tf.bool), []), state
+            (more,) = self.call(loop.test, loop.arguments(args, state))
+            return tf.reshape(tf.cast(more, tf.bool), []), state
 
-        start = tested([as_tensor(args[place]) for place in loop.places])
+        def advance(_: tf.Tensor, state: list[tf.Tensor]) -> tuple[tf.Tensor, list[tf.Tensor]]:
+            results = self.call(plan.step, loop.arguments(args, state), plan.shortcuts)
+            return tested(plan.advanced(state, results))
+
+        records = plan.empty_records()
+        start = tested([*(as_tensor(args[place]) for place in loop.places), *records])
         shapes = [loop.step.params[place].shape for place in loop.places]
-        advance = lambda _, state: tested(call(loop.step, state))
-        return control_flow.loop(lambda more: more, advance, *start, shapes)
+        shapes += [handle.shape for handle in records]
+        done, end = control_flow.loop(lambda more: more, advance, *start, shapes)
+        return done, plan.finish(end)
 
     def _cond(
         self, cond: ir.Cond, dtypes: Sequence[tf.DType], predicate: Any, args: list[Any]

@@ -6,13 +6,17 @@ from typing import Any
 
 from fed_core.compat import private
 from fed_core.imports import tf
+from fed_runtime.backends.tf_graph import bfloat16
 from fed_runtime.ir.nodes import CLIENT, SHARED, Node, Op, Ref
 
 _CONVOLUTIONS = {"Conv2D", "Conv2DBackpropFilter", "Conv2DBackpropInput"}
-_PRODUCTS = {"MatMul", *_CONVOLUTIONS}
+_BATCHED_PRODUCTS = {"BatchMatMulV2", "Einsum"}
+_PRODUCTS = {"MatMul", *_BATCHED_PRODUCTS, *_CONVOLUTIONS}
 # oneDNN transposes without a copy. It does a product that fits in the cache on the calling thread,
 # and hands any other to the thread pool, which pays only for a large one. In a matrix's elements:
-_SMALL_MATRIX, _LARGE_MATRIX = 1 << 16, 1 << 19
+_TINY_MATRIX, _SMALL_MATRIX, _LARGE_MATRIX = 1 << 14, 1 << 16, 1 << 19
+# Rows that start a multiple of this many values apart compete for the same lines of the cache.
+_CLASHING_WIDTH, PADDING = 512, 16
 _Attr = tf.compat.v1.AttrValue
 
 
@@ -22,11 +26,17 @@ def one_dnn(node: Node, inputs: Sequence[tf.Tensor]) -> tf.Operation | None:
     TensorFlow itself uses these kernels only on some processors, or if told so before it is
     imported, and a result must not depend on the order of imports.
     """
-    if node.dtypes != (tf.float32,):
+    is_bfloat16 = node.op in _PRODUCTS and node.dtypes == (tf.bfloat16,) and bfloat16.is_native()
+    if node.dtypes != (tf.float32,) and not is_bfloat16:
         return None
     attrs, inputs, op = dict(node.attrs), list(inputs), f"_MklNative{node.op}"
-    if node.op == "MatMul" and _suits_one_dnn(node, *inputs):
+    if node.op == "MatMul" and (is_bfloat16 or _suits_one_dnn(node, *inputs)):
         op = "_MklMatMul"
+        is_gradient = attrs["transpose_a"].b and not attrs["transpose_b"].b
+        if is_gradient and _has_many_rows(inputs[1]) and (wider := spread(inputs[1])) is not None:
+            return _emit(op, [inputs[0], wider], attrs).outputs[0][:, :-PADDING].op
+    elif node.op in _BATCHED_PRODUCTS and is_bfloat16:
+        op = f"_Mkl{node.op}"
     elif node.op == "MaxPoolGrad" and inputs[1].op.type == "_MklNativeMaxPool":
         attrs["workspace_enabled"] = _Attr(b=True)
         inputs.append(inputs[1].op.outputs[1])  # Where each maximum was.
@@ -37,10 +47,26 @@ def one_dnn(node: Node, inputs: Sequence[tf.Tensor]) -> tf.Operation | None:
     return _emit(op, inputs, attrs)
 
 
-def batched_product(left: tf.Tensor, right: tf.Tensor, transpose_left: bool = False) -> tf.Tensor:
+def batched_product(
+    left: tf.Tensor, right: tf.Tensor, transpose_left: bool = False, transpose_right: bool = False
+) -> tf.Tensor:
     """Multiplies two stacks of matrices of the same rank, with broadcasting, in oneDNN."""
-    attrs = {"adj_x": _Attr(b=transpose_left), "adj_y": _Attr(b=False)}
+    attrs = {"adj_x": _Attr(b=transpose_left), "adj_y": _Attr(b=transpose_right)}
     return _emit("_MklBatchMatMulV2", [left, right], attrs).outputs[0]
+
+
+def spread(matrix: tf.Tensor) -> tf.Tensor | None:
+    """Returns a matrix with `PADDING` more columns, if its rows would clash in the cache."""
+    width = likely_width(matrix)
+    return tf.pad(matrix, [[0, 0], [0, PADDING]]) if width and not width % _CLASHING_WIDTH else None
+
+
+def likely_width(matrix: tf.Tensor) -> int | None:
+    """Returns the number of columns. A reshaped sequence's may be known only before that."""
+    shape = matrix.shape.with_rank(2)
+    if shape[1] is None and matrix.op.type == "Reshape" and matrix.op.inputs[0].shape.rank:
+        return matrix.op.inputs[0].shape[-1]
+    return shape[1]
 
 
 def _emit(op: str, inputs: list[tf.Tensor], attrs: Mapping[str, Any]) -> tf.Operation:
@@ -55,7 +81,18 @@ def _suits_one_dnn(node: Node, left: tf.Tensor, right: tf.Tensor) -> bool:
     (rows, _), (inner, columns) = sizes(left, "transpose_a"), sizes(right, "transpose_b")
     size = max(rows or 0, inner or 0) * (columns or 0)
     transposes = node.attrs["transpose_a"].b or node.attrs["transpose_b"].b
-    return size >= _LARGE_MATRIX or (transposes and 0 < size <= _SMALL_MATRIX)
+    if node.attrs["transpose_b"].b and size:
+        return True  # The usual kernel takes many times as long to transpose its right side.
+    is_large = size >= _LARGE_MATRIX or (_has_many_rows(left) and not 0 < size < _TINY_MATRIX)
+    return is_large or (transposes and 0 < size <= _SMALL_MATRIX)
+
+
+def _has_many_rows(matrix: tf.Tensor) -> bool:
+    """Tells whether a matrix has a row for each position of each sequence in a batch."""
+    if matrix.op.type == "Reshape":
+        source = matrix.op.inputs[0].shape
+        return (source.rank or 0) > 2 and matrix.shape[1:].is_compatible_with(source[-1:])
+    return matrix.op.type == "TensorListConcat"
 
 
 def is_usual(node: Node) -> bool:
@@ -82,7 +119,7 @@ def widened(
     inputs: Sequence[tf.Tensor],
     create: Callable[[Node, list[tf.Tensor]], tuple[tf.Operation, list[tf.Tensor]]],
 ) -> tf.Operation | None:
-    """Computes a 16-bit product in float32 and rounds it, as 16-bit CPU kernels are slow."""
+    """Computes a 16-bit product in float32 and rounds it, as the usual kernels are slow."""
     if node.op not in _PRODUCTS or node.dtypes[0] not in (tf.float16, tf.bfloat16):
         return None
     attrs = {**node.attrs, "T": _Attr(type=tf.float32.as_datatype_enum)}

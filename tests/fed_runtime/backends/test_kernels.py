@@ -1,0 +1,192 @@
+"""Each of the CPU back end's faster forms against the plain op, which eager TensorFlow runs."""
+
+import collections
+
+import numpy as np
+import pytest
+from tensorflow.python.framework import kernels as registry
+
+import fed_runtime
+from fed_core.imports import tf, tff
+from fed_runtime.backends.tf_graph import bfloat16, functions
+
+rng = np.random.default_rng(0)
+normal = lambda *shape: rng.normal(size=shape).astype("f")
+
+
+def with_gradients(function):
+    def run(*args):
+        floats = [arg for arg in args if arg.dtype.is_floating]
+        with tf.GradientTape() as tape:
+            tape.watch(floats)
+            value = function(*args)
+            loss = tf.reduce_sum(tf.sin(value))
+        return [value, *map(tf.convert_to_tensor, tape.gradient(loss, floats))]
+
+    return run
+
+
+def computation(function, arrays):
+    """The first argument is a batch, whose size is not known."""
+    specs = [tf.TensorSpec(a.shape, a.dtype) for a in arrays]
+    specs[0] = tf.TensorSpec([None, *arrays[0].shape[1:]], arrays[0].dtype)
+    traced = tf.function(function, autograph=False)
+    return tff.tensorflow.computation(lambda args: traced(*args), tuple(specs))
+
+
+@pytest.fixture
+def emitted(monkeypatch):
+    """The ops that the back end's results need, each with how many loops are around it."""
+    found, original = [], functions.Function.__init__
+
+    def walk(graph, depth):
+        seen, pending = set(), [tensor.op for tensor in graph.outputs]
+        while pending:
+            if (op := pending.pop()) not in seen:
+                seen.add(op)
+                found.append((op, depth))
+                pending += [*(tensor.op for tensor in op.inputs), *op.control_inputs]
+                if op.type.endswith("While"):
+                    walk(functions.private.loop_body(op), depth + 1)
+
+    def watched(self, *args):
+        original(self, *args)
+        walk(self._traced.graph, 0)
+
+    monkeypatch.setattr(functions.Function, "__init__", watched)
+    with fed_runtime.LocalContext("CPU:0", threads=1):
+        yield found
+
+
+def count(emitted, depth=0):
+    return collections.Counter(op.type for op, at in emitted if at == depth)
+
+
+def assert_as_plain(function, *arrays, error=1e-5, batches=(None,)):
+    function = with_gradients(function)
+    compiled = computation(function, arrays)
+    for size in batches:
+        args = arrays[0][:size], *arrays[1:]
+        for a, b in zip(compiled(args), function(*map(tf.constant, args)), strict=True):
+            assert a.shape == b.shape
+            np.testing.assert_allclose(a, b, atol=error * np.abs(b).max(initial=0))
+
+
+@pytest.mark.parametrize(
+    "size, window, padding",
+    [
+        ((14, 13), (5, 5), "SAME"),
+        ((9, 16), (3, 3), "VALID"),
+        ((7, 10), (4, 3), "SAME"),
+        ((12, 9), (7, 2), "SAME"),
+    ],
+)
+def test_winograd_s_gradients(size, window, padding, emitted):
+    convolve = lambda x, w: tf.nn.conv2d(x, w, 1, padding)
+    arrays = normal(3, *size, 40), normal(*window, 40, 48) / 30
+    assert_as_plain(convolve, *arrays, error=5e-5, batches=(3, 1, 0))
+    assert not any("Backprop" in op for op in count(emitted))
+
+
+@pytest.mark.parametrize("shared", [False, True])
+def test_pooling_before_the_bias_and_the_relu(shared, emitted):
+    def pool(x, bias):
+        active = tf.nn.relu(tf.nn.bias_add(x, bias))
+        pooled = tf.nn.max_pool2d(active, 3, 2, "SAME")
+        return pooled + active[:, ::2, ::2] if shared else pooled
+
+    assert_as_plain(pool, normal(2, 7, 6, 5), normal(5) - 1)
+    sizes = {op.inputs[0].shape[1] for op, _ in emitted if op.type.startswith(("Relu", "BiasAdd"))}
+    assert sizes == ({4, 7} if shared else {4})
+
+
+def test_einsum_as_a_product(emitted):
+    def attend(x, w):
+        queries = tf.einsum("abc,cde->abde", x, w)
+        scores = tf.einsum("aecd,abcd->acbe", queries, tf.tanh(queries))
+        return tf.einsum("abcd,ecd->abe", tf.einsum("acbe,aecd->abcd", scores, queries), w) / 99
+
+    assert_as_plain(attend, normal(3, 48, 50) / 7, normal(50, 3, 12) / 3, batches=(3, 0))
+    assert "Einsum" not in count(emitted)
+
+
+def test_the_cross_entropy_of_many_classes(emitted):
+    loss = lambda x, y: tf.nn.sparse_softmax_cross_entropy_with_logits(y, x)
+    logits, labels = normal(4, 300), np.int32([0, 299, 7, 8])
+    logits[1, :9], logits[2, 0] = -np.inf, 200
+    assert_as_plain(loss, logits, labels)
+    assert "LogSoftmax" in count(emitted)
+    for wrong in (300, -1):
+        with pytest.raises(Exception, match=f"label value of {wrong} which is outside"):
+            computation(loss, [logits, labels])((logits, np.int32([0, wrong, 1, 2])))
+
+
+@pytest.mark.parametrize("masked", [False, True])
+def test_only_the_recurrent_products_stay_in_a_loop(masked, emitted):
+    def recur(x, kernel, recurrent):
+        def step(item, state):
+            mixed = tf.tanh(item @ kernel + state[0] @ recurrent)
+            return mixed, [mixed[:, :5] * mixed[:, -5:]]
+
+        first, mask = [tf.zeros([tf.shape(x)[0], 5])], x[..., 0] > -0.5 if masked else None
+        return tf.keras.backend.rnn(step, x, first, go_backwards=masked, mask=mask)[1]
+
+    arrays = normal(3, 4, 40), normal(40, 512) / 6, normal(5, 512) / 4
+    assert_as_plain(recur, *arrays, batches=(3, 1))
+    inside = count(emitted, depth=1)
+    assert inside["MatMul"] + inside["_MklMatMul"] == 2  # One forwards, and one backwards.
+
+
+def test_the_gradient_of_a_loop_of_no_steps(emitted):
+    def repeat(x, w, steps):
+        step = lambda i, h: (i + 1, tf.tanh(h @ w))
+        return tf.while_loop(lambda i, _: i < steps, step, (0, x + w[0]))[1]
+
+    for steps in (0, 3):
+        assert_as_plain(repeat, normal(2, 4), normal(4, 4), np.int32(steps))
+    assert "TensorListConcat" in count(emitted)
+
+
+@pytest.mark.parametrize(
+    "flags, expected",
+    [
+        ("avx2 f16c", False),
+        ("avx2 avx512f avx512_vnni", False),
+        ("avx512f avx512_bf16", True),
+        ("avx512f amx_tile amx_bf16", True),
+    ],
+)
+def test_which_processors_multiply_bfloat16(flags, expected):
+    assert bfloat16.has_instructions(set(flags.split())) == expected
+
+
+def products(dtype):
+    def multiply(x, w):
+        x, w = tf.cast(x, dtype), tf.cast(w, dtype)
+        x = tf.nn.conv2d(x, w, 1, "SAME")
+        x = tf.einsum("abcd,de->abce", tf.matmul(x, x, transpose_a=True), w[0, 0])
+        return tf.cast(tf.reshape(x, [-1, 4]) @ w[1, 1], tf.float32)
+
+    return with_gradients(multiply), (normal(2, 5, 5, 4) / 3, normal(3, 3, 4, 4) / 3)
+
+
+def test_bfloat16_products_on_this_processor_are_near_float32(emitted):
+    function, arrays = products(tf.bfloat16)
+    expected = products(tf.float32)[0](*map(tf.constant, arrays))
+    for a, b in zip(computation(function, arrays)(arrays), expected, strict=True):
+        np.testing.assert_allclose(a, b, atol=0.05 * np.abs(b).max())
+    types = {op.outputs[0].dtype for op, _ in emitted if "Conv2D" in op.type}
+    assert types == {tf.bfloat16 if bfloat16.on_this_machine() else tf.float32}
+
+
+def test_with_the_instructions_every_product_has_a_bfloat16_kernel(emitted, monkeypatch):
+    monkeypatch.setattr(bfloat16, "on_this_machine", lambda: True)
+    monkeypatch.setattr(functions.Function, "__call__", lambda *_: 1 / 0)  # It might not run here.
+    function, arrays = products(tf.bfloat16)
+    with fed_runtime.LocalContext("CPU:0", threads=1), pytest.raises(ZeroDivisionError):
+        computation(function, arrays)(arrays)
+    made = [op for op, _ in emitted if any(n in op.type for n in ("MatMul", "Conv2D", "Einsum"))]
+    assert len({op.type for op in made}) == 6
+    for op in made:
+        assert op.type.startswith("_Mkl") and op.outputs[0].dtype == tf.bfloat16
+        assert "DT_BFLOAT16" in str(registry.get_registered_kernels_for_op(op.type))
