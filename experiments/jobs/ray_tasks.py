@@ -36,7 +36,10 @@ def workers(address: str | None, folder: Path, share: Share) -> Iterator[list["R
     with contextlib.ExitStack() as stack:
         if not ray.is_initialized():
             stack.callback(ray.shutdown)
-            cluster.connect(address)
+            # Ray puts the working directory first on its workers' path, where a user's own
+            # `experiments` would hide ours.
+            with contextlib.chdir(Path(__file__).parents[2]):
+                cluster.connect(address)
         task = ray.remote(max_retries=0, **_needs(share))(_train)
         token = stack.enter_context(tempfile.NamedTemporaryFile(dir=folder, prefix=files.PARTIAL))
         yield [RayWorker(task, folder, Path(token.name).name) for _ in range(share.jobs)]
