@@ -4,40 +4,46 @@ import math
 from typing import NamedTuple
 
 from block_replay import sketch
-from block_replay.replay import Replay, ReplayState, Tensors
+from block_replay.memories import Memories
+from block_replay.replay import Replay, ReplayState
 from block_replay.step_rate import RateMeter
+from fed_core import packed
 from fed_core.checks import check_whole
 from fed_core.imports import tf, tff
+from fed_core.packed import Matrices
 
 _STABLE = 1.8  # A curvature times the optimizer's rate must stay below 2.
 _CARRIED = 0.5  # The share of a block's covariance that its next visit starts with.
 
 
-class Layer(NamedTuple):
-    """What a block remembers of one tensor, as a matrix [fan_in, out]."""
+class Visit(NamedTuple):
+    """A block's memory. Each vector holds a matrix for each of the model's tensors."""
 
-    update: tf.Tensor  # m, the visit's mean update.
-    weight: tf.Tensor  # W, the visit's mean weights.
+    rounds: tf.Tensor  # Those of a visit under way.
+    is_return: tf.Tensor
+    update: tf.Tensor  # m, [fan_in, out]: the visit's mean update.
+    weight: tf.Tensor  # W, [fan_in, out]: the visit's mean weights.
     sketch: tf.Tensor  # S, [fan_in, rank]: S·Sᵀ is the top of the updates' covariance.
-    directions: tf.Tensor  # U, S's singular vectors when the visit ended.
+    directions: tf.Tensor  # U, [fan_in, rank]: S's singular vectors when the visit ended.
     curvatures: tf.Tensor  # h, [rank, 1]: the change in update for a unit move along each.
 
 
-class Visit(NamedTuple):
-    """A block's memory. `rounds` counts those of a visit under way."""
-
-    rounds: tf.Tensor
-    is_return: tf.Tensor
-    layers: list[Layer]
-
-
 class Pull(NamedTuple):
-    """The inactive blocks' memories of one tensor, with their directions side by side."""
+    """The inactive blocks' memories. All but the first have a vector for each block j."""
 
     update: tf.Tensor  # Σ a_j·m_j
-    directions: tf.Tensor  # √a_j·U_j
+    directions: tf.Tensor  # √a_j·U_jᵀ
     anchors: tf.Tensor  # √a_j·U_jᵀ·W_j
     curvatures: tf.Tensor
+
+
+class _Layouts(NamedTuple):
+    """Those of the thin matrices."""
+
+    directions: Matrices  # [fan_in, rank]
+    transposed: Matrices  # [rank, fan_in]
+    anchors: Matrices  # [rank, out]
+    curvatures: Matrices  # [rank, 1]
 
 
 class CovarianceReplay(Replay):
@@ -73,74 +79,91 @@ class CovarianceReplay(Replay):
     def needs_matrices(self) -> bool:
         return True
 
-    def _blank(self, shapes: list[tf.TensorShape]) -> Visit:
-        def layer(zeros: tf.Tensor) -> Layer:
-            rank = min(self._rank, zeros.shape[0])
-            thin = tf.zeros([zeros.shape[0], rank])
-            return Layer(zeros, zeros, thin, thin, tf.zeros([rank, 1]))
+    def _layouts(self, model: Matrices) -> _Layouts:
+        sizes = [(min(self._rank, fan_in), fan_in, out) for fan_in, out in model.shapes]
+        return _Layouts(
+            Matrices([(fan_in, rank) for rank, fan_in, _ in sizes]),
+            Matrices([(rank, fan_in) for rank, fan_in, _ in sizes]),
+            Matrices([(rank, out) for rank, _, out in sizes]),
+            Matrices([(rank, 1) for rank, _, _ in sizes]),
+        )
 
-        layers = [layer(_matrix(tf.zeros(shape))) for shape in shapes]
-        return Visit(tf.constant(0, tf.int64), tf.constant(False), layers)
+    def _blank(self, model: Matrices) -> Visit:
+        thin = self._layouts(model)
+        layouts = model, model, thin.directions, thin.directions, thin.curvatures
+        zeros = (tf.zeros([layout.size]) for layout in layouts)
+        return Visit(tf.constant(0, tf.int64), tf.constant(False), *zeros)
 
-    def _observe(self, memory: Visit, weights: Tensors, updates: Tensors) -> Visit:
+    def _observe(
+        self, model: Matrices, memory: Visit, weights: tf.Tensor, update: tf.Tensor
+    ) -> Visit:
         step = tf.cast(1 / (memory.rounds + 1), tf.float32)
         # Welford's factor is 0 in a visit's first round. On a return, that round's error is the
         # change since the last visit, and all that a visit of one round can learn from.
         factor = tf.where(memory.is_return & tf.equal(step, 1), 1.0, tf.sqrt(1 - step))
+        error, thin = update - memory.update, self._layouts(model).directions
 
-        def observe(layer: Layer, weight: tf.Tensor, update: tf.Tensor) -> Layer:
-            error = _matrix(update) - layer.update
-            return layer._replace(
-                update=layer.update + step * error,
-                weight=layer.weight + step * (_matrix(weight) - layer.weight),
-                sketch=sketch.add(layer.sketch, error, factor),
-            )
+        def widen(i: tf.Tensor) -> list[tf.Tensor]:
+            return [sketch.add(thin.take(memory.sketch, i), model.take(error, i), factor)]
 
-        layers = list(map(observe, memory.layers, weights, updates))
-        return Visit(memory.rounds + 1, memory.is_return, layers)
+        return memory._replace(
+            rounds=memory.rounds + 1,
+            update=memory.update + step * error,
+            weight=memory.weight + step * (weights - memory.weight),
+            sketch=packed.for_each(len(model), widen, [thin.size])[0],
+        )
 
-    def _close(self, state: ReplayState, before: Visit) -> Visit:
-        visit, limit = state.active, _limit(state)
+    def _close(self, model: Matrices, state: ReplayState, before: Visit) -> Visit:
+        visit, limit, thin = state.active, _limit(state), self._layouts(model)
+        changes = visit.update - before.update, visit.weight - before.weight
 
-        def close(now: Layer, then: Layer) -> Layer:
-            values, directions, _ = tf.linalg.svd(now.sketch)
-            assumed = limit * tf.math.divide_no_nan(values, values[0])[:, tf.newaxis] ** 2
-            length = lambda change: _row_lengths(sketch.project(change, onto=directions))
-            secant = tf.math.divide_no_nan(
-                length(now.update - then.update), length(now.weight - then.weight)
-            )
-            return now._replace(
-                sketch=now.sketch * math.sqrt(_CARRIED * self._adaptive),
-                directions=directions,
-                curvatures=tf.where(visit.is_return, tf.cast(secant, tf.float32), assumed),
-            )
+        def measure(i: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+            values, directions, _ = tf.linalg.svd(thin.directions.take(visit.sketch, i))
+            assumed = limit * tf.math.divide_no_nan(values, values[0]) ** 2
+            along = (sketch.project(model.take(change, i), onto=directions) for change in changes)
+            secant = tf.math.divide_no_nan(*map(_row_lengths, along))
+            return directions, tf.where(visit.is_return, tf.cast(secant, tf.float32), assumed)
 
-        layers = list(map(close, visit.layers, before.layers))
-        return Visit(tf.zeros_like(visit.rounds), (visit.rounds > 0) & self._adaptive, layers)
+        sizes = thin.directions.size, thin.curvatures.size
+        directions, curvatures = packed.for_each(len(model), measure, sizes)
+        return visit._replace(
+            rounds=tf.zeros_like(visit.rounds),
+            is_return=(visit.rounds > 0) & self._adaptive,
+            sketch=visit.sketch * math.sqrt(_CARRIED * self._adaptive),
+            directions=directions,
+            curvatures=curvatures,
+        )
 
-    def _combine(self, stored: Visit, shares: tf.Tensor) -> list[Pull]:
-        def combine(layers: Layer) -> Pull:
-            directions = layers.directions * tf.sqrt(shares)[:, tf.newaxis, tf.newaxis]
-            return Pull(
-                update=tf.tensordot(shares, layers.update, 1),
-                directions=tf.reshape(
-                    tf.transpose(directions, [1, 0, 2]), [directions.shape[1], -1]
-                ),
-                anchors=_matrix(sketch.project(layers.weight, onto=directions)),
-                curvatures=_matrix(layers.curvatures),
-            )
+    def _combine(self, model: Matrices, stored: Memories, shares: tf.Tensor) -> Pull:
+        thin = self._layouts(model)
+        sizes = thin.transposed.size, thin.anchors.size, thin.curvatures.size
 
-        return list(map(combine, stored.layers))
+        def of_block(block: tf.Tensor) -> list[tf.Tensor]:
+            visit = stored[block]
+            scaled = visit.directions * tf.sqrt(shares[block])
 
-    def _recall(self, state: ReplayState, weights: Tensors) -> Tensors:
-        limit = _limit(state)
+            def of_tensor(i: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+                directions = tf.transpose(thin.directions.take(scaled, i))
+                return directions, directions @ model.take(visit.weight, i)
 
-        def recall(pull: Pull, weight: tf.Tensor) -> tf.Tensor:
-            moved = sketch.project(_matrix(weight), onto=pull.directions) - pull.anchors
-            correction = pull.directions @ (tf.minimum(pull.curvatures, limit) * moved)
-            return tf.reshape(pull.update + correction, weight.shape)
+            return [*packed.for_each(len(model), of_tensor, sizes[:2]), visit.curvatures]
 
-        return list(map(recall, state.others, weights))
+        (update,) = stored.sum(lambda block: [shares[block] * stored[block].update])
+        vectors = packed.for_each(len(stored), of_block, [len(stored) * size for size in sizes])
+        return Pull(update, *(tf.reshape(vector, [len(stored), -1]) for vector in vectors))
+
+    def _recall(self, model: Matrices, state: ReplayState, weights: tf.Tensor) -> tf.Tensor:
+        pull, thin = state.others, self._layouts(model)
+        capped = tf.minimum(pull.curvatures, _limit(state))
+
+        def correction(i: tf.Tensor) -> list[tf.Tensor]:
+            directions = _all_rows(thin.transposed.take(pull.directions, i))
+            anchors = _all_rows(thin.anchors.take(pull.anchors, i))
+            curvatures = _all_rows(thin.curvatures.take(capped, i))
+            moved = directions @ model.take(weights, i) - anchors
+            return [sketch.project(curvatures * moved, onto=directions)]
+
+        return pull.update + packed.for_each(len(model), correction, [model.size])[0]
 
 
 def _limit(state: ReplayState) -> tf.Tensor:
@@ -148,10 +171,10 @@ def _limit(state: ReplayState) -> tf.Tensor:
     return tf.math.divide_no_nan(_STABLE, state.inner.rate())
 
 
-def _matrix(tensor: tf.Tensor) -> tf.Tensor:
-    """Returns a kernel as [fan_in, out], and a bias as [1, out]."""
-    return tf.reshape(tensor, [-1, tensor.shape[-1] if tensor.shape.rank else 1])
+def _all_rows(matrices: tf.Tensor) -> tf.Tensor:
+    """Returns the blocks' matrices as one, each below the one before."""
+    return tf.reshape(matrices, [-1, tf.shape(matrices)[2]])
 
 
 def _row_lengths(matrix: tf.Tensor) -> tf.Tensor:
-    return tf.norm(tf.cast(matrix, tf.float64), axis=1, keepdims=True)
+    return tf.norm(tf.cast(matrix, tf.float64), axis=1)

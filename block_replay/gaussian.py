@@ -2,17 +2,19 @@
 
 from typing import NamedTuple
 
-from block_replay.replay import Replay, ReplayState, Tensors
+from block_replay.memories import Memories
+from block_replay.replay import Replay, ReplayState
 from fed_core import seeds
 from fed_core.imports import tf, tff
+from fed_core.packed import Matrices
 
 
 class Moments(NamedTuple):
     """Welford's running moments of the updates, over all of a block's rounds."""
 
     rounds: tf.Tensor
-    mean: Tensors
-    variance: Tensors
+    mean: tf.Tensor
+    variance: tf.Tensor
 
 
 class GaussianReplay(Replay):
@@ -37,28 +39,29 @@ class GaussianReplay(Replay):
         super().__init__(num_blocks, inner)
         self._seed = seeds.check(seed)
 
-    def _blank(self, shapes: list[tf.TensorShape]) -> Moments:
-        zeros = [tf.zeros(shape) for shape in shapes]
+    def _blank(self, model: Matrices) -> Moments:
+        zeros = tf.zeros([model.size])
         return Moments(tf.constant(0, tf.int64), zeros, zeros)
 
-    def _observe(self, memory: Moments, weights: Tensors, updates: Tensors) -> Moments:
+    def _observe(
+        self, model: Matrices, memory: Moments, weights: tf.Tensor, update: tf.Tensor
+    ) -> Moments:
         count = memory.rounds + 1
-        step = tf.cast(1 / count, tf.float32)
-        errors = [g - m for g, m in zip(updates, memory.mean)]
-        mean = [m + step * e for m, e in zip(memory.mean, errors)]
-        variance = [(1 - step) * (v + step * e * e) for v, e in zip(memory.variance, errors)]
-        return Moments(count, mean, variance)
+        step, error = tf.cast(1 / count, tf.float32), update - memory.mean
+        variance = (1 - step) * (memory.variance + step * error * error)
+        return Moments(count, memory.mean + step * error, variance)
 
-    def _combine(self, stored: Moments, shares: tf.Tensor) -> list[tuple[tf.Tensor, tf.Tensor]]:
+    def _combine(
+        self, model: Matrices, stored: Memories, shares: tf.Tensor
+    ) -> tuple[tf.Tensor, tf.Tensor]:
         # A sum of independent Gaussians is one Gaussian, so a round draws once for all blocks.
-        return [
-            (tf.tensordot(shares, means, 1), tf.sqrt(tf.tensordot(shares**2, variances, 1)))
-            for means, variances in zip(stored.mean, stored.variance)
-        ]
+        def weighted(block: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+            memory, share = stored[block], shares[block]
+            return share * memory.mean, share**2 * memory.variance
 
-    def _recall(self, state: ReplayState, weights: Tensors) -> Tensors:
-        seed = lambda index: seeds.derive(self._seed, f"gaussian_replay/{index}", state.rounds)
-        return [
-            tf.random.stateless_normal(mean.shape, seed(i), mean, deviation, alg="philox")
-            for i, (mean, deviation) in enumerate(state.others)
-        ]
+        mean, variance = stored.sum(weighted)
+        return mean, tf.sqrt(variance)
+
+    def _recall(self, model: Matrices, state: ReplayState, weights: tf.Tensor) -> tf.Tensor:
+        seed = seeds.derive(self._seed, "gaussian_replay", state.rounds)
+        return tf.random.stateless_normal([model.size], seed, *state.others, alg="philox")

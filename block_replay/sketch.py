@@ -10,8 +10,9 @@ def add(sketch: tf.Tensor, columns: tf.Tensor, factor: tf.Tensor) -> tf.Tensor:
     that starts from S. That takes three thin products and no eigendecomposition, never overstates
     M·Mᵀ, and is exact whenever the sketch is wide enough for M's rank.
     """
-    rank, width = sketch.shape[1], columns.shape[1]
-    probe = tf.random.stateless_normal([width, rank], [0, 0], stddev=width**-0.5, alg="philox")
+    rank, width = tf.shape(sketch)[1], tf.shape(columns)[1]
+    deviation = tf.math.rsqrt(tf.cast(width, tf.float32))
+    probe = tf.random.stateless_normal([width, rank], [0, 0], stddev=deviation, alg="philox")
     start = _rescaled(sketch + columns @ (factor * probe))
     overlaps = [project(start, onto=sketch), factor * project(start, onto=columns)]
     basis = tf.linalg.qr(_rescaled(tf.concat(overlaps, 0))).q

@@ -14,7 +14,7 @@ import logging
 import os
 import time
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -28,8 +28,9 @@ from fed_core.imports import tff
 from simple_fedavg import block_statistics
 from simple_fedavg.training.client_store import ClientStore
 
-# Version 2 adds clients' states, and 3 the best state. A checkpoint has the lowest that holds it.
-_FORMAT = 3
+# Version 2 adds clients' states, 3 the best state, and 4 has a new layout for a replay's memory.
+# A checkpoint has the lowest that holds it.
+_FORMAT = 4
 _HEADER, _BEST = "fedlean", "best/"
 _LEAST_SECONDS = 5.0
 _SHARE_OF_TIME = 0.02
@@ -87,10 +88,13 @@ class Checkpoints:
         if clients is not None:
             digest = clients.commit(checkpoint.round)
             header |= {"format": 2, "clients": {"layout": clients.layout, "digest": digest}}
-        arrays = _arrays(_plain(checkpoint.state))
+        state = _plain(checkpoint.state)
+        arrays = _arrays(state)
         if checkpoint.best is not None:
-            header["format"] = _FORMAT
+            header["format"] = 3
             arrays |= {_BEST + name: a for name, a in _arrays(_plain(checkpoint.best)).items()}
+        if _upgrades(state):
+            header["format"] = _FORMAT
         self.folder.mkdir(parents=True, exist_ok=True)
         with files.replacing(self._path(checkpoint.round)) as partial:
             np.savez(partial, **{_HEADER: json.dumps(header)}, **arrays)
@@ -123,6 +127,10 @@ class Checkpoints:
                     f"{path} comes from a newer release of fedlean; upgrade to read it."
                 )
             kept = {n.removeprefix(_BEST): arrays.pop(n) for n in [*arrays] if n.startswith(_BEST)}
+            if header["format"] < _FORMAT:
+                for prefix, upgrade in _upgrades(_plain(like)):
+                    upgrade(arrays, prefix)
+                    upgrade(kept, prefix)
             state = _restore(_plain(like), arrays, path)
             best = _restore(_plain(like), kept, path) if kept else None
             _check_client_layout(header, clients, path)
@@ -174,6 +182,21 @@ def _arrays(state: Any) -> dict[str, np.ndarray]:
         name = "/".join(["state", *map(str, path)])
         arrays[name] = array.astype(bytes) if array.dtype == object else array
     return arrays
+
+
+def _upgrades(state: Any) -> list[tuple[str, Callable]]:
+    """Finds the parts of a state whose layout changed with format 4.
+
+    Returns the prefix of each one's names, and its function that rewrites older arrays in place.
+    """
+    found = []
+
+    def visit(path: tuple, part: Any) -> None:
+        if hasattr(part, "upgrade_checkpoint"):
+            found.append(("/".join(["state", *map(str, path), ""]), part.upgrade_checkpoint))
+
+    tree.traverse_with_path(visit, state)
+    return found
 
 
 def _read(archive: zipfile.ZipFile, name: str) -> tuple[str, np.ndarray]:

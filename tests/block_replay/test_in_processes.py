@@ -104,7 +104,7 @@ def test_the_remembered_mean_is_unbiased_though_some_rounds_select_nobody(replay
         state, metrics = process.next(state, clients)
         nobody += metrics["clients_uploaded"] == 0
         memory = state.finalizer.active
-        means.append(flat(getattr(memory, "mean", None) or [x.update for x in memory.layers]))
+        means.append(memory.mean if hasattr(memory, "mean") else memory.update)
     updates = np.diff(np.arange(1, rounds + 1)[:, None] * means, axis=0)
     tolerance = 3 * updates.std(0) / np.sqrt(rounds)
     assert memory.rounds == rounds

@@ -44,7 +44,7 @@ def test_a_thousand_rounds_with_every_feature_leave_nothing_to_the_collector(tmp
         return {"test_loss": evaluation(weights, clients)["pooled"]["loss"]}
 
     def before_round(state, number):
-        memories.append(weakref.ref(state.finalizer.inner.stored.layers[0].update))
+        memories.append(weakref.ref(state.finalizer.inner.active.update))
         if number in (200, 1000):
             alive.append(sum(memory() is not None for memory in memories))
             garbage.append(gc.collect())  # The first clears what compiling has left.

@@ -67,7 +67,7 @@ def test_refusals_leave_the_files_alone(tmp_path):
     checkpoints, path = filled(tmp_path, [1]), tmp_path / "round_00000001.npz"
     with pytest.raises(UserError, match=r"state/w/0 is \(2, 3\) there and \(4,\) here"):
         checkpoints.load(state(0) | {"w": [np.zeros(4, np.float32)]})
-    np.savez(path, fedlean=json.dumps({"format": 4}))
+    np.savez(path, fedlean=json.dumps({"format": 5}))
     with pytest.raises(UserError, match="newer release"):
         checkpoints.load(state(0))
     np.savez(path, fedlean=np.array({"format": 1}, object))  # A pickle is never opened.
