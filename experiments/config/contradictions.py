@@ -29,8 +29,8 @@ def refuse(values: flags.FlagValues, of_codecs: Sequence[str], of_plugins: Seque
 
     Args:
         values: The parsed flags.
-        of_codecs: Those that are options of `--compression`.
-        of_plugins: Those whose value may be `module:function`.
+        of_codecs: The flags that are options of `--compression`.
+        of_plugins: The flags whose value may be `module:function`.
     """
 
     def needs(holds: Any, what: str, *names: str) -> None:
@@ -72,6 +72,7 @@ def refuse(values: flags.FlagValues, of_codecs: Sequence[str], of_plugins: Seque
     # The runtime.
     needs(values.runtime == "ray", "--runtime=ray", "ray_address")
     needs(values.runtime == "local", "--runtime=local", "devices")
+    needs(values.runtime != "native", "--runtime=local or ray", "threads")
     needs(values.runtime != "native", "--runtime=local or ray, which can use a GPU", "tf32")
 
     # Training.

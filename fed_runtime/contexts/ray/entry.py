@@ -1,10 +1,16 @@
-"""The way in to the Ray context, whose package is optional and slow to import."""
+"""The entry point of the Ray context. It imports Ray, which is optional and slow, only on use."""
 
 import importlib.util
 from typing import Any
 
 from fed_core.errors import UserError
 from fed_runtime.contexts.base import Context
+
+
+def require_ray() -> None:
+    """Refuses, if Ray is not installed."""
+    if importlib.util.find_spec("ray") is None:
+        raise UserError("The Ray runtime needs Ray. Install fedlean's extra: pip install '.[ray]'")
 
 
 def set_ray_context(address: str | None = None, **options: Any) -> Context:
@@ -19,10 +25,9 @@ def set_ray_context(address: str | None = None, **options: Any) -> Context:
         workers: At most this many actors; by default one for each GPU, or else each core.
         cache_bytes: How much client data stays in Ray's object store between rounds.
         tf32: Whether a GPU's float32 products round their inputs to 10 bits; True by default.
-        default_num_clients: The cohort's size where no argument tells it.
+        default_num_clients: The cohort's size, for a computation with no argument at the clients.
     """
-    if importlib.util.find_spec("ray") is None:
-        raise UserError("The Ray runtime needs Ray. Install fedlean's extra: pip install '.[ray]'")
+    require_ray()
     from fed_runtime.contexts.ray.context import RayContext
 
     return RayContext(address, **options).set_default()

@@ -6,8 +6,9 @@ from simple_fedavg.aggregation.robust.rule import RobustRule, Votes
 
 
 class TrimmedMean(RobustRule):
-    """Each coordinate's mean without its f least and f greatest values."""
+    """Each coordinate's mean without its f least and f greatest values, for f attackers."""
 
+    counts_attackers = True
     selects = True
 
     def combine(self, votes: Votes) -> tf.Tensor:
