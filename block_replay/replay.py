@@ -59,7 +59,7 @@ class Replay(wrapper.Wrapper):
 
     @abc.abstractmethod
     def _blank(self, model: Matrices) -> Any:
-        """Returns the memory of a block that has had no round: a named tuple, as `memories` says."""
+        """Returns the memory of a block that has had no round. `memories` describes its form."""
 
     @abc.abstractmethod
     def _observe(self, model: Matrices, memory: Any, weights: tf.Tensor, update: tf.Tensor) -> Any:
