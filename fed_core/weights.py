@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from fed_core import packed
 from fed_core.errors import UserError
 from fed_core.imports import tf, tff
 
@@ -75,14 +76,11 @@ def norm(weights: Any) -> tf.Tensor:
     in_range = (quick > 1e-12) & (quick < 1e18)  # Beyond it, float32 squares vanish or overflow.
 
     def careful() -> tf.Tensor:
-        ends = [
-            tf.cast(end, tf.float64)
-            for t in tensors
-            for end in (tf.reduce_max(t), -tf.reduce_min(t))
-        ]
-        top = tf.reduce_max(ends)
+        widest = max((t.dtype for t in tensors), key=lambda dtype: dtype.size)
+        values = packed.join([tf.cast(t, widest) for t in tensors])  # Few ops for many tensors.
+        top = tf.cast(tf.maximum(tf.reduce_max(values), -tf.reduce_min(values)), tf.float64)
         unit = tf.where((top > 0) & tf.math.is_finite(top), top, 1)
-        scaled = lambda: unit * root_of_squares([tf.cast(t, tf.float64) / unit for t in tensors])
+        scaled = lambda: unit * root_of_squares([tf.cast(values, tf.float64) / unit])
         return tf.cond(tf.equal(quick, 0) & (top <= 0), lambda: quick, scaled)
 
     return tf.cond(in_range, lambda: quick, careful)

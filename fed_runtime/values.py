@@ -3,6 +3,7 @@
 import collections
 import itertools
 import math
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -16,6 +17,8 @@ from fed_core.imports import tf, tff
 VARIANT = tf.TensorSpec([], tf.variant)
 _MIN_ALIGNED_BYTES = 1 << 16
 _ALIGNMENT = 64  # TensorFlow copies an array that is not aligned so.
+# Large read-only arguments, by the address of their memory, which a result may still have.
+_read_only: weakref.WeakValueDictionary[int, np.ndarray] = weakref.WeakValueDictionary()
 
 
 def leaf_types(type_: tff.Type) -> list[tff.Type]:
@@ -120,6 +123,9 @@ def to_tensor(value: Any) -> tf.Tensor:
         return value
     if isinstance(value, tf.data.Dataset):
         return tf.data.experimental.to_variant(value)
+    is_large = isinstance(value, np.ndarray) and value.nbytes >= _MIN_ALIGNED_BYTES
+    if is_large and value.flags.c_contiguous and not value.flags.writeable:
+        _read_only[value.ctypes.data] = value
     return private.EagerTensor(value, device="/job:localhost/replica:0/task:0/device:CPU:0")
 
 
@@ -158,13 +164,18 @@ def python_builder(type_: tff.Type) -> Callable[[Iterator[Any]], Any]:
 
 
 def _copied(tensor: tf.Tensor) -> Any:
-    """Returns a tensor's values. Large ones are aligned, so that they come back without a copy."""
+    """Returns a tensor's values. Large ones are aligned, so that they come back without a copy.
+
+    A large read-only argument that was only handed through is returned itself.
+    """
     if (
-        tensor.dtype != tf.string
-        and (view := private.array_view(tensor)).nbytes >= _MIN_ALIGNED_BYTES
+        tensor.dtype == tf.string
+        or (view := private.array_view(tensor)).nbytes < _MIN_ALIGNED_BYTES
     ):
-        return aligned_copy(view)
-    return tensor.numpy()
+        return tensor.numpy()
+    given = _read_only.get(view.ctypes.data)
+    is_same = given is not None and (given.shape, given.dtype) == (view.shape, view.dtype)
+    return given if is_same else aligned_copy(view)
 
 
 def _container(type_: tff.StructType) -> Callable[[list[Any]], Any]:

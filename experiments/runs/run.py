@@ -28,6 +28,7 @@ from experiments.runs import (
 )
 from experiments.runs.schedule import Schedule
 from fed_core.errors import UserError
+from fed_core.slow_steps import announced
 from simple_fedavg.keras_model import keras_setup
 
 _T = TypeVar("_T")
@@ -61,13 +62,15 @@ class Run:
     ) -> None:
         """`within` is the folder of the run's comparison, which is then its user's --output_dir."""
         self._reuse, self._within = reuse or Reuse(), within
-        methods.check(
-            given
-        )  # An unknown codec or a wrong plug-in is refused before any data is read.
-        if given.output_dir:
-            self._prepare(given, run_folder.read_manifest(Path(given.output_dir)))
-        elif not any(self._resumes(given, p) for p in run_folder.default_folders(given.values())):
-            self._prepare(given, None)
+        with announced("Checking the flags and plug-ins", given.progress):
+            methods.check(given)  # An unknown codec is refused before any data is read.
+        with announced("Loading the data and the model", given.progress):
+            if given.output_dir:
+                self._prepare(given, run_folder.read_manifest(Path(given.output_dir)))
+                return
+            folders = run_folder.default_folders(given.values())
+            if not any(self._resumes(given, folder) for folder in folders):
+                self._prepare(given, None)
 
     def _resumes(self, given: train_flags.Settings, path: Path) -> bool:
         """Prepares to resume the run in `path`, if this command matches it. Returns whether so."""
@@ -143,16 +146,19 @@ class Run:
             _log.info("This run keeps the defaults that it began with: %s.", flags)
         path, summary = self.folder.path, self.finished() or self._train()
         if not (path / run_folder.PAGE).exists():
-            report_page.write(results.load([path]), path, None, for_papers=for_papers)
+            with announced("Writing the report", self.settings.progress):
+                report_page.write(results.load([path]), path, None, for_papers=for_papers)
         return summary
 
     def _train(self) -> dict[str, Any]:
         settings, path = self.settings, self.folder.path
-        process, state, scorer = self._build()
+        with announced("Building the process", settings.progress):
+            process, state, scorer = self._build()
         checkpoints = simple_fedavg.Checkpoints(
             path / "checkpoints", seconds=settings.checkpoint_seconds
         )
         trainer = self._trainer(process, state, scorer, checkpoints)
+        del state  # It may be large, and the trainer soon lets go of it.
         self._personal.client_states = trainer.client_states
         if checkpoints.rounds() and (path / run_folder.METRICS).exists():
             # A file that cannot be read is refused now, and not when the training is over.
@@ -161,17 +167,19 @@ class Run:
             try:
                 trainer.run()
                 number, state, self._personal.client_states = stopping.exported(settings, trainer)
-                return outputs.finish(
-                    self.folder,
-                    settings,
-                    self.data,
-                    self._model,
-                    scorer,
-                    state,
-                    self._trained,
-                    self.account,
-                    stopping.ending(trainer, number if settings.export == "best" else None),
-                )
+                best = number if settings.export == "best" else None
+                with announced("Scoring and exporting the model", settings.progress):
+                    return outputs.finish(
+                        self.folder,
+                        settings,
+                        self.data,
+                        self._model,
+                        scorer,
+                        state,
+                        self._trained,
+                        self.account,
+                        stopping.ending(trainer, best),
+                    )
             except simple_fedavg.DivergedError as error:
                 raise UserError(f"{error} {_kept(checkpoints)}") from None
             except OSError as error:
@@ -224,11 +232,11 @@ class Run:
 
         def switch_blocks(state: Any, number: int) -> Any:
             left, block = schedule.block(number - 1) if number > 1 else None, schedule.block(number)
-            if not blocks or block == left:
+            if blocks and block != left:
+                scorer.switch(state, left, block)
+            if not blocks or settings.replay == "none":
                 return state
-            scorer.switch(state, left, block)
-            if settings.replay == "none":
-                return state
+            # In every round, so that the states of a visit share the blocks' stored memories.
             return block_replay.change_block(process, state, block, blocks[block].size)
 
         def reduce(metrics: Any) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from typing import Any
 from fed_core.checks import check_whole
 from fed_core.errors import UserError
 from fed_core.imports import tff
+from fed_core.slow_steps import announced
 from simple_fedavg.cohorts.network import Network
 from simple_fedavg.process import StatefulProcess
 from simple_fedavg.training import running
@@ -51,7 +52,7 @@ class Trainer:
         initial_state: Where a new run starts, instead of `process.initialize()`.
         initial_client_states: The `client_states` that go with that state, by id.
         client_memory: The bytes of clients' states that stay in memory; the rest go to disk.
-        progress: Whether to show the bar.
+        progress: Whether to show the bar, and a line for each slow step of the set-up.
         metric: The test score that the bar shows, such as `auc`. By default, accuracy or RMSE.
         privacy: The accountant of a private process. It adds ε to each row, and enforces a budget.
     """
@@ -93,6 +94,7 @@ class Trainer:
         self._evaluate, self._rounds_per_eval = evaluate, rounds_per_eval
         self._before_round, self._reduce_metrics = before_round, reduce_metrics
         self._sinks = list(sinks)
+        self._progress = progress
         if progress:
             self._sinks.append(Progress(total_rounds, metric))
         self._checkpoints = checkpoints
@@ -180,10 +182,12 @@ class Trainer:
     def _train(self) -> Any:
         with contextlib.ExitStack() as stack:
             if self._latest.state is None:
-                self._latest = self._latest._replace(state=self._process.initialize())
+                with announced("Initializing the state", self._progress):
+                    self._latest = self._latest._replace(state=self._process.initialize())
             if self._checkpoints:
                 stack.enter_context(self._checkpoints.held())
-                self._resume(self._checkpoints)
+                with announced("Loading the checkpoint", self._progress):
+                    self._resume(self._checkpoints)
             if self._clients is not None:
                 self._open_clients(self._clients)
                 stack.callback(self._rewind_clients, self._clients)
@@ -232,15 +236,21 @@ class Trainer:
         health = Health(self._latest.notes["first_losses"])
         setup = SetupBytes(self._latest.notes["first_rounds"], self.round)
         if self._latest.round < 0:
-            health.observe_test(self._record(self.state, Record({"round": 0}, [], {}), {}))
+            with announced("Evaluating the initial model", self._progress):
+                health.observe_test(self._record(self.state, Record({"round": 0}, [], {}), {}))
             self._save()
         good = self._latest  # The latest state that a round has started from without a fault.
+        start = self.round
         try:
             while self.round < self._total_rounds:
                 if self._stopping.is_set() or self.stopped_early:
                     break
                 before = self._latest
-                record, found = self._round(self.round + 1, setup)
+                is_first = self.round == start
+                with announced(
+                    "Compiling and running the first round", self._progress and is_first
+                ):
+                    record, found = self._round(self.round + 1, setup)
                 health.observe(record, found)
                 if not (health.fault or health.idle):
                     good = before
@@ -289,7 +299,8 @@ class Trainer:
             for sink in self._sinks:
                 if isinstance(sink, Sink):
                     sink.sync()
-            self._checkpoints.save(self._latest, self._clients)
+            with announced("Saving a checkpoint", self._progress):
+                self._checkpoints.save(self._latest, self._clients)
             self._saved_round, self._rounds_on_disk = self._latest.round, self._checkpoints.rounds()
 
 
