@@ -1,4 +1,4 @@
-"""What is ambiguous in a source: all of it in one error, with options under which it loads."""
+"""Reports all that is ambiguous in a source in one error, with options under which it loads."""
 
 import dataclasses
 from collections.abc import Callable, Sequence
@@ -11,28 +11,29 @@ _T = TypeVar("_T")
 Fix = dict[str, Any]  # Options by name. A list adds to the one that was given.
 
 
-class Doubt(UserError):
-    """Something can be read in several ways. `fix` has the options that choose the likeliest."""
+class AmbiguityError(UserError):
+    """The data can be read in several ways. `fix` has the options that choose the likeliest."""
 
     def __init__(self, problem: str, **fix: Any) -> None:
         super().__init__(problem)
         self.fix = fix
 
 
-def raise_all(doubts: Sequence[Doubt]) -> None:
-    """Raises these doubts as one, if there are any."""
-    if doubts:
+def raise_all(errors: Sequence[AmbiguityError]) -> None:
+    """Raises one error that combines these, if there are any."""
+    if errors:
         fix: Fix = {}
-        for doubt in doubts:
-            fix = _merged(fix, doubt.fix)
-        raise Doubt(" ".join(map(str, doubts)), **fix)
+        for error in errors:
+            fix = _merged(fix, error.fix)
+        raise AmbiguityError(" ".join(map(str, errors)), **fix)
 
 
-def beyond_doubt(read: Callable[[Options], _T], options: Options) -> _T:
-    """Returns `read(options)`, or raises every doubt at once.
+def read_or_explain(read: Callable[[Options], _T], options: Options) -> _T:
+    """Returns `read(options)`, or raises one error that names every ambiguity.
 
-    One doubt can hide another, as a decimal mark decides which cells are numbers. So the source
-    is read again with each fix until it loads, and the error's options have been tried.
+    One ambiguity can hide another: the decimal mark, for example, decides which cells are numbers.
+    So the source is read again with each fix until it loads, and the suggested options are known to
+    work.
     """
     problems: list[str] = []
     fix: Fix = {}
@@ -44,7 +45,7 @@ def beyond_doubt(read: Callable[[Options], _T], options: Options) -> _T:
         try:
             result = read(dataclasses.replace(options, **changed))
         except UserError as error:
-            more = _merged(fix, error.fix) if isinstance(error, Doubt) else fix
+            more = _merged(fix, error.fix) if isinstance(error, AmbiguityError) else fix
             if more == fix:
                 if not problems:
                     raise UserError(str(error)) from error.__cause__
@@ -53,11 +54,11 @@ def beyond_doubt(read: Callable[[Options], _T], options: Options) -> _T:
             continue
         if not problems:
             return result
-        raise Doubt(f"{' '.join(problems)} It loads with {keywords(changed)}", **changed)
+        raise AmbiguityError(f"{' '.join(problems)} It loads with {keywords(changed)}", **changed)
 
 
 def keywords(fix: Fix) -> str:
-    """Returns the options as a message names them."""
+    """Returns the options as text for a message, such as `task='regression'`."""
     literals = {name: repr(value).replace("`", r"\x60") for name, value in fix.items()}
     return " ".join(f"`{name}={literal}`" for name, literal in literals.items())
 
