@@ -22,6 +22,7 @@ from experiments.jobs.sharing import Share
 from experiments.jobs.worker import OwnProcess
 from fed_core import files
 from fed_core.errors import UserError
+from fed_data.preprocessing import sum_order
 from fed_runtime.contexts.ray import cluster
 from fed_runtime.contexts.ray.pool import LOST
 
@@ -69,7 +70,7 @@ class RayWorker:
 
     def start(self, settings: Settings) -> futures.Future[Outcome]:
         place = os.getcwd(), self._folder, self._token
-        self._running = [self._task.remote(settings, *place, _inputs(settings))]
+        self._running = [self._task.remote(settings, *place, _inputs(settings), sum_order.shards())]
         return self._waiter.submit(_outcome, self._running[0])
 
     def stop(self) -> None:
@@ -114,7 +115,12 @@ def _inputs(settings: Settings) -> dict[str, Any]:
 
 
 def _train(
-    settings: Settings, directory: str, folder: Path, token: str, inputs: dict[str, Any]
+    settings: Settings,
+    directory: str,
+    folder: Path,
+    token: str,
+    inputs: dict[str, Any],
+    shards: int,
 ) -> Outcome:
     """The task. It trains nothing on a node that would write elsewhere, or read other files."""
     node = f"With --jobs, Ray's nodes read and write the runs' files, and {socket.gethostname()}"
@@ -127,7 +133,8 @@ def _train(
         here = _inputs(settings)
         if other := [name for name, value in inputs.items() if here.get(name) != value]:
             raise UserError(f"{other[0]} is missing there, or differs. Share it, {_WITHOUT_JOBS}")
-    return _inside().train(settings, folder)
+    with sum_order.in_shards(shards):
+        return _inside().train(settings, folder)
 
 
 _inside = functools.cache(OwnProcess)  # Ray keeps a process for the next task.

@@ -29,6 +29,10 @@ _EACH_CLIENT = (
     f"Test scores in the first seed's run, worst first, of up to {personal.SHOWN_CLIENTS:,} "
     f"clients for each variant. Each run's client_test.csv has all."
 )
+_WHOLE_RUN = (
+    "Means over seeds. Seconds per round are the simulator's own, on a machine that other runs may "
+    "have shared."
+)
 _CLASSES = "Each class against the rest, on the test rows, in the first seed's run."
 _CONFUSION = "The test rows of each true class, by the class predicted, in the first seed's run."
 
@@ -59,7 +63,7 @@ def of_group(group: Study, options: Options) -> list[Section]:
         against_reference(group, options),
         Section("Final scores", _final_note(group), final),
         personal_models(group)._replace(drawings=list(personal.drawings(group))),
-        Section("The whole run", "Means over seeds." + _setup_note(totals), totals),
+        Section("The whole run", _WHOLE_RUN + _setup_note(totals), totals),
     ]
 
 

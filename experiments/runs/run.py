@@ -29,6 +29,7 @@ from experiments.runs import (
 from experiments.runs.schedule import Schedule
 from fed_core.errors import UserError
 from fed_core.slow_steps import announced
+from fed_data.preprocessing import sum_order
 from simple_fedavg.keras_model import keras_setup
 
 _T = TypeVar("_T")
@@ -96,7 +97,10 @@ class Run:
         read = lambda: trained_rows.read(asked)
         self._trained = self._reuse.get("trained", (asked.model, asked.source), read)
         source = asked.source, asked.random_seed, self._trained if asked.keep_split else ()
-        self.data = data = self._reuse.get("data", source, lambda: data_flags.load(*source))
+        shards = (saved or {}).get("data_shards") or sum_order.shards()
+        with sum_order.in_shards(shards):
+            data = self._reuse.get("data", (source, shards), lambda: data_flags.load(*source))
+        self.data = data
         options = asked.plugins()["model"].options if "model" in asked.plugins() else ()
         choose = lambda: models.choose(asked.model, data, options, own_loss=asked.own_loss)
         self._model = model = self._reuse.get(
@@ -111,7 +115,7 @@ class Run:
             methods.check_blocks_train(self.settings, data)
         if saved:  # What a new run would take, to record and to compare with.
             derived = methods.derived(given, data, model)
-        manifest = outputs.manifest(self.settings, derived, data, model)
+        manifest = outputs.manifest(self.settings, derived, data, model) | {"data_shards": shards}
         self._network = network.build(self.settings, data)
         manifest["digests"] |= network.digests(self._network)
         self.folder = run_folder.RunFolder(manifest)

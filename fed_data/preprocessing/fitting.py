@@ -14,7 +14,7 @@ from fed_data.encoders import TEXT_FEATURES, Encoder, Scaler, TableEncoder
 from fed_data.images.cache import CachedImages
 from fed_data.options import Options
 from fed_data.phrases import as_text, counted, listing, sentences
-from fed_data.preprocessing import outliers
+from fed_data.preprocessing import outliers, sum_order
 from fed_data.preprocessing.standardization import build_standardization
 from fed_data.raw_examples import Examples
 
@@ -61,7 +61,7 @@ def usable_targets(
 def scaler(clients: list[np.ndarray], standardize: bool) -> Scaler:
     """Returns the scaler of the clients' float64 columns, by federated standardization."""
     shape = clients[0].shape[1:]
-    with fed_runtime.LocalContext("CPU:0"):
+    with fed_runtime.LocalContext("CPU:0", threads=sum_order.shards()):
         _, mean, scale = build_standardization(shape[0])(clients)
     if not np.isfinite(scale).all():
         raise UserError("Values beyond 1e150 cannot be standardized; rescale or remove them.")

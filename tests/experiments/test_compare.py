@@ -1,11 +1,13 @@
 import html
 import json
+import multiprocessing
 import os
 import pathlib
 import re
 import shutil
 import subprocess
 
+import numpy as np
 import pandas as pd
 import pytest
 
@@ -88,6 +90,30 @@ def test_variants_share_their_start_and_their_cohorts(compared):
     assert len({run.history["test_loss"][0] for run in runs}) == 1
     plain, _, sampled = (run.clients("round", "examples") for run in runs)
     pd.testing.assert_frame_equal(plain, sampled)
+
+
+def test_jobs_change_no_bit_of_the_results(compared, tmp_path):
+    def results_in(folder):
+        found = {}
+        for path in folder.rglob("*"):
+            name = path.relative_to(folder)
+            if path.suffix == ".csv":
+                table = pd.read_csv(path, dtype=str).filter(regex="^(?!seconds)")
+                found[name] = table.to_csv().replace(str(folder), "").replace(str(compared), "")
+            elif path.name == "round_00000006.npz":
+                with np.load(path) as arrays:
+                    found[name] = [a.tobytes() for a in arrays.values() if a.dtype.kind == "f"]
+        return found
+
+    folder = shutil.copytree(compared, tmp_path / "again")
+    for variant in ("plain", "sampled"):  # A grid with a point that diverges, and one that draws.
+        shutil.rmtree(folder / variant)
+    with pytest.raises(UserError, match="lacks 1 of its"):
+        compare.main([*ARGS, "--jobs=2", f"--output_dir={folder}"])
+    ours, expected = results_in(folder), results_in(compared)
+    assert ours[pathlib.Path("sampled/seed_3/checkpoints/round_00000006.npz")]
+    assert ours == expected
+    assert not multiprocessing.active_children()
 
 
 def test_a_second_call_trains_nothing_again(compared, tmp_path, monkeypatch):
@@ -183,6 +209,8 @@ def test_report_names_dropped_clients_and_overwrites_nothing_else(tmp_path, caps
         (["--variant=a:", "--against=b"], "--against=b names no variant; use one of 'a'"),
         (["--variant=a:", "--cost=seconds"], "--cost=seconds .* no clock in 'a'"),
         (["--variant=a: --cost=uplink"], "--cost is the same for all variants"),
+        (["--jobs=0"], "--jobs=0"),
+        (["--variant=a: --threads=1"], "--threads is the same for all variants"),
         (["--seeds=x"], "whole numbers"),
         (["--variant=a:", "--data=absent.csv"], "absent.csv"),
         (["--variant=a:", "--target=90"], "from 0 to 1"),

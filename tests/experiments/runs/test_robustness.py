@@ -1,3 +1,5 @@
+import sys
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -59,6 +61,17 @@ def test_defaults_follow_the_cohort_and_the_rule():
     assert job("--aggregator=majority_vote").settings.server_learning_rate == 0.003
 
 
+def test_the_tolerance_is_taken_wherever_something_reads_it(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "path", sys.path[:])
+    (tmp_path / "own.py").write_text(
+        "from keras import Sequential, layers as l\n"
+        "model = lambda: Sequential([l.Flatten(), l.BatchNormalization(), l.Dense(10)])"
+    )
+    for how in ("trimmed_mean", "krum", "median --mixing=nnm", "median --model=own.py:model"):
+        assert job(f"--tolerated_attackers=0.1 --aggregator={how}").settings.tolerated_attackers
+    assert "tolerated" not in train_flags.flagfile(job("--aggregator=median").settings)
+
+
 def test_three_buckets_are_enough():
     assert job("--aggregator=median --mixing=bucketing --num_clients=5").settings.bucket_size == 2
 
@@ -76,6 +89,11 @@ def test_the_help_names_every_row_of_the_tables():
         ("--aggregator=krum --mixing=knn", "--mixing must be none, bucketing or nnm"),
         ("--mixing=nnm", "--mixing needs a robust rule"),
         ("--tolerated_attackers=0", "--tolerated_attackers needs a robust rule"),
+        *(
+            (f"--aggregator={rule} --tolerated_attackers=0.1", f"no effect on --aggregator={rule}")
+            for rule in ("median", "geometric_median", "centered_clip", "majority_vote")
+        ),
+        ("--aggregator=median --mixing=bucketing --tolerated_attackers=0.1", "has no effect"),
         ("--aggregator=krum --bucket_size=3", "needs --mixing=bucketing"),
         ("--aggregator=median --mixing=bucketing --bucket_size=16", "32 fewer than 3 buckets"),
         ("--aggregator=median --mixing=bucketing --num_clients=4", "4 fewer than 3 buckets"),

@@ -88,13 +88,20 @@ def job(command):
     return run.Run(train_flags.settings(values), REUSE)
 
 
-def test_plug_ins_whose_factors_cancel_train_as_fedavg_does(tmp_path):
+def test_plug_ins_whose_factors_cancel_train_as_fedavg_does(tmp_path, monkeypatch):
+    built = []
+    for name in ("training_loss", "_algorithm"):
+        home = run.methods if name == "_algorithm" else run.methods.class_weights
+        make = getattr(home, name)
+        monkeypatch.setattr(home, name, lambda *a, make=make: built.append(make) or make(*a))
     usual = job("--output_dir=usual").train()
+    built.clear()
     own = job(
         "--output_dir=own --aggregator=own.py:loose "
         "--loss=own.py:scaled --client_optimizer=own.py:Step --server_optimizer=own.py:Step "
         "--option=factor=0.5 --option=loss.factor=2 --server_learning_rate=2"
     ).train()
+    assert len(built) == len(set(built)) == 2  # The loss and the rule, once each.
     assert own["test_loss"] == pytest.approx(usual["test_loss"], rel=1e-5)
     assert own["train_loss"] == pytest.approx(2 * usual["train_loss"], rel=1e-5)
     assert own["uplink_bytes"] == usual["uplink_bytes"] + 2 * 32 * 4
