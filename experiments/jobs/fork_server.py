@@ -9,7 +9,10 @@ import multiprocessing.context
 import os
 import signal
 import sys
+import tempfile
 from multiprocessing import forkserver, resource_tracker
+
+_LONGEST_FOLDER = 70  # The server's socket lies in it, and a socket's path has under 108 bytes.
 
 
 def start() -> multiprocessing.context.ForkServerContext:
@@ -22,9 +25,12 @@ def start() -> multiprocessing.context.ForkServerContext:
     # Python 3.11 starts the server with the working directory first on its path, and not with ours.
     environment = os.environ.copy()
     os.environ.update(PYTHONSAFEPATH="1", PYTHONPATH=os.pathsep.join(sys.path))
+    usual = tempfile.gettempdir()
+    tempfile.tempdir = usual if len(os.fsencode(usual)) <= _LONGEST_FOLDER else "/tmp"
     try:
         forkserver.ensure_running()
     finally:
+        tempfile.tempdir = usual
         set_environment(environment)
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
     return context

@@ -19,6 +19,7 @@ from experiments.jobs import fork_server
 from experiments.jobs.dispatch import Outcome, WorkerLost
 from experiments.jobs.worker import OwnProcess
 from fed_core import lifetime
+from fed_core.errors import UserError
 from simple_fedavg.training import running
 
 SECONDS_TO_SAVE = 120
@@ -37,16 +38,20 @@ class ProcessWorker:
 
     def start(self, settings: Settings) -> futures.Future[Outcome]:
         if self._process is None:
-            context = fork_server.start()
-            self._pipe, theirs = context.Pipe()
-            with theirs:
-                process = context.Process(
-                    target=_serve, args=(theirs, self._folder, self._environment)
-                )
-                process.start()
-            self._process = process
+            self._process = self._fork()
         self._running = [self._waiter.submit(self._train, self._process, settings)]
         return self._running[0]
+
+    def _fork(self) -> BaseProcess:
+        context = fork_server.start()
+        self._pipe, theirs = context.Pipe()
+        process = context.Process(target=_serve, args=(theirs, self._folder, self._environment))
+        try:
+            with theirs:
+                process.start()
+        except (EOFError, OSError) as error:
+            raise UserError(f"Cannot start a worker ({error}). Give fewer --jobs, or 1.") from None
+        return process
 
     def _train(self, process: BaseProcess, settings: Settings) -> Outcome:
         try:
