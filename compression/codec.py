@@ -43,6 +43,11 @@ class Codec:
         return True
 
     @property
+    def payload_version(self) -> int:
+        """The layout that `write` uses. `read` takes each up to it, as `reader.version` says."""
+        return 1
+
+    @property
     def least_norm(self) -> float:
         """The norm up to which an update is zero at this codec's precision."""
         return 0.0
@@ -79,12 +84,12 @@ class Codec:
 
         bare = lambda: payloads.join(marker)
         body = tf.cond(_has_fields(exponent), coded, bare) if filled else bare()
-        return payloads.seal(body, self.signature(), specs)
+        return payloads.seal(body, self.signature(), specs, self.payload_version)
 
     def decode(self, payload: tf.Tensor | bytes, specs: Sequence[tf.TensorSpec]) -> Tensors:
         """Returns the tensors that a payload stands for, given their `tf.TensorSpec`s."""
         specs = checked_specs(specs)
-        reader = payloads.unseal(payload, self.signature(), specs)
+        reader = payloads.unseal(payload, self.signature(), specs, self.payload_version)
         exponent = tf.cast(reader.take(tf.int8), tf.int32)
         filled = [spec for spec in specs if spec.shape.num_elements()]
 
@@ -181,4 +186,6 @@ def _factor(exponent: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
 def _shifted(tensors: Tensors, exponent: tf.Tensor, specs: Sequence[Any]) -> Tensors:
     """Returns tensors·256^exponent, in float64 for a spec of that type and else in float32."""
     factors = {dtype: _factor(exponent, dtype) for dtype in dict.fromkeys(s.dtype for s in specs)}
-    return [tf.cast(t, factors[s.dtype].dtype) * factors[s.dtype] for t, s in zip(tensors, specs)]
+    pairs = [(tf.cast(t, factors[s.dtype].dtype), factors[s.dtype]) for t, s in zip(tensors, specs)]
+    scaled = lambda: [tensor * factor for tensor, factor in pairs]
+    return tf.cond(tf.equal(exponent, 0), lambda: [tensor for tensor, _ in pairs], scaled)

@@ -19,7 +19,7 @@ from fed_core.errors import UserError
 from fed_core.imports import tf, tff
 
 # The first byte of a message against a last copy. That of a plain payload is its version.
-_AGAINST_COPY = 128 + payloads.VERSION
+_AGAINST_COPY = 129
 _HEADER_BYTES = 5  # That byte, and a float32 factor.
 
 

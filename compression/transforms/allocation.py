@@ -11,7 +11,7 @@ from compression.transforms import draws, lloyd_max
 from compression.transforms.rotation import Blocks
 from compression.vectors import Tensors
 from compression.wire import packing
-from compression.wire.packing import Count
+from compression.wire.indexing import Count
 from compression.wire.payload import Reader
 from fed_core.imports import tf
 

@@ -1,10 +1,12 @@
 """Random draws that an encoder and its decoder can both make, from a key of four bytes."""
 
 import enum
+import math
 from collections.abc import Sequence
 
 import numpy as np
 
+from compression.wire import payload
 from fed_core import seeds
 from fed_core.imports import tf
 
@@ -49,6 +51,28 @@ def dither(key: tf.Tensor, stream: Stream, size: int) -> tf.Tensor:
 def normal(key: tf.Tensor, stream: Stream, shape: Sequence[int]) -> tf.Tensor:
     """Returns independent standard normal float32 values."""
     return tf.raw_ops.StatelessRandomNormalV2(**_philox(key, stream, shape))
+
+
+def distinct(key: tf.Tensor, stream: Stream, count: int, size: int) -> tf.Tensor:
+    """Returns `count` distinct int32 values below `size`, of which every set is equally likely.
+
+    They are the first distinct ones among independent draws, so `count` should be well below
+    `size`. The few keys that give too few pass the turn to the next key.
+    """
+    repeats = -size * math.log1p(-count / size) - count
+    shape = [count + math.ceil(repeats + 5 * math.sqrt(repeats)) + 8]
+
+    def attempt(key: tf.Tensor, _: tf.Tensor) -> list[tf.Tensor]:
+        # With 32 bits, the remainder would favour the low values of a large range.
+        low, high = np.int64([0, size])
+        values = tf.raw_ops.StatelessRandomUniformIntV2(
+            **_philox(key, stream, shape), minval=low, maxval=high
+        )
+        return [key + 1, tf.unique(tf.cast(values, tf.int32))[0]]
+
+    too_few = lambda _, found: tf.size(found) < count
+    _, found = payload.repeat(too_few, attempt, [key, tf.zeros([0], tf.int32)])
+    return tf.reshape(found[:count], [count])
 
 
 def signs(key: tf.Tensor, stream: Stream, shape: Sequence[int]) -> tf.Tensor:

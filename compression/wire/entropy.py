@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 
 from compression.vectors import Tensors
-from compression.wire import masks, packing
+from compression.wire import indexing, masks, packing
 from compression.wire import payload as payloads
-from compression.wire.packing import Count
+from compression.wire.indexing import Count
 from fed_core.errors import UserError
 from fed_core.imports import tf
 
@@ -33,13 +33,12 @@ def write(symbols: tf.Tensor) -> Tensors:
         span = tf.bitwise.left_shift(1, width)
         later = ranks >= span
         members, rest = tf.dynamic_partition(ranks, tf.cast(later, tf.int32), 2)
-        mask = tf.cond(
-            span < tf.size(counts), lambda: payloads.join(masks.write(later)), payloads.empty
-        )
+        coded = lambda: payloads.join(masks.write(indexing.find(later), tf.size(later)))
+        mask = tf.cond(span < tf.size(counts), coded, payloads.empty)
         fields = [data, tf.cast(width, tf.uint8), mask, packing.pack_bits(members, width)]
         return [payloads.join(fields), rest - span, counts[span:]]
 
-    ranks = tf.gather(tf.math.invert_permutation(order), index)
+    ranks = indexing.take(tf.math.invert_permutation(order), index)
     groups = payloads.repeat(
         lambda data, ranks, counts: tf.size(counts) > 0,
         write_group,
@@ -57,6 +56,7 @@ def read(reader: payloads.Reader, size: Count) -> tf.Tensor:
     """Takes `size` symbols, as an int32 vector."""
     distinct = packing.unpack_number(reader, size)
     table = packing.unpack_bits(reader, distinct, packing.unpack_number(reader, 31))
+    nothing = tf.zeros([0], tf.int32)
 
     def read_group(first: tf.Tensor, unread: tf.Tensor, *found: tf.Tensor) -> Tensors:
         width = packing.unpack_number(reader, 29)
@@ -64,35 +64,36 @@ def read(reader: payloads.Reader, size: Count) -> tf.Tensor:
         later = reader.branch(
             after < distinct,
             lambda: masks.read(reader, tf.size(unread)),
-            lambda: tf.zeros_like(unread, tf.bool),
+            lambda: nothing,
         )
-        members, rest = tf.dynamic_partition(unread, tf.cast(later, tf.int32), 2)
+        members, rest = tf.dynamic_partition(unread, indexing.place(1, later, tf.size(unread)), 2)
         ranks = first + packing.unpack_bits(reader, tf.size(members), width)
         return [after, rest, tf.concat([found[0], members], 0), tf.concat([found[1], ranks], 0)]
 
-    nothing = tf.zeros([0], tf.int32)
     *_, positions, ranks = reader.repeat(
         lambda first, *_: first < distinct,
         read_group,
         [tf.constant(0), tf.range(size), nothing, nothing],
     )
-    ranks = reader.expect(tf.reduce_all(ranks < distinct), ranks)
-    return tf.raw_ops.DenseBincount(input=positions, size=size, weights=tf.gather(table, ranks))
+    ranks = reader.expect(tf.reduce_max(ranks) < distinct, ranks)
+    return indexing.place(indexing.take(table, ranks), positions, size)
 
 
 def write_sparse(integers: tf.Tensor) -> Tensors:
     """Returns the fields of a float vector of signed whole numbers, most of them zero."""
-    nonzero = tf.not_equal(integers, 0)
-    values = tf.cast(tf.boolean_mask(integers, nonzero), tf.int32)
-    return masks.write(nonzero) + write(2 * tf.abs(values) - 2 + tf.cast(values < 0, tf.int32))
+    positions = indexing.find(tf.not_equal(integers, 0))
+    values = tf.cast(indexing.take(integers, positions), tf.int32)
+    symbols = 2 * tf.abs(values) - 2 - tf.bitwise.right_shift(values, 31)
+    return masks.write(positions, tf.size(integers)) + write(symbols)
 
 
 def read_sparse(reader: payloads.Reader, size: int) -> tf.Tensor:
     """Takes `size` signed whole numbers, as a float32 vector."""
-    positions = tf.where(masks.read(reader, size))
-    symbols = read(reader, tf.shape(positions)[0])
-    values = (symbols // 2 + 1) * (1 - symbols % 2 * 2)
-    return tf.scatter_nd(positions, tf.cast(values, tf.float32), [size])
+    positions = masks.read(reader, size)
+    symbols = read(reader, tf.size(positions))
+    signs = 1 - 2 * tf.bitwise.bitwise_and(symbols, 1)
+    values = (tf.bitwise.right_shift(symbols, 1) + 1) * signs
+    return indexing.place(tf.cast(values, tf.float32), positions, size)
 
 
 def arithmetic_coding_bound(values: Any) -> float:

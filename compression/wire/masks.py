@@ -1,26 +1,27 @@
 """A lossless code for a boolean vector: Rice codes of the runs between its rarer values.
 
 It is within 4.3% of the entropy at any density. Quotients, in unary, and remainders go in separate
-fields, so that both directions are vector operations.
+fields, so that both directions are vector operations. The vector is given as the rising positions
+of its true values, so a sparse one is never built.
 """
 
 import numpy as np
 
 from compression.vectors import Tensors
-from compression.wire import packing
-from compression.wire.packing import Count
+from compression.wire import indexing, packing
+from compression.wire.indexing import Count
 from compression.wire.payload import Reader
 from fed_core.imports import tf
 
 
-def write(mask: tf.Tensor) -> Tensors:
-    """Returns the fields of a boolean vector, whose length the reader must know."""
-    size, ones = tf.size(mask), tf.reduce_sum(tf.cast(mask, tf.int32))
-    count, inverted, width, most_bytes = _plan(ones, size)
-    runs = _runs(tf.not_equal(mask, inverted))
+def write(positions: tf.Tensor, size: Count) -> Tensors:
+    """Returns the fields of a vector of length `size`, which the reader must know."""
+    ones = tf.size(positions)
+    _, inverted, width, most_bytes = _plan(ones, size)
+    runs = _runs(_inverted_if(inverted, positions, size))
     ends = _ends(tf.bitwise.right_shift(runs, width))
-    length = tf.maximum(tf.reduce_max(ends), -1) + 1
-    unary = packing.pack(_marked(ends, (length + 7) // 8 * 8), 2)
+    length = tf.reduce_sum(ends[-1:] + 1)
+    unary = packing.pack(indexing.place(1.0, ends, (length + 7) // 8 * 8), 2)
     return [
         packing.pack_number(ones, size),
         packing.pack_number(tf.size(unary), most_bytes),
@@ -30,15 +31,16 @@ def write(mask: tf.Tensor) -> Tensors:
 
 
 def read(reader: Reader, size: Count) -> tf.Tensor:
-    """Takes a boolean vector of length `size`."""
+    """Takes a vector of length `size`, and returns the positions of its true values."""
     count, inverted, width, most_bytes = _plan(packing.unpack_number(reader, size), size)
-    quotients = _runs(packing.unpack(reader, 8 * packing.unpack_number(reader, most_bytes), 2) > 0)
+    unary = packing.unpack(reader, 8 * packing.unpack_number(reader, most_bytes), 2)
+    quotients = _runs(indexing.find(unary > 0))
     quotients = reader.expect(tf.equal(tf.size(quotients), count), quotients)
-    ends = _ends(
-        tf.bitwise.left_shift(quotients, width) + packing.unpack_bits(reader, count, width)
-    )
-    ends = reader.expect(tf.reduce_all((ends >= 0) & (ends < size)), ends)
-    return tf.not_equal(_marked(ends, size) > 0, inverted)
+    runs = tf.bitwise.left_shift(quotients, width) + packing.unpack_bits(reader, count, width)
+    ends = _ends(runs)
+    no_overflow = tf.minimum(tf.reduce_min(runs), tf.reduce_min(ends)) >= 0
+    fits = no_overflow & (tf.reduce_max(ends) < size)
+    return _inverted_if(inverted, reader.expect(fits, ends), size)
 
 
 def _plan(ones: tf.Tensor, size: Count) -> tuple[tf.Tensor, ...]:
@@ -50,15 +52,16 @@ def _plan(ones: tf.Tensor, size: Count) -> tuple[tf.Tensor, ...]:
     return count, count < ones, width, (count + tf.bitwise.right_shift(size, width) + 7) // 8
 
 
-def _runs(mask: tf.Tensor) -> tf.Tensor:
-    """Returns the number of False values before each True one."""
-    ends = tf.cast(tf.reshape(tf.where(mask), [-1]), tf.int32)
-    return ends - tf.concat([[-1], ends], 0)[:-1] - 1
+def _inverted_if(inverted: tf.Tensor, positions: tf.Tensor, size: Count) -> tf.Tensor:
+    chosen = tf.cond(inverted, lambda: indexing.others(positions, size), lambda: positions)
+    return tf.reshape(chosen, [-1])
+
+
+def _runs(positions: tf.Tensor) -> tf.Tensor:
+    """Returns the number of positions that were skipped before each."""
+    return positions - tf.concat([[-1], positions], 0)[:-1] - 1
 
 
 def _ends(runs: tf.Tensor) -> tf.Tensor:
-    return tf.cumsum(runs + 1) - 1
-
-
-def _marked(positions: tf.Tensor, size: Count) -> tf.Tensor:
-    return tf.raw_ops.DenseBincount(input=positions, size=size, weights=tf.zeros([0]))
+    """Undoes `_runs`."""
+    return indexing.running_sum(runs + 1) - 1

@@ -7,16 +7,15 @@ Symbols are floats, on which TensorFlow's kernels are fastest.
 
 import functools
 import math
-from typing import TypeAlias
 
 import numpy as np
 
+from compression.wire.indexing import Count
 from compression.wire.payload import Reader
 from fed_core.checks import check_whole
 from fed_core.imports import tf
 
 MAX_LEVELS = 2**16
-Count: TypeAlias = int | tf.Tensor
 
 
 def pack(symbols: tf.Tensor, levels: int) -> tf.Tensor:
@@ -30,8 +29,8 @@ def unpack(reader: Reader, count: Count, levels: int) -> tf.Tensor:
     """Takes `count` symbols, as a float32 vector."""
     per_word, piece, pieces, dtype = _layout(levels)
     num_pieces = -(-count // per_word) * pieces
-    data = tf.cast(reader.take(tf.uint8, -(-num_pieces // (8 // piece))), dtype)
-    words = _combine(_digits(data, 2**piece, 8 // piece)[:num_pieces], 2**piece, pieces)
+    data = reader.take(tf.uint8, -(-num_pieces // (8 // piece)))
+    words = _combine(tf.cast(_cut(data, piece)[:num_pieces], dtype), 2**piece, pieces)
     return tf.cast(_digits(words, levels, per_word)[:count], tf.float32)
 
 
@@ -60,7 +59,7 @@ def pack_number(value: tf.Tensor, most: Count) -> tf.Tensor:
 def unpack_number(reader: Reader, most: Count) -> tf.Tensor:
     """Takes a number, and refuses one above `most`: so a payload cannot ask for much memory."""
     data = reader.take(tf.uint8, (bit_length(most) + 7) // 8)
-    value = tf.bitcast(tf.reshape(tf.pad(data, [[0, 4]])[:4], [4]), tf.int32)
+    value = tf.bitcast(tf.reshape(tf.concat([data, np.zeros(4, np.uint8)], 0)[:4], [4]), tf.int32)
     return reader.expect((value >= 0) & (value <= most), value)
 
 
@@ -79,9 +78,17 @@ def _combine(digits: tf.Tensor, base: int, planes: int) -> tf.Tensor:
     digits = tf.reshape(digits, [-1])
     if planes == 1:
         return digits
-    digits = tf.pad(digits, [[0, -tf.size(digits) % planes]])
+    if (size := digits.shape[0]) is None or size % planes:
+        missing = -(tf.size(digits) if size is None else size) % planes
+        digits = tf.concat([digits, tf.zeros([missing], digits.dtype)], 0)
     powers = tf.constant([[base**j for j in range(planes)]], digits.dtype)
     return tf.reshape(powers @ tf.reshape(digits, [planes, -1]), [-1])
+
+
+def _cut(data: tf.Tensor, bits: int) -> tf.Tensor:
+    """Returns the pieces of `bits` bits in some bytes, plane by plane."""
+    planes = tf.bitwise.right_shift(data, np.arange(0, 8, bits, np.uint8)[:, np.newaxis])
+    return tf.reshape(tf.bitwise.bitwise_and(planes, 2**bits - 1), [-1])
 
 
 def _digits(words: tf.Tensor, base: int, planes: int) -> tf.Tensor:

@@ -8,7 +8,6 @@ import numpy as np
 from fed_core.errors import UserError
 from fed_core.imports import tf
 
-VERSION = 1
 FRAME_BYTES = 8  # The version, 3 bytes of signature and 4 of checksum.
 
 
@@ -39,15 +38,20 @@ def repeat(condition: Callable, step: Callable, state: list[tf.Tensor]) -> list[
     return tf.while_loop(condition, shaped, state, shape_invariants=shapes)
 
 
-def seal(body: tf.Tensor, name: str, specs: Sequence[tf.TensorSpec]) -> tf.Tensor:
+def seal(body: tf.Tensor, name: str, specs: Sequence[tf.TensorSpec], version: int = 1) -> tf.Tensor:
     """Returns the payload: `body` behind a frame that ties it to the codec `name` and `specs`."""
-    return tf.concat([[np.uint8(VERSION)], _signature(name, specs), _checksum(body), body], 0)
+    return tf.concat([_heading(version, name, specs), _checksum(body), body], 0)
 
 
 class Reader:
-    """Hands out a body's fields in the order in which they were written."""
+    """Hands out a body's fields in the order in which they were written.
 
-    def __init__(self, body: tf.Tensor):
+    Attributes:
+        version: That of the body's layout, as an int32 tensor.
+    """
+
+    def __init__(self, body: tf.Tensor, version: int | tf.Tensor = 1):
+        self.version = tf.cast(version, tf.int32)
         self._body, self._length = body, tf.size(body, tf.int64)
         self._offset = tf.zeros([], tf.int64)
 
@@ -93,7 +97,9 @@ class Reader:
         return [self.expect(tf.equal(self._offset, self._length), tensors[0]), *tensors[1:]]
 
 
-def unseal(payload: tf.Tensor | bytes, name: str, specs: Sequence[tf.TensorSpec]) -> Reader:
+def unseal(
+    payload: tf.Tensor | bytes, name: str, specs: Sequence[tf.TensorSpec], newest: int = 1
+) -> Reader:
     """Checks the frame, before anything is allocated, and returns a reader of the body."""
     if isinstance(payload, bytes | bytearray | memoryview):
         payload = np.frombuffer(payload, np.uint8)
@@ -102,23 +108,24 @@ def unseal(payload: tf.Tensor | bytes, name: str, specs: Sequence[tf.TensorSpec]
         raise UserError(f"A payload is bytes or a uint8 vector, not {data.dtype.name}{data.shape}.")
     damaged = "The payload is truncated or damaged: send or save it again."
     data = require(tf.size(data) >= FRAME_BYTES, damaged, data)
-    data = require(
-        tf.equal(data[0], VERSION),
-        f"This is no payload of version {VERSION}, the only one known.",
-        data,
-    )
+    version = tf.cast(data[0], tf.int32)
+    known = " or ".join(map(str, range(1, newest + 1)))
+    unknown = f"This is no payload of version {known}, which is all that {name} reads."
+    version = require((version >= 1) & (version <= newest), unknown, version)
     body = data[FRAME_BYTES:]
     body = require(_same(data[4:FRAME_BYTES], _checksum(body)), damaged, body)
     mismatch = (
         f"The payload was not made by {name} from tensors {_describe(specs)}: decode it with the "
         f"codec, settings, shapes and dtypes that encoded it."
     )
-    return Reader(require(_same(data[1:4], _signature(name, specs)), mismatch, body))
+    headings = np.stack([_heading(1 + i, name, specs) for i in range(newest)])
+    signed = _same(data[:4], tf.gather(headings, version - 1))
+    return Reader(require(signed, mismatch, body), version)
 
 
 def is_signed(payload: bytes, name: str, specs: Sequence[tf.TensorSpec]) -> bool:
     """Returns whether a payload says that the codec `name` made it from `specs`."""
-    return bytes(payload[1:4]) == _signature(name, specs).tobytes()
+    return len(payload) > 0 and bytes(payload[:4]) == _heading(payload[0], name, specs).tobytes()
 
 
 def _same(left: tf.Tensor, right: tf.Tensor) -> tf.Tensor:
@@ -129,9 +136,11 @@ def _describe(specs: Sequence[tf.TensorSpec]) -> str:
     return " ".join(f"{spec.dtype.name}{spec.shape.as_list()}" for spec in specs)
 
 
-def _signature(name: str, specs: Sequence[tf.TensorSpec]) -> np.ndarray:
-    text = f"{name} {_describe(specs)}"
-    return np.frombuffer(hashlib.blake2b(text.encode(), digest_size=3).digest(), np.uint8)
+def _heading(version: int, name: str, specs: Sequence[tf.TensorSpec]) -> np.ndarray:
+    """Returns the version and the signature, which shows a damaged version too."""
+    text = f"{name} {_describe(specs)}" + (f" version {version}" if version != 1 else "")
+    signature = hashlib.blake2b(text.encode(), digest_size=3).digest()
+    return np.frombuffer(bytes([version]) + signature, np.uint8)
 
 
 def _checksum(body: tf.Tensor) -> tf.Tensor:

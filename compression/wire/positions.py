@@ -15,11 +15,9 @@ def write_positions(positions: tf.Tensor, size: int) -> Tensors:
     positions = tf.cast(tf.reshape(positions, [-1]), tf.int32)
     fenced = tf.concat([[-1], positions, [size]], 0)
     rule = f"Positions must rise, without repeats, and lie in 0 to {size - 1}: use tf.sort."
-    positions = require(tf.reduce_all(fenced[1:] > fenced[:-1]), rule, positions)
-    marks = tf.scatter_nd(positions[:, tf.newaxis], tf.ones_like(positions), [size])
-    return masks.write(marks > 0)
+    return masks.write(require(tf.reduce_all(fenced[1:] > fenced[:-1]), rule, positions), size)
 
 
 def read_positions(reader: Reader, size: int) -> tf.Tensor:
     """Takes the positions, as a rising int64 vector."""
-    return tf.where(masks.read(reader, size))[:, 0]
+    return tf.cast(masks.read(reader, size), tf.int64)
