@@ -1,5 +1,7 @@
 """A list of tensors as one vector, and back; and a tensor as a matrix."""
 
+import itertools
+
 from fed_core.imports import tf
 
 Tensors = list[tf.Tensor]
@@ -19,9 +21,9 @@ def flatten(tensors: Tensors, length: int | None = None) -> tf.Tensor:
 
 def split(values: tf.Tensor, shapes: Shapes) -> Tensors:
     """Undoes `flatten`, and drops any padding."""
-    sizes = [shape.num_elements() for shape in shapes]
-    parts = tf.split(tf.reshape(values, [-1]), [*sizes, -1])
-    return [tf.reshape(part, shape) for part, shape in zip(parts, shapes)]
+    flat, sizes = tf.reshape(values, [-1]), [shape.num_elements() for shape in shapes]
+    starts = itertools.accumulate(sizes, initial=0)  # Unlike tf.split, most slices copy nothing.
+    return [tf.reshape(tf.slice(flat, [i], [n]), s) for i, n, s in zip(starts, sizes, shapes)]
 
 
 def as_matrix(tensor: tf.Tensor, rows: int, columns: int, transposed: bool) -> tf.Tensor:

@@ -26,16 +26,22 @@ class Drive(Codec):
 
     def write(self, tensors: Tensors, seed: tf.Tensor) -> Tensors:
         key, blocks = draws.key_of(seed), Blocks.covering(vectors.size(tensors), _BLOCK)
-        scales, positive = quantize(blocks.rotate(vectors.flatten(tensors, blocks.size), key))
+        scales, positive = blocks.rotate(vectors.flatten(tensors, blocks.size), key, quantize)
         return [key, scales, packing.pack(positive, 2)]
 
     def read(self, reader: Reader, shapes: Shapes) -> Tensors:
         key, blocks = reader.take(tf.int32), Blocks.covering(vectors.size(shapes), _BLOCK)
         scales = reader.take(tf.float32, blocks.count)
-        signs = 2 * tf.reshape(packing.unpack(reader, blocks.size, 2), [blocks.count, -1]) - 1
-        return vectors.split(blocks.restore(scales[:, tf.newaxis] * signs, key), shapes)
+        positive = tf.reshape(packing.unpack(reader, blocks.size, 2, tf.uint8), [blocks.count, -1])
+        return vectors.split(blocks.restore((scales, positive), key, _dequantize), shapes)
 
 
 def quantize(y: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
     """Returns each row's scale, and which values count as positive; zero does."""
-    return tf.math.divide_no_nan(tf.reduce_sum(y * y, 1), tf.reduce_sum(tf.abs(y), 1)), y >= 0
+    squares = tf.square(tf.math.reduce_euclidean_norm(y, 1))
+    return tf.math.divide_no_nan(squares, tf.reduce_sum(tf.abs(y), 1)), y >= 0
+
+
+def _dequantize(fields: tuple[tf.Tensor, tf.Tensor]) -> tf.Tensor:
+    scales, positive = fields
+    return (tf.cast(positive, tf.float32) - 0.5) * (2 * scales[:, tf.newaxis])

@@ -38,25 +38,35 @@ class Eden(Codec):
     def write(self, tensors: Tensors, seed: tf.Tensor) -> Tensors:
         key, (blocks, columns) = draws.key_of(seed), self._plan(vectors.size(tensors))
         kept = sum(columns.values())
-        y = blocks.rotate(vectors.flatten(tensors, blocks.size), key)
-        z, rms = lloyd_max.standardize(y[:, :kept])
-        parts = zip(tf.split(z, list(columns.values()), 1), columns)
-        symbols = {width: lloyd_max.quantize(part, width) for part, width in parts}
-        scales = rms * lloyd_max.scale(z, _levels(symbols)) * (blocks.width / kept)
+
+        def quantize(y: tf.Tensor) -> tuple[tf.Tensor, Tensors]:
+            z, rms = lloyd_max.standardize(y[:, :kept])
+            parts = tf.split(z, list(columns.values()), 1)
+            symbols, levels = zip(*map(lloyd_max.quantize, parts, columns))
+            scales = rms * lloyd_max.scale(z, tf.concat(levels, 1)) * (blocks.width / kept)
+            return scales, [tf.cast(part, tf.uint8) for part in symbols]
+
+        scales, symbols = blocks.rotate(vectors.flatten(tensors, blocks.size), key, quantize)
         if self._scale_type == tf.bfloat16:
             scales = lloyd_max.to_bfloat16(scales, key)
-        return [key, scales, *(packing.pack(part, 2**width) for width, part in symbols.items())]
+        return [key, scales, *(packing.pack(part, 2**w) for part, w in zip(symbols, columns))]
 
     def read(self, reader: Reader, shapes: Shapes) -> Tensors:
         key, (blocks, columns) = reader.take(tf.int32), self._plan(vectors.size(shapes))
         scales = tf.cast(reader.take(self._scale_type, blocks.count), tf.float32)
-        symbols = {
-            width: tf.reshape(packing.unpack(reader, blocks.count * count, 2**width), [-1, count])
-            for width, count in columns.items()
-        }
-        y = scales[:, tf.newaxis] * _levels(symbols)
-        y = tf.pad(y, [[0, 0], [0, blocks.width - sum(columns.values())]])
-        return vectors.split(blocks.restore(y, key), shapes)
+        symbols = [
+            tf.reshape(packing.unpack(reader, blocks.count * n, 2**w, tf.uint8), [blocks.count, n])
+            for w, n in columns.items()
+        ]
+
+        def dequantize(fields: tuple[tf.Tensor, Tensors]) -> tf.Tensor:
+            scales, symbols = fields
+            dropped = tf.zeros([scales.shape[0], blocks.width - sum(columns.values())])
+            levels = tf.concat([*map(lloyd_max.levels, symbols, columns), dropped], 1)
+            return levels * scales[:, tf.newaxis]
+
+        scales = tf.reshape(scales, [blocks.count])
+        return vectors.split(blocks.restore((scales, symbols), key, dequantize), shapes)
 
     @property
     def _scale_type(self) -> tf.DType:
@@ -71,7 +81,3 @@ class Eden(Codec):
         )
         columns = {width + 1: wider, width: blocks.width - wider}
         return blocks, {width: count for width, count in columns.items() if width and count}
-
-
-def _levels(symbols: dict[int, tf.Tensor]) -> tf.Tensor:
-    return tf.concat([lloyd_max.levels(part, width) for width, part in symbols.items()], 1)

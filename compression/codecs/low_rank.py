@@ -8,7 +8,7 @@ bias. As the two draw independently, the product is unbiased too, whatever V and
 
 import dataclasses
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -22,6 +22,7 @@ from fed_core.checks import check_range
 from fed_core.imports import tf
 
 _MAX_RANK = 128
+_PRICES = 48  # How many the grid has.
 
 
 class _Matrix(NamedTuple):
@@ -52,10 +53,9 @@ class LowRank(Codec):
         key, size = draws.key_of(seed), vectors.size(tensors)
         forms = [self._form(t.shape) for t in tensors]
         matrices = [vectors.as_matrix(t, f.m, f.n, f.transposed) for t, f in zip(tensors, forms)]
-        spectra = {
-            i: _spectrum(matrices[i], f.max_rank, key) for i, f in enumerate(forms) if f.max_rank
-        }
-        price, ranks = self._ranks(matrices, {i: energy for i, (_, energy) in spectra.items()})
+        spectra = {i: _spectrum(matrices[i], f.max_rank) for i, f in enumerate(forms) if f.max_rank}
+        if spectra:
+            price, ranks = self._ranks(matrices, {i: energy for i, (_, energy) in spectra.items()})
 
         fields, lefts, rights, budget = [key], [], [], self.bits * size + SPARE_BITS
         for i, (basis, energy) in spectra.items():
@@ -63,13 +63,13 @@ class LowRank(Codec):
             a = tf.matmul(v, matrices[i], transpose_b=True)
             matrices[i] -= tf.matmul(a, v, transpose_a=True)
             energy = energy[: ranks[i], tf.newaxis]
-            a_weight, b_weight = _weights(matrices[i].shape, energy / price)
+            a_weight, b_weight = _weights(forms[i].m, forms[i].n, energy / price)
             s = tf.cast(tf.sqrt(energy * a_weight * b_weight), tf.bfloat16)
             lefts.append(a * tf.sqrt(a_weight))
             rights.append(v * (tf.cast(s, tf.float32) / tf.sqrt(a_weight)))
             fields += [packing.pack_number(ranks[i], forms[i].max_rank), s]
             budget -= tf.cast(8 + 16 * ranks[i], tf.float64)
-        streams = [vectors.flatten(parts) for parts in (matrices + lefts, rights) if parts]
+        streams = [parts for parts in (matrices + lefts, rights) if parts]
         return fields + allocation.write(streams, tf.convert_to_tensor(budget, tf.float64), key)
 
     def read(self, reader: Reader, shapes: Shapes) -> Tensors:
@@ -103,66 +103,74 @@ class LowRank(Codec):
         affordable = int(self.bits * size / 4 / (16 + (m + n) / allocation.BLOCK))
         return _Matrix(m, n, columns > n, min(n, _MAX_RANK, affordable))
 
-    def _ranks(
-        self, matrices: Tensors, spectra: dict[int, tf.Tensor]
-    ) -> tuple[tf.Tensor, dict[int, tf.Tensor]]:
+    def _ranks(self, matrices: Tensors, energies: dict[int, tf.Tensor]) -> tuple[tf.Tensor, Any]:
         """Returns the lowest price of a bit, on a grid, that meets the budget, and its ranks."""
-        if not spectra:
-            return None, {}
-        size, totals = vectors.size(matrices), [2 * tf.nn.l2_loss(x) for x in matrices]
+        size, most = vectors.size(matrices), max(e.shape[0] for e in energies.values())
+        totals = 2 * tf.stack([tf.nn.l2_loss(x) for x in matrices])[:, tf.newaxis]
+        m, n = np.float32([x.shape for x in matrices]).T[..., np.newaxis]
+        # No rank with zero energy is chosen, so one table serves all the tensors.
+        padded = {i: tf.pad(e, [[0, most - e.shape[0]]]) for i, e in energies.items()}
+        nothing = tf.zeros([most])
+        table = tf.stack([padded.get(i, nothing) for i in range(len(matrices))])
         # From a price at which even noise costs less than the budget, downwards.
-        octaves = 3 - 2 * math.log2(min(self.bits, 1)) - np.arange(48) * 0.625
-        prices = np.float32(2 ** octaves[:, np.newaxis]) * (tf.add_n(totals) / size)
-        plans = [
-            _plan(x.shape, total, spectra.get(i, tf.zeros([0])), prices)
-            for i, (x, total) in enumerate(zip(matrices, totals))
-        ]
-        fits = tf.add_n([bits for _, bits in plans]) <= self.bits * size
-        choice = tf.reduce_max(tf.where(fits, tf.range(len(octaves)), 0))
-        return prices[choice, 0], {i: plans[i][0][choice] for i in spectra}
+        octaves = 3 - 2 * math.log2(min(self.bits, 1)) - np.arange(_PRICES) * 0.625
+        prices = np.float32(2**octaves) * (tf.reduce_sum(totals) / size)
+
+        def bisect(step: tf.Tensor, choice: tf.Tensor, _: tf.Tensor) -> Tensors:
+            """Tries a price further down the grid; last, with a step of 0, the one chosen."""
+            tried = tf.minimum(choice + step, _PRICES - 1)
+            ranks, bits = _plan(m, n, totals, table, prices[tried])
+            choice = tf.where(tf.reduce_sum(bits) <= self.bits * size, tried, choice)
+            return [step // 2, choice, ranks]
+
+        start = [tf.constant(32), tf.constant(0), tf.zeros([len(matrices)], tf.int32)]
+        _, choice, ranks = tf.while_loop(lambda *_: True, bisect, start, maximum_iterations=7)
+        return prices[choice], tf.unstack(ranks)
 
 
-def _spectrum(x: tf.Tensor, count: int, key: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+def _spectrum(x: tf.Tensor, count: int) -> tuple[tf.Tensor, tf.Tensor]:
     """Returns the leading `count` right singular vectors, as rows, and their energies s²."""
     m, n = x.shape
     columns, q = min(2 * count + 8, _MAX_RANK), None
-    if n > columns:  # A randomized range finder.
-        sketch = draws.uniform(key, draws.Stream.SKETCH, [m, columns]) - 0.5
-        q, _ = tf.linalg.qr(tf.matmul(x, sketch, transpose_a=True))
+    if n > columns:
+        # A randomized range finder. No draw can cause a bias, so all clients share one.
+        sketch = draws.uniform(tf.constant(0), draws.Stream.SKETCH, [columns, m]) - 0.5
+        q, _ = tf.linalg.qr(tf.transpose(sketch @ x))
         x = x @ q
     energy, basis = tf.linalg.eigh(tf.matmul(x, x, transpose_a=True))
-    basis = tf.transpose(basis if q is None else q @ basis)
+    leading = np.arange(x.shape[1], dtype=np.int32)[::-1][:count]
+    basis, energy = tf.gather(tf.transpose(basis), leading), tf.gather(energy, leading)
     # The floor keeps 1/s finite, and above the noise in the eigenvalues.
-    return basis[::-1][:count], tf.maximum(energy[::-1][:count], 1e-8 * energy[-1] + 1e-36)
+    energy = tf.maximum(energy, 1e-8 * energy[0] + 1e-36)
+    return basis if q is None else tf.matmul(basis, q, transpose_b=True), energy
 
 
-def _weights(shape: tf.TensorShape, worth: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+def _weights(m: Any, n: Any, worth: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
     """Returns how much the errors of A and of B count, for components of `worth` s²/λ.
 
     A's error is multiplied by 1 + ε_B and B's by 1 + ε_A, which matters once blocks are dropped;
     these are the two factors at their joint optimum. A and B are scaled by their roots, so that
     `allocation` sees what each is worth, and the s that is sent undoes it.
     """
-    m, n = shape
     common = ((1 + lloyd_max.ERRORS[1]) / tf.maximum(worth, 1e-12) / (m * n)) ** (1 / 3)
     return tf.maximum(n * common, 1), tf.maximum(m * common, 1)
 
 
 def _plan(
-    shape: tf.TensorShape, total: tf.Tensor, energy: tf.Tensor, prices: tf.Tensor
+    m: Any, n: Any, totals: tf.Tensor, energy: tf.Tensor, price: tf.Tensor
 ) -> tuple[tf.Tensor, tf.Tensor]:
-    """Returns, for each price λ in a column, the rank of least error + λ·bits, and its bits."""
-    m, n = shape
+    """Returns each matrix's rank of least error + price·bits, and its bits.
+
+    All but the price have a row for each matrix.
+    """
     up_to_rank = lambda values: tf.cumsum(tf.pad(values, [[0, 0], [1, 0]]), 1)
-    tail = tf.maximum(total - up_to_rank(energy[tf.newaxis]), 0)
-    rest_error, rest_bits = allocation.error_and_bits(tail / (m * n) / prices)
-    error, bits = tail * rest_error, m * n * rest_bits
-    if energy.shape[0]:
-        worth = energy / prices
-        a_weight, b_weight = _weights(shape, worth)
-        a_error, a_bits = allocation.error_and_bits(worth * a_weight / m)
-        b_error, b_bits = allocation.error_and_bits(worth * b_weight / n)
-        error += up_to_rank(energy * (a_error + b_error + a_error * b_error))
-        bits += up_to_rank(m * a_bits + n * b_bits + 16)
-    rank = tf.argmin(error + prices * bits, 1, tf.int32)
+    tail = tf.maximum(totals - up_to_rank(energy), 0)
+    rest_error, rest_bits = allocation.error_and_bits(tail / (m * n) / price)
+    worth = energy / price
+    a_weight, b_weight = _weights(m, n, worth)
+    a_error, a_bits = allocation.error_and_bits(worth * a_weight / m)
+    b_error, b_bits = allocation.error_and_bits(worth * b_weight / n)
+    error = tail * rest_error + up_to_rank(energy * (a_error + b_error + a_error * b_error))
+    bits = m * n * rest_bits + up_to_rank(m * a_bits + n * b_bits + 16)
+    rank = tf.argmin(error + price * bits, 1, tf.int32)
     return rank, tf.gather(bits, rank, batch_dims=1)

@@ -7,16 +7,17 @@ is then (1 + c_b)/p - 1.
 
 import math
 
+from compression import vectors
 from compression.transforms import draws, lloyd_max
 from compression.transforms.rotation import Blocks
 from compression.vectors import Tensors
-from compression.wire import packing
+from compression.wire import indexing, packing
 from compression.wire.indexing import Count
 from compression.wire.payload import Reader
 from fed_core.imports import tf
 
 BLOCK = 256
-_BLOCKS = Blocks(1, 16, 16)
+_BLOCKS = Blocks(16, 16, 16)  # The count stands for "many".
 _WIDTH_BITS = 3
 _KEPT_BITS = _WIDTH_BITS + 16  # A kept block's width and scale.
 _GAIN = 1 + lloyd_max.ERRORS[1]
@@ -25,13 +26,16 @@ _GAIN = 1 + lloyd_max.ERRORS[1]
 def error_and_bits(worth: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
     """Returns the relative error and the bits per coordinate, at `worth` = v/λ."""
     width, probability = _choose(tf.maximum(worth, 1e-20))
-    errors = tf.gather(tf.constant(lloyd_max.ERRORS, worth.dtype), tf.cast(width, tf.int32))
+    errors = indexing.take(tf.constant(lloyd_max.ERRORS, worth.dtype), tf.cast(width, tf.int32))
     return (1 + errors) / probability - 1, probability * (width + _KEPT_BITS / BLOCK) + 1 / BLOCK
 
 
-def write(streams: Tensors, budget: tf.Tensor, key: tf.Tensor) -> Tensors:
-    """Returns the fields of vectors, which draw independently, in `budget` bits and padding."""
-    rows = [tf.reshape(tf.pad(s, [[0, -tf.size(s) % BLOCK]]), [-1, BLOCK]) for s in streams]
+def write(streams: list[Tensors], budget: tf.Tensor, key: tf.Tensor) -> Tensors:
+    """Returns the fields of some streams, in `budget` bits and padding.
+
+    A stream is tensors that are taken as one vector. Streams draw independently.
+    """
+    rows = [_in_blocks(parts) for parts in streams]
     norms = [tf.cast(tf.math.reduce_euclidean_norm(r, 1), tf.float64) for r in rows]
     energies = [norm * norm / BLOCK for norm in norms]
     price = _price(energies, tf.cast(budget, tf.float64))
@@ -45,6 +49,11 @@ def write(streams: Tensors, budget: tf.Tensor, key: tf.Tensor) -> Tensors:
 def read(reader: Reader, sizes: list[Count], key: tf.Tensor) -> Tensors:
     """Takes the vectors of these sizes, each followed by padding."""
     return [_read_stream(reader, -(-size // BLOCK), key + i) for i, size in enumerate(sizes)]
+
+
+def _in_blocks(tensors: Tensors) -> tf.Tensor:
+    padding = tf.zeros([-tf.add_n([tf.size(t) for t in tensors]) % BLOCK])
+    return tf.reshape(vectors.flatten([*tensors, padding]), [-1, BLOCK])
 
 
 def _choose(worth: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
@@ -83,8 +92,8 @@ def _write_stream(rows: tf.Tensor, worth: tf.Tensor, key: tf.Tensor) -> Tensors:
     probability = tf.cast(tf.gather(probability, kept), tf.float32)[:, tf.newaxis]
 
     z, rms = lloyd_max.standardize(_BLOCKS.rotate(tf.gather(rows, kept), key))
-    symbols = lloyd_max.quantize(z, width)
-    scales = rms * lloyd_max.scale(z, lloyd_max.levels(symbols, width)) / probability
+    symbols, levels = lloyd_max.quantize(z, width)
+    scales = rms * lloyd_max.scale(z, levels) / probability
     block, plane = _planes(width)
     bits = tf.bitwise.right_shift(tf.gather(tf.cast(symbols, tf.uint8), block), plane)
     return [

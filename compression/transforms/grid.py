@@ -20,7 +20,7 @@ def quantize(
     """Returns symbols from 0, for `low`, to levels - 1, for `high`. Values beyond are clipped."""
     step = (high - low) / (levels - 1)
     symbols = round_stochastically((values - low) / tf.where(step > 0, step, 1.0), key)
-    return tf.raw_ops.ClipByValue(t=symbols, clip_value_min=0.0, clip_value_max=levels - 1.0)
+    return tf.minimum(tf.nn.relu(symbols), levels - 1.0)
 
 
 def write(

@@ -1,12 +1,14 @@
 """EDEN's quantizer, which `Eden` and `LowRank` share: the best levels for a Gaussian."""
 
 import functools
+import math
 from typing import TypeAlias
 
 import numpy as np
 from scipy import special
 
 from compression.transforms import draws
+from compression.wire import indexing
 from fed_core.imports import tf
 
 MAX_WIDTH = 8
@@ -18,25 +20,27 @@ _REACH, _CELLS = 5, 8192
 Width: TypeAlias = int | tf.Tensor  # A tensor has a width for each row.
 
 
-def quantize(z: tf.Tensor, width: Width) -> tf.Tensor:
-    """Returns the nearest level's index to each standard normal value."""
+def quantize(z: tf.Tensor, width: Width) -> tuple[tf.Tensor, tf.Tensor]:
+    """Returns the index of the level nearest to each standard normal value, and that level."""
     if isinstance(width, int) and width == 1:
-        return tf.cast(z >= 0, tf.float32)
+        symbols = tf.cast(z >= 0, tf.float32)
+        return symbols, levels(symbols, width)
     cell = tf.clip_by_value(z * (_CELLS / (2 * _REACH)) + _CELLS // 2, 0, _CELLS - 1)
-    return tf.gather(_tables()[0], tf.cast(cell, tf.int32) + (width - 1) * _CELLS)
+    found = indexing.take(_tables()[0], tf.cast(cell, tf.int32) + (width - 1) * _CELLS)
+    return tf.math.real(found), tf.math.imag(found)
 
 
 def levels(symbols: tf.Tensor, width: Width) -> tf.Tensor:
     """Returns the levels that symbols stand for."""
     table = _tables()[1]
     if isinstance(width, int) and width == 1:
-        return (symbols - 0.5) * (2 * table[1])
-    return tf.gather(table, tf.cast(symbols, tf.int32) + (2**width - 2))
+        return (tf.cast(symbols, tf.float32) - 0.5) * (2 * table[1])
+    return indexing.take(table, tf.cast(symbols, tf.int32) + (2**width - 2))
 
 
 def standardize(y: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
     """Returns each row over its root mean square, and that as a column."""
-    rms = tf.sqrt(tf.reduce_mean(y * y, 1, keepdims=True))
+    rms = tf.math.reduce_euclidean_norm(y, 1, keepdims=True) / math.sqrt(y.shape[1])
     return y * tf.math.reciprocal_no_nan(rms), rms
 
 
@@ -54,11 +58,15 @@ def to_bfloat16(scales: tf.Tensor, key: tf.Tensor) -> tf.Tensor:
 
 @functools.cache
 def _tables() -> tuple[np.ndarray, np.ndarray]:
-    """Returns each cell's symbol and each symbol's level, for one width after another."""
+    """Returns each cell's symbol + i·level and each symbol's level, for one width after another.
+
+    As a complex number, one look-up gives both.
+    """
     centres = (np.arange(_CELLS) + 0.5) * (2 * _REACH / _CELLS) - _REACH
     points = [_lloyd(2**width) for width in range(1, MAX_WIDTH + 1)]
     symbols = [np.searchsorted((p[1:] + p[:-1]) / 2, centres) for p in points]
-    return np.concatenate(symbols, dtype=np.float32), np.concatenate(points, dtype=np.float32)
+    cells = [found + 1j * p[found] for found, p in zip(symbols, points)]
+    return np.concatenate(cells, dtype=np.complex64), np.concatenate(points, dtype=np.float32)
 
 
 def _lloyd(count: int) -> np.ndarray:

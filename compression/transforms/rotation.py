@@ -10,15 +10,17 @@ block and gets a Haar matrix.
 import dataclasses
 import functools
 import math
-from typing import Self
+from collections.abc import Callable
+from typing import Any, Self
 
 import numpy as np
 import scipy.linalg
 
-from compression.transforms import draws
+from compression.transforms import chunks, draws
 from fed_core.imports import tf
 
 _HAAR_UP_TO = 128
+_CHUNK = 56 * 1024  # Values that are rotated at a time: two copies fit in a core's own cache.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,41 +55,59 @@ class Blocks:
     def size(self) -> int:
         return self.count * self.width
 
-    def rotate(self, values: tf.Tensor, key: tf.Tensor) -> tf.Tensor:
-        """Returns the rotated blocks, one in each row."""
+    def rotate(
+        self, values: tf.Tensor, key: tf.Tensor, then: Callable[[tf.Tensor], Any] = tf.identity
+    ) -> Any:
+        """Returns `then` of the rotated blocks, which are rows. It must treat each row alone."""
         rows = tf.reshape(values, [-1, self.width])
         if self.b == 1:
-            return rows @ self._haar(key)
-        first, second = self._signs(key)
-        return self._mix(rows * first, second)
+            return then(rows @ self._haar(key))
+        first, mix = self._rounds(key)
+        return self._in_chunks(lambda rows: then(mix(rows * first)), rows)
 
-    def restore(self, rows: tf.Tensor, key: tf.Tensor) -> tf.Tensor:
-        """Undoes `rotate`."""
+    def restore(
+        self, arrays: Any, key: tf.Tensor, to_rows: Callable[[Any], tf.Tensor] = tf.identity
+    ) -> tf.Tensor:
+        """Undoes `rotate` on `to_rows(arrays)`, where each of `arrays` has a row for each block."""
         if self.b == 1:
-            return tf.matmul(rows, self._haar(key), transpose_b=True)
-        first, second = self._signs(key)
-        return self._mix(rows, second) * first
+            return tf.matmul(to_rows(arrays), self._haar(key), transpose_b=True)
+        first, mix = self._rounds(key)
+        return self._in_chunks(lambda arrays: mix(to_rows(arrays)) * first, arrays)
 
     def _haar(self, key: tf.Tensor) -> tf.Tensor:
         q, r = tf.linalg.qr(draws.normal(key, draws.Stream.ROTATION, [self.a, self.a]))
         return q * tf.where(tf.linalg.diag_part(r) < 0, -1.0, 1.0)
 
-    def _signs(self, key: tf.Tensor) -> list[tf.Tensor]:
-        return tf.unstack(draws.signs(key, draws.Stream.ROTATION, [2, self.width]))
+    def _rounds(self, key: tf.Tensor) -> tuple[tf.Tensor, Callable[[tf.Tensor], tf.Tensor]]:
+        """Returns the first signs, and the map of rows by H·diag(second signs)·H.
 
-    def _mix(self, rows: tf.Tensor, signs: tf.Tensor) -> tf.Tensor:
-        """Returns rows·H·diag(signs)·H, which is its own inverse.
-
-        It takes three matrix products and no transposition: the two a × a factors and the signs
-        between them are multiplied out first.
+        That map is its own inverse. It takes four matrix products, or three where many small
+        blocks repay multiplying out the two a × a factors and the signs between them.
         """
-        a, b = self.a, self.b
-        outer, inner = _transform(b), _transform(a)
-        middle = tf.reshape(inner * tf.reshape(signs, [b, 1, a]), [-1, a]) @ inner
-        mixed = tf.matmul(outer, tf.reshape(rows, [-1, b]), transpose_b=True)
-        mixed = tf.reshape(mixed, [b, -1, a]) @ tf.reshape(middle, [b, a, a])
-        mixed = tf.matmul(tf.reshape(mixed, [b, -1]), outer, transpose_a=True)
-        return tf.reshape(mixed, [-1, self.width])
+        a, b, width = self.a, self.b, self.width
+        first, second = tf.unstack(draws.signs(key, draws.Stream.ROTATION, [2, width]))
+        down, across = tf.constant(_transform(a)), tf.constant(_transform(b))
+        if self.count < a or a * width > _CHUNK:
+            second = tf.reshape(tf.transpose(tf.reshape(second, [b, a])), [width])
+
+            def by_four(rows: tf.Tensor) -> tf.Tensor:
+                mixed = tf.reshape(down @ tf.reshape(rows, [-1, a, b]), [-1, b]) @ across
+                mixed = tf.reshape(tf.reshape(mixed, [-1, width]) * second, [-1, b]) @ across
+                return tf.reshape(down @ tf.reshape(mixed, [-1, a, b]), [-1, width])
+
+            return first, by_four
+        middle = tf.reshape(down * tf.reshape(second, [b, 1, a]), [-1, a]) @ down
+
+        def by_three(rows: tf.Tensor) -> tf.Tensor:
+            mixed = tf.matmul(across, tf.reshape(rows, [-1, b]), transpose_b=True)
+            mixed = tf.reshape(mixed, [b, -1, a]) @ tf.reshape(middle, [b, a, a])
+            mixed = tf.matmul(tf.reshape(mixed, [b, -1]), across, transpose_a=True)
+            return tf.reshape(mixed, [-1, width])
+
+        return first, by_three
+
+    def _in_chunks(self, function: Callable[[Any], Any], arrays: Any) -> Any:
+        return chunks.map_rows(function, arrays, max(1, _CHUNK // self.width))
 
 
 @functools.cache

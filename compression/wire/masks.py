@@ -21,7 +21,7 @@ def write(positions: tf.Tensor, size: Count) -> Tensors:
     runs = _runs(_inverted_if(inverted, positions, size))
     ends = _ends(tf.bitwise.right_shift(runs, width))
     length = tf.reduce_sum(ends[-1:] + 1)
-    unary = packing.pack(indexing.place(1.0, ends, (length + 7) // 8 * 8), 2)
+    unary = packing.pack(indexing.place(np.uint8(1), ends, (length + 7) // 8 * 8), 2)
     return [
         packing.pack_number(ones, size),
         packing.pack_number(tf.size(unary), most_bytes),
@@ -33,8 +33,8 @@ def write(positions: tf.Tensor, size: Count) -> Tensors:
 def read(reader: Reader, size: Count) -> tf.Tensor:
     """Takes a vector of length `size`, and returns the positions of its true values."""
     count, inverted, width, most_bytes = _plan(packing.unpack_number(reader, size), size)
-    unary = packing.unpack(reader, 8 * packing.unpack_number(reader, most_bytes), 2)
-    quotients = _runs(indexing.find(unary > 0))
+    unary = packing.unpack(reader, 8 * packing.unpack_number(reader, most_bytes), 2, tf.bool)
+    quotients = _runs(indexing.find(unary))
     quotients = reader.expect(tf.equal(tf.size(quotients), count), quotients)
     runs = tf.bitwise.left_shift(quotients, width) + packing.unpack_bits(reader, count, width)
     ends = _ends(runs)
