@@ -45,8 +45,7 @@ _RANGES = {
 class Options:
     """The keywords of `fed_data.load`. None or an empty tuple leaves the choice to the data.
 
-    Each has the name and the meaning of a flag of `fedlean-train`. See its `--help`, and
-    docs/data.md.
+    Each has the name and the meaning of a flag of `fedlean-train`. See docs/data.md.
     """
 
     client_column: str | None = None
