@@ -1,14 +1,36 @@
-"""Measures how memory and time grow with the cohort and over rounds. Each case is a new process."""
+"""Measures how memory and time grow with the cohort, the model and the rounds.
+
+    python benchmarks/rounds/scaling.py [CASE...]
+
+Each case is a new process. With no names, all of them run.
+"""
 
 import argparse
 import multiprocessing
+import os
 import re
+import resource
+import subprocess
+import sys
+import tempfile
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+
+import workloads
+
+# The widths of the hidden layers. On 784 features, the first two have 25 million weights.
+STACKS = {
+    "one_matrix": [4600, 4650],
+    "many_matrices": [1000] * 25,
+    "deep": [64] * 99,
+    "deep_uneven": list(range(64, 163)),
+}
+BLOCKS = 5
 
 
 def _megabytes(field: str) -> float:
@@ -70,13 +92,154 @@ def long_run() -> str:
     return "; ".join(f"after round {n}: {sizes[n]:.0f} MB" for n in (50, 250, 500))
 
 
+def stack(input_shape: tuple[int, ...], num_outputs: int, name: str) -> Any:
+    """Returns one of the `STACKS`; it is also a model for `fedlean-train`."""
+    from fed_core.imports import tf
+
+    layers = tf.keras.layers
+    hidden = [layers.Dense(width, "tanh") for width in STACKS[name]]
+    first, last = layers.Flatten(input_shape=input_shape), layers.Dense(num_outputs)
+    return tf.keras.Sequential([first, *hidden, last])
+
+
+def _process(name: str, **parts: Any) -> Any:
+    import simple_fedavg
+    from fed_core.imports import tf
+
+    loss = tf.keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+    spec = tf.TensorSpec([None, 28, 28, 1]), tf.TensorSpec([None], tf.int32)
+    return simple_fedavg.build_fed_avg(partial(stack, (28, 28, 1), 10, name), loss, spec, **parts)
+
+
+def _train_with_replay(name: str, rounds: int, *, checkpoints: Any = None, **parts: Any) -> None:
+    """Trains 4 clients of 20 random images. The block changes in every round, which costs most."""
+    import block_replay
+    import fed_runtime
+    import simple_fedavg
+
+    process = _process(name, server_optimizer=block_replay.CovarianceReplay(BLOCKS), **parts)
+    rng = np.random.default_rng(0)
+    rows = lambda: (rng.random((20, 28, 28, 1), np.float32), rng.integers(0, 10, 20))
+    simple_fedavg.Trainer(
+        process,
+        [fed_runtime.batched(rows(), 20) for _ in range(4)],
+        rounds,
+        before_round=lambda state, n: block_replay.change_block(process, state, n % BLOCKS, 1),
+        checkpoints=checkpoints,
+    ).run()
+
+
+def _binary_with_replay(name: str, rounds: int, *flags: str) -> None:
+    """Is `_train_with_replay` through `fedlean-train`, on 500 images, with scores and export."""
+    with tempfile.TemporaryDirectory() as folder:
+        images, labels = (part[:500] for part in workloads.fashion_mnist("t10k"))
+        np.savez(f"{folder}/images.npz", x=images, y=labels)
+        command = [sys.executable, "-m", "experiments.train", f"--data={folder}/images.npz"]
+        command += ["--model=scaling:stack", f"--option=name={name}", f"--output_dir={folder}/run"]
+        command += ["--num_clients=4", "--batch_size=20", "--client_learning_rate=0.01"]
+        command += ["--replay=covariance", f"--num_blocks={min(rounds, BLOCKS)}"]
+        command += ["--rounds_per_block=1", "--rounds_per_eval=5", f"--total_rounds={rounds}"]
+        paths = [str(Path(__file__).resolve().parent), os.environ.get("PYTHONPATH", "")]
+        environment = os.environ | {"PYTHONPATH": os.pathsep.join(paths)}
+        subprocess.run([*command, *flags], check=True, stdout=subprocess.DEVNULL, env=environment)
+
+
+def large_replay(name: str, binary: bool) -> str:
+    """Peak memory over two cycles of covariance replay, with checkpoints."""
+    if binary:
+        _binary_with_replay(name, 2 * BLOCKS + 1)
+    else:
+        with tempfile.TemporaryDirectory() as folder:
+            _train_with_replay(name, 2 * BLOCKS + 1, checkpoints=folder)
+    whose = resource.RUSAGE_CHILDREN if binary else resource.RUSAGE_SELF
+    return f"peak {resource.getrusage(whose).ru_maxrss / 1024:.0f} MB"
+
+
+def large_drive() -> str:
+    """A round with `drive` over a plain one, on 25 million weights and 8 of the mlp's clients."""
+    import compression
+    import fed_runtime
+
+    workload = workloads.WORKLOADS["mlp"]._replace(cohort=8)
+    clients, drive = workloads.clients(workload), compression.build_aggregator("drive", seed=0)
+    processes = [_process("one_matrix", aggregator=each) for each in (None, drive)]
+    states, seconds = [process.initialize() for process in processes], np.zeros((2, 6))
+    for done in range(seconds.shape[1]):
+        cohort = workloads.cohort(workload, done)
+        data = [fed_runtime.batched(clients[i], workload.batch_size) for i in cohort]
+        for side, process in enumerate(processes):
+            start = time.perf_counter()
+            states[side] = process.next(states[side], data).state
+            seconds[side, done] = time.perf_counter() - start
+    plain, coded = seconds[:, 1:]  # The first round compiles.
+    least, median, most = np.quantile(coded / plain, [0, 0.5, 1])
+    return (
+        f"{median:.2f} times ({least:.2f} to {most:.2f}) a plain round of {np.median(plain):.1f} s"
+    )
+
+
+def deep(name: str, codec: str = "lowrank") -> str:
+    """Three rounds of 100 layers with importance sampling, a codec and covariance replay."""
+    import compression
+    import simple_fedavg
+
+    inner = compression.build_aggregator(codec, seed=0)
+    sampler = simple_fedavg.ImportanceSamplingFactory(2, inner, seed=0)
+    _train_with_replay(name, 3, aggregator=sampler, seed=0)
+    return "round 3 is over"
+
+
+def deep_binary(name: str, *flags: str) -> str:
+    """The same through `fedlean-train`."""
+    _binary_with_replay(name, 3, *flags)
+    return "the model and the report are written"
+
+
+_SAMPLED = "--importance_sampling", "--expected_clients_per_round=2", "--compression=lowrank"
+CASES: dict[str, Callable[[], str]] = {
+    "cohort_32": partial(peak, 32, False),
+    "cohort_1000": partial(peak, 1000, False),
+    "sampled_32": partial(peak, 32, True),
+    "sampled_232": partial(peak, 232, True),
+    "many_clients": many_clients,
+    "long_run": long_run,
+    "replay_one_matrix": partial(large_replay, "one_matrix", False),
+    "replay_one_matrix_binary": partial(large_replay, "one_matrix", True),
+    "replay_many_matrices": partial(large_replay, "many_matrices", False),
+    "replay_many_matrices_binary": partial(large_replay, "many_matrices", True),
+    "large_drive": large_drive,
+    "deep": partial(deep, "deep"),
+    "deep_uneven": partial(deep, "deep_uneven"),
+    "deep_drive": partial(deep, "deep_uneven", "drive"),
+    "deep_binary": partial(deep_binary, "deep", *_SAMPLED),
+    "deep_lean": partial(deep_binary, "deep_uneven", "--lean"),
+}
+
+
+def _processor_seconds() -> float:
+    used = map(resource.getrusage, (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
+    return sum(each.ru_utime + each.ru_stime for each in used)
+
+
+def _run(case: str, start: float) -> None:
+    result, seconds = CASES[case](), time.time() - start
+    print(
+        f"{case}: {result}, after {seconds:.0f} s ({_processor_seconds():.0f} s of processor time)"
+    )
+
+
 def main() -> None:
-    argparse.ArgumentParser(description=__doc__).parse_args()
-    cases: list[tuple[Any, ...]] = [(peak, 32, False), (peak, 1000, False)]
-    cases += [(peak, 32, True), (peak, 232, True), (many_clients,), (long_run,)]
-    for case, *args in cases:
-        with multiprocessing.get_context("spawn").Pool(1) as pool:
-            print(pool.apply(case, args), flush=True)
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("cases", nargs="*", metavar="CASE", help=", ".join(CASES))
+    cases = parser.parse_args().cases or list(CASES)
+    if unknown := set(cases) - set(CASES):
+        parser.error(f"unknown cases {sorted(unknown)}; choose from {', '.join(CASES)}")
+    for case in cases:
+        child = multiprocessing.get_context("spawn").Process(target=_run, args=(case, time.time()))
+        child.start()
+        child.join()
+        if child.exitcode:
+            sys.exit(f"{case} failed.")
 
 
 if __name__ == "__main__":
