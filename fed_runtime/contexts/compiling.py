@@ -35,6 +35,7 @@ _PARALLEL_BYTES = 1 << 22  # Less is copied before a thread would start.
 
 # Runs a phase on every shard, from the shared values and the accumulators' start.
 RunPhase = Callable[[CompiledPhase, Tensors, Tensors], list[Outcome]]
+_Compiled = tuple[Program, list[tf.Tensor]]  # With the constants that are its last arguments.
 
 
 class CompilingContext(Context):
@@ -47,7 +48,7 @@ class CompilingContext(Context):
     def __init__(self, backend: Backend, cores: int, default_num_clients: int) -> None:
         self._backend, self._cores = backend, cores
         self._default_num_clients = default_num_clients
-        self._known: dict[int, tuple[ArgumentReader | None, Callable, dict[tuple, Program]]] = {}
+        self._known: dict[int, tuple[ArgumentReader | None, Callable, dict[tuple, _Compiled]]] = {}
         self._threads = threads.Threads()
         self._notes: dict[str, None] = {}  # The programs' notes, each once.
         self.compilations = 0
@@ -80,16 +81,23 @@ class CompilingContext(Context):
             leaves, count = reader(arg) if reader else ([], None)
         forms = tuple(leaf.form if isinstance(leaf, Column) else None for leaf in leaves)
         variant = self._backend.variant([leaf for leaf in leaves if isinstance(leaf, Column)])
-        if (program := programs.get((forms, variant))) is None:
-            with collector.paused(), fast_tracing.one_traceback():
-                graph = from_tff.to_graph(comp, [form is not None for form in forms])
-                program = programs[forms, variant] = self._backend.compile(graph, forms, variant)
-            self.compilations += 1
+        if (forms, variant) not in programs:
+            programs[forms, variant] = self._compile(comp, forms, variant)
+        program, constants = programs[forms, variant]
         count = self._default_num_clients if count is None else count
         try:
-            return to_python(iter(self._run(program, leaves, count)))
+            results = self._run(program, [*leaves, *constants], count)[::-1]
+            # Each tensor is freed once it is copied, so the result is never held twice.
+            return to_python(results.pop() for _ in range(len(results)))
         finally:
             self._notes.update(dict.fromkeys(program.notes))
+
+    def _compile(self, comp: tff.Computation, forms: tuple, variant: Any) -> _Compiled:
+        with collector.paused(), fast_tracing.one_traceback():
+            graph, constants = from_tff.to_graph(comp, [form is not None for form in forms])
+            program = self._backend.compile(graph, (*forms, *[None] * len(constants)), variant)
+        self.compilations += 1
+        return program, constants
 
     def _with_notes(self, description: str) -> str:
         return description + "".join(f". On the CPU: {note}" for note in self._notes)

@@ -13,9 +13,11 @@ from fed_runtime.ir import nodes as ir
 from fed_runtime.ir.elements import Element
 from fed_runtime.ir.graph import Graph
 from fed_runtime.ir.nodes import Ref
+from fed_runtime.values import aligned_copy, to_tensor
 
 _HANDED_THROUGH = {"Identity", "IdentityN", "PlaceholderWithDefault", "PreventGradient"}
 _HANDED_THROUGH |= {"NoOp", "Snapshot", "StopGradient"}
+_LARGE_BYTES = 1 << 16
 _CALLS = {"PartitionedCall", "StatefulPartitionedCall"}
 # A resource that has a name is shared by all who run the op, but each client needs its own.
 _ANONYMOUS = {
@@ -29,6 +31,10 @@ _ANONYMOUS = {
 def _truth(condition: tf.Tensor) -> tf.Tensor:
     """Reads a tensor that is not boolean as `If` does."""
     return tf.cast(condition, tf.bool) if condition.shape.rank == 0 else tf.size(condition) > 0
+
+
+def _is_large(constant: Any) -> bool:
+    return constant.dtype != tf.string and len(constant.tensor_content) >= _LARGE_BYTES
 
 
 def _kernel_for(function: Any) -> Any:
@@ -189,6 +195,9 @@ class TensorFlowFunction:
             if self._depth == ir.SHARED and (kernel := _kernel_for(self._functions[name])):
                 return self._graph.add(ir.Traced(kernel), inputs, dtypes)
             return self._call(name, inputs)
+        if op == "Const" and self._depth == ir.SHARED and _is_large(attrs["value"].tensor):
+            array = aligned_copy(tf.make_ndarray(attrs["value"].tensor))
+            return [self._graph.large_constant(to_tensor(array))]
         if op == "ReduceDataset":
             return self._reduce(inputs, attrs)
         if op == "VarHandleOp":

@@ -18,8 +18,13 @@ from fed_runtime.ir import nodes as ir
 from fed_runtime.ir.graph import Computation, Graph, Result
 
 
-def to_graph(comp: tff.Computation, at_clients: Sequence[bool]) -> Computation:
-    """Returns a computation's graph, given which leaves of its argument are at each client."""
+def to_graph(
+    comp: tff.Computation, at_clients: Sequence[bool]
+) -> tuple[Computation, list[tf.Tensor]]:
+    """Returns a computation's graph, given which leaves of its argument are at each client.
+
+    It also returns the server's large constants, which the graph takes after those leaves.
+    """
     graph, signature = Graph(), comp.type_signature
     parameter = signature.parameter or tff.StructType([])
     arguments = []
@@ -29,7 +34,8 @@ def to_graph(comp: tff.Computation, at_clients: Sequence[bool]) -> Computation:
     function = evaluate(graph, tff.framework.serialize_computation(comp), {})
     leaves = iter(values.flat(function(values.nested(parameter, iter(arguments)))))
     results = list(_placed(signature.result, leaves))
-    return Computation(arguments, results, list(graph.library.values()))
+    constants, library = graph.large_constants, list(graph.library.values())
+    return Computation([*arguments, *constants], results, library), list(constants.values())
 
 
 def _placed(type_: tff.Type, leaves: Iterator[ir.Ref]) -> Iterator[Result | None]:

@@ -24,7 +24,7 @@ class Computation(NamedTuple):
     """A whole computation as a graph.
 
     Attributes:
-        arguments: An input for each leaf of the argument.
+        arguments: An input for each leaf of the argument, and then for each large constant.
         results: The leaves of the result. Before those of a value at each client stands None.
         library: The FunctionDefs that its ops name.
     """
@@ -39,6 +39,7 @@ class Graph:
 
     def __init__(self) -> None:
         self.library: dict[str, Any] = {}  # The FunctionDefs that nodes name.
+        self.large_constants: dict[Ref, tf.Tensor] = {}
         self._numbers = itertools.count()
         self._known: dict[Hashable, Node] = {}
         self.depth = SHARED
@@ -97,6 +98,16 @@ class Graph:
     def input(self, spec: tf.TensorSpec) -> Ref:
         """Returns a new argument at the current depth."""
         return declare(self.add(nodes.Input(), (), [spec.dtype])[0], spec.shape)
+
+    def large_constant(self, value: tf.Tensor) -> Ref:
+        """Returns an input that every call must be given this value for.
+
+        TensorFlow would keep a dozen copies of it as a `Const`, one for each form of its function.
+        """
+        with self.at(SHARED):
+            ref = self.input(tf.TensorSpec(value.shape, value.dtype))
+        self.large_constants[ref] = value
+        return ref
 
     @contextlib.contextmanager
     def at(self, depth: int) -> Iterator[None]:
