@@ -1,11 +1,15 @@
 """One run, from its settings to a finished folder."""
 
 import functools
+import gc
 import logging
 import math
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
+
+import numpy as np
+import tree
 
 import block_replay
 import simple_fedavg
@@ -32,6 +36,7 @@ from fed_core.slow_steps import announced
 from fed_data.preprocessing import sum_order
 from simple_fedavg.keras_model import keras_setup
 
+_LARGE_STATE_BYTES = 50_000_000
 _T = TypeVar("_T")
 _log = logging.getLogger(__name__)
 
@@ -162,6 +167,8 @@ class Run:
             path / "checkpoints", seconds=settings.checkpoint_seconds
         )
         trainer = self._trainer(process, state, scorer, checkpoints)
+        if sum(np.asarray(leaf).nbytes for leaf in tree.flatten(state)) > _LARGE_STATE_BYTES:
+            gc.collect()  # The models and graphs of the set-up, each with a copy of the weights.
         del state  # It may be large, and the trainer soon lets go of it.
         self._personal.client_states = trainer.client_states
         if checkpoints.rounds() and (path / run_folder.METRICS).exists():

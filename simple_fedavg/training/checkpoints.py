@@ -23,6 +23,7 @@ import tree
 
 from fed_core import files
 from fed_core.checks import check_whole
+from fed_core.compat import private
 from fed_core.errors import UserError
 from fed_core.imports import tff
 from simple_fedavg import block_statistics
@@ -189,14 +190,13 @@ def _upgrades(state: Any) -> list[tuple[str, Callable]]:
 
     Returns the prefix of each one's names, and its function that rewrites older arrays in place.
     """
-    found = []
-
-    def visit(path: tuple, part: Any) -> None:
-        if hasattr(part, "upgrade_checkpoint"):
-            found.append(("/".join(["state", *map(str, path), ""]), part.upgrade_checkpoint))
-
-    tree.traverse_with_path(visit, state)
-    return found
+    is_upgraded = lambda part: hasattr(part, "upgrade_checkpoint")
+    outline = private.get_traverse_shallow_structure(lambda part: not is_upgraded(part), state)
+    return [
+        ("/".join(["state", *map(str, path), ""]), part.upgrade_checkpoint)
+        for path, part in tree.flatten_with_path_up_to(outline, state)
+        if is_upgraded(part)
+    ]
 
 
 def _read(archive: zipfile.ZipFile, name: str) -> tuple[str, np.ndarray]:
