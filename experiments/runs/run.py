@@ -245,6 +245,7 @@ class Run:
             left, block = schedule.block(number - 1) if number > 1 else None, schedule.block(number)
             if blocks and block != left:
                 scorer.switch(state, left, block)
+            scorer.forget()
             if not blocks or settings.replay == "none":
                 return state
             # In every round, so that the states of a visit share the blocks' stored memories.

@@ -85,6 +85,10 @@ class Scorer:
             self._latest = state, self._held_out(state, weights) | self._by_block(weights)
         return self._latest[1]
 
+    def forget(self) -> None:
+        """Lets go of the state that was scored last, which may be large."""
+        self._latest = None, {}
+
     def by_client(self, state: Any) -> Mapping[str, Any]:
         """Returns the evaluation's result on `client_test`, in its order."""
         return self._on(self.weights(state), list(self._data.client_test.values()))

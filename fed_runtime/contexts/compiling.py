@@ -153,6 +153,7 @@ class CompilingContext(Context):
                     fetched[key] = splitting.in_cohort_order(pieces, places)
                 for start, rows, result in step.concats:
                     known[result] = self._concatenated(known[start].numpy(), fetched[rows])
+                del outcomes  # Each shard's totals may be as large as the model.
         return [
             range(count) if result is None else (fetched if result[1] else known)[result[0]]
             for result in program.results

@@ -43,7 +43,6 @@ class PureModel:
     The arguments are those of `build_fed_avg`.
 
     Attributes:
-        initial_weights: The model's initial `ModelWeights`, as arrays.
         weight_specs, tally_specs: The `tf.TensorSpec`s of the weights and of a `Tally`.
         weights_type, batch_type: The TFF types of the weights and of one batch.
     """
@@ -72,7 +71,6 @@ class PureModel:
         self._variables = ModelWeights(
             tuple(self._model.trainable_weights), tuple(self._model.non_trainable_weights)
         )
-        self.initial_weights = tf.nest.map_structure(lambda v: v.numpy(), self._variables)
         self.weight_specs = tf.nest.map_structure(_spec, self._variables)
         self.tally_specs = Tally(
             tf.TensorSpec([], tf.int64),
@@ -81,6 +79,11 @@ class PureModel:
         )
         self.weights_type = tff.types.tensorflow_to_type(self.weight_specs)
         self.batch_type = tff.types.tensorflow_to_type(self._batch_spec)
+
+    @functools.cached_property
+    def initial_weights(self) -> ModelWeights:
+        """The model's initial weights, as arrays. An evaluation never needs this copy."""
+        return tf.nest.map_structure(lambda v: v.numpy(), self._variables)
 
     def trace(
         self, *, training: bool, differentiate: Callable[..., tuple] = loss_scaling.gradients
