@@ -52,6 +52,15 @@ _OUTSIDE_THE_PROCESS = (
     "finetune_epochs",
     "export_clients",
 )
+# These decide which rows a round is given. Few processes are built for them.
+_OF_THE_COHORTS = (
+    "train_clients_per_round",
+    "client_epochs_per_round",
+    "client_steps_per_round",
+    "batch_size",
+    "num_blocks",
+    "rounds_per_block",
+)
 
 _log = logging.getLogger(__name__)
 
@@ -200,6 +209,10 @@ def process_key(settings: Settings) -> dict[str, Any]:
     key = settings.values() | dict.fromkeys(_OUTSIDE_THE_PROCESS)
     if "client_optimizer" in settings.plugins():  # It is built at its rate.
         key["client_learning_rate"] = settings.client_learning_rate
+    keeps_blocks = settings.replay != "none" or settings.cycle_average
+    knows_sizes = settings.dp != "none" or settings.algorithm == "scaffold"
+    if not (keeps_blocks or knows_sizes or settings.plugins()):  # A plug-in may be given the data.
+        key |= dict.fromkeys(_OF_THE_COHORTS)
     return key
 
 

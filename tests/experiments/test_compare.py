@@ -16,6 +16,7 @@ from experiments import compare, compare_plan, report
 from experiments.config import train_flags
 from experiments.reporting import report_tables, results
 from experiments.reporting.options import Options
+from experiments.runs import methods
 from fed_core.errors import UserError
 
 SAMPLE = pathlib.Path(__file__).parent / "run_v1"
@@ -83,6 +84,24 @@ def test_a_comparison_chooses_on_validation_and_goes_on_past_failures(compared):
     for name in ("score_by_bytes", "score_by_round", "blocks_2", "sampling", "partition"):
         assert (compared / "figures" / f"{name}.pdf").read_bytes().startswith(b"%PDF")
         assert (compared / "figures" / f"{name}.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize(
+    ("flags", "rounds"),
+    [
+        ("--compression=drive", 1),
+        ("--replay=covariance", 4),
+        ("--cycle_average", 4),
+        ("--algorithm=scaffold", 4),
+        ("--dp=example --epsilon=1", 4),
+        ("--loss=own:loss", 4),
+    ],
+)
+def test_sizes_share_a_round_unless_it_is_built_for_them(flags, rounds):
+    grids = "--grid=batch_size=1,2", "--grid=num_blocks=2,3"
+    plan = compare_plan.plan([*flags.split(), *grids, "--seeds=0"])
+    keys = {str(methods.process_key(train_flags.settings(entry.flags))) for entry in plan}
+    assert len(keys) == rounds
 
 
 def test_variants_share_their_start_and_their_cohorts(compared):
