@@ -1,11 +1,15 @@
 """One run, from its settings to a finished folder."""
 
 import functools
+import gc
 import logging
 import math
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
+
+import numpy as np
+import tree
 
 import block_replay
 import simple_fedavg
@@ -28,8 +32,11 @@ from experiments.runs import (
 )
 from experiments.runs.schedule import Schedule
 from fed_core.errors import UserError
+from fed_core.slow_steps import announced
+from fed_data.preprocessing import sum_order
 from simple_fedavg.keras_model import keras_setup
 
+_LARGE_STATE_BYTES = 50_000_000
 _T = TypeVar("_T")
 _log = logging.getLogger(__name__)
 
@@ -61,13 +68,15 @@ class Run:
     ) -> None:
         """`within` is the folder of the run's comparison, which is then its user's --output_dir."""
         self._reuse, self._within = reuse or Reuse(), within
-        methods.check(
-            given
-        )  # An unknown codec or a wrong plug-in is refused before any data is read.
-        if given.output_dir:
-            self._prepare(given, run_folder.read_manifest(Path(given.output_dir)))
-        elif not any(self._resumes(given, p) for p in run_folder.default_folders(given.values())):
-            self._prepare(given, None)
+        with announced("Checking the flags and plug-ins", given.progress):
+            methods.check(given)  # An unknown codec is refused before any data is read.
+        with announced("Loading the data and the model", given.progress):
+            if given.output_dir:
+                self._prepare(given, run_folder.read_manifest(Path(given.output_dir)))
+                return
+            folders = run_folder.default_folders(given.values())
+            if not any(self._resumes(given, folder) for folder in folders):
+                self._prepare(given, None)
 
     def _resumes(self, given: train_flags.Settings, path: Path) -> bool:
         """Prepares to resume the run in `path`, if this command matches it. Returns whether so."""
@@ -93,7 +102,10 @@ class Run:
         read = lambda: trained_rows.read(asked)
         self._trained = self._reuse.get("trained", (asked.model, asked.source), read)
         source = asked.source, asked.random_seed, self._trained if asked.keep_split else ()
-        self.data = data = self._reuse.get("data", source, lambda: data_flags.load(*source))
+        shards = (saved or {}).get("data_shards") or sum_order.shards()
+        with sum_order.in_shards(shards):
+            data = self._reuse.get("data", (source, shards), lambda: data_flags.load(*source))
+        self.data = data
         options = asked.plugins()["model"].options if "model" in asked.plugins() else ()
         choose = lambda: models.choose(asked.model, data, options, own_loss=asked.own_loss)
         self._model = model = self._reuse.get(
@@ -108,7 +120,7 @@ class Run:
             methods.check_blocks_train(self.settings, data)
         if saved:  # What a new run would take, to record and to compare with.
             derived = methods.derived(given, data, model)
-        manifest = outputs.manifest(self.settings, derived, data, model)
+        manifest = outputs.manifest(self.settings, derived, data, model) | {"data_shards": shards}
         self._network = network.build(self.settings, data)
         manifest["digests"] |= network.digests(self._network)
         self.folder = run_folder.RunFolder(manifest)
@@ -143,16 +155,21 @@ class Run:
             _log.info("This run keeps the defaults that it began with: %s.", flags)
         path, summary = self.folder.path, self.finished() or self._train()
         if not (path / run_folder.PAGE).exists():
-            report_page.write(results.load([path]), path, None, for_papers=for_papers)
+            with announced("Writing the report", self.settings.progress):
+                report_page.write(results.load([path]), path, None, for_papers=for_papers)
         return summary
 
     def _train(self) -> dict[str, Any]:
         settings, path = self.settings, self.folder.path
-        process, state, scorer = self._build()
+        with announced("Building the process", settings.progress):
+            process, state, scorer = self._build()
         checkpoints = simple_fedavg.Checkpoints(
             path / "checkpoints", seconds=settings.checkpoint_seconds
         )
         trainer = self._trainer(process, state, scorer, checkpoints)
+        if sum(np.asarray(leaf).nbytes for leaf in tree.flatten(state)) > _LARGE_STATE_BYTES:
+            gc.collect()  # The models and graphs of the set-up, each with a copy of the weights.
+        del state  # It may be large, and the trainer soon lets go of it.
         self._personal.client_states = trainer.client_states
         if checkpoints.rounds() and (path / run_folder.METRICS).exists():
             # A file that cannot be read is refused now, and not when the training is over.
@@ -161,17 +178,19 @@ class Run:
             try:
                 trainer.run()
                 number, state, self._personal.client_states = stopping.exported(settings, trainer)
-                return outputs.finish(
-                    self.folder,
-                    settings,
-                    self.data,
-                    self._model,
-                    scorer,
-                    state,
-                    self._trained,
-                    self.account,
-                    stopping.ending(trainer, number if settings.export == "best" else None),
-                )
+                best = number if settings.export == "best" else None
+                with announced("Scoring and exporting the model", settings.progress):
+                    return outputs.finish(
+                        self.folder,
+                        settings,
+                        self.data,
+                        self._model,
+                        scorer,
+                        state,
+                        self._trained,
+                        self.account,
+                        stopping.ending(trainer, best),
+                    )
             except simple_fedavg.DivergedError as error:
                 raise UserError(f"{error} {_kept(checkpoints)}") from None
             except OSError as error:
@@ -224,11 +243,12 @@ class Run:
 
         def switch_blocks(state: Any, number: int) -> Any:
             left, block = schedule.block(number - 1) if number > 1 else None, schedule.block(number)
-            if not blocks or block == left:
+            if blocks and block != left:
+                scorer.switch(state, left, block)
+            scorer.forget()
+            if not blocks or settings.replay == "none":
                 return state
-            scorer.switch(state, left, block)
-            if settings.replay == "none":
-                return state
+            # In every round, so that the states of a visit share the blocks' stored memories.
             return block_replay.change_block(process, state, block, blocks[block].size)
 
         def reduce(metrics: Any) -> dict[str, Any]:
