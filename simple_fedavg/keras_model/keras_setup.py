@@ -8,6 +8,7 @@ from fed_core import seeds
 from fed_core.compat import autograph, keras_internals, private
 from fed_core.errors import UserError
 from fed_core.imports import tf
+from simple_fedavg.keras_model import norms, recurrent
 
 
 def build(model_fn: Callable[[], tf.keras.Model], features: Any, seed: int | None) -> Any:
@@ -23,6 +24,8 @@ def build(model_fn: Callable[[], tf.keras.Model], features: Any, seed: int | Non
             call_to_build(lambda batch: model(batch, training=False), features)
     for layer in private.layers_of(model):
         keras_internals.use_portable_kernels(layer)
+        norms.use_short_form(layer)
+        recurrent.use_short_gradients(layer)
     return model
 
 
