@@ -14,6 +14,12 @@ from fed_runtime.ir.graph import Graph
 from fed_runtime.ir.nodes import Node, Ref
 
 
+def is_layer_output(values: Ref) -> bool:
+    """Tells whether values come from a convolution or BatchNorm, and so hold no mask of -∞."""
+    node = values.node.inputs[0].node if _is_bias(values.node) else values.node
+    return node.op in ("Conv2D", "DepthwiseConv2dNative", "FusedBatchNormV3")
+
+
 def reordered(graph: Graph, op: str, attrs: Mapping[str, Any], inputs: list[Ref]) -> Ref | None:
     """Returns the result of an op that pooling can change places with, or else None."""
     source = inputs[0].node if inputs else None
@@ -24,7 +30,7 @@ def reordered(graph: Graph, op: str, attrs: Mapping[str, Any], inputs: list[Ref]
     if source is None or source.op != "MaxPoolGrad" or not _pools_each_channel(source.attrs):
         return None
     values, _, slopes = source.inputs
-    if op == "ReluGrad" and inputs[1] == values and values.node.op == "Relu":
+    if op == "ReluGrad" and inputs[1] == values and _is_relu(values.node):
         slopes = graph.op(op, slopes, _pooled(graph, source.attrs, values))
         return _unpooled(graph, source.attrs, values.node.inputs[0], slopes)
     if op == "BiasAddGrad" and attrs["data_format"].s == b"NHWC":
@@ -38,13 +44,17 @@ def _pools_each_channel(attrs: Mapping[str, Any]) -> bool:
 
 
 def _is_bias(node: Node) -> bool:
-    is_float = node.dtypes[0].is_floating  # A sum of integers could wrap round.
-    return node.op == "BiasAdd" and node.attrs["data_format"].s == b"NHWC" and is_float
+    is_bias = node.op == "BiasAdd" and node.attrs["data_format"].s == b"NHWC"
+    return is_bias and node.dtypes[0].is_floating  # A sum of integers could wrap round.
+
+
+def _is_relu(node: Node) -> bool:
+    return node.op == "Relu" and is_layer_output(node.inputs[0])
 
 
 def _pooled(graph: Graph, attrs: Mapping[str, Any], values: Ref) -> Ref:
     node = values.node
-    if node.op != "Relu" and not _is_bias(node):
+    if not (_is_relu(node) or _is_bias(node)):
         return _add(graph, "MaxPool", attrs, values)
     return _add(graph, node.op, node.attrs, _pooled(graph, attrs, node.inputs[0]), *node.inputs[1:])
 

@@ -11,7 +11,7 @@ from typing import Any
 from fed_core.imports import tf
 
 layers = tf.keras.layers
-_ACTIVATIONS = [*map(tf.keras.activations.get, ["hard_sigmoid", "relu", "sigmoid", "tanh"])]
+_ACTIVATIONS = [*map(tf.keras.activations.get, ["relu", "sigmoid", "tanh"])]
 _GRADIENTS = {
     "AddV2": lambda op, slope: (slope, slope),
     "Mul": lambda op, slope: (slope * op.inputs[1], slope * op.inputs[0]),

@@ -21,8 +21,8 @@ def by_log_softmax(node: Node, inputs: Sequence[tf.Tensor]) -> tf.Operation | No
     error = tf.raw_ops.SparseSoftmaxCrossEntropyWithLogits(  # Its message explains a wrong label.
         features=tf.gather(logits, wrong), labels=tf.gather(labels, wrong)
     )
-    with tf.control_dependencies(error):
-        places = tf.stack([tf.range(count), labels], 1)
+    labels += tf.cast(tf.reduce_sum(error.loss), labels.dtype)  # Adds 0, once the check has run.
+    places = tf.stack([tf.range(count), labels], 1)
     logs = tf.nn.log_softmax(logits)
     losses = -tf.gather_nd(logs, places)
     gradients = tf.exp(logs) - tf.one_hot(labels, tf.shape(logits)[1])

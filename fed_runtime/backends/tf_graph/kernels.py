@@ -1,12 +1,14 @@
 """Faster ways to compute some nodes."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from fed_core.compat import private
 from fed_core.imports import tf
 from fed_runtime.backends.tf_graph import bfloat16
+from fed_runtime.frontend import pooling
 from fed_runtime.ir.nodes import CLIENT, SHARED, Node, Op, Ref
 
 _CONVOLUTIONS = {"Conv2D", "Conv2DBackpropFilter", "Conv2DBackpropInput"}
@@ -37,14 +39,27 @@ def one_dnn(node: Node, inputs: Sequence[tf.Tensor]) -> tf.Operation | None:
             return _emit(op, [inputs[0], wider], attrs).outputs[0][:, :-PADDING].op
     elif node.op in _BATCHED_PRODUCTS and is_bfloat16:
         op = f"_Mkl{node.op}"
-    elif node.op == "MaxPoolGrad" and inputs[1].op.type == "_MklNativeMaxPool":
+    elif node.op == "MaxPoolGrad" and (workspace := _workspace(inputs[1])) is not None:
         attrs["workspace_enabled"] = _Attr(b=True)
-        inputs.append(inputs[1].op.outputs[1])  # Where each maximum was.
+        inputs.append(workspace)
     elif node.op == "MaxPool" and is_usual(node) and attrs["ksize"].list.i[::3] == [1, 1]:
         attrs["workspace_enabled"] = _Attr(b=True)
     elif not (node.op in _CONVOLUTIONS and is_usual(node) and _is_dense(node, *inputs[:2])):
         return None
-    return _emit(op, inputs, attrs)
+    made = _emit(op, inputs, attrs)
+    if node.op == "Conv2D" and (shape := made.outputs[0].shape[1:]).is_fully_defined():
+        return tf.reshape(made.outputs[0], [-1, *shape]).op  # An empty batch keeps its old shape.
+    if node.op == "MaxPool" and pooling.is_layer_output(node.inputs[0]):
+        # A window of NaNs gives the lowest float, which a ReLU would hide.
+        pooled = made.outputs[0]
+        return tf.where(pooled <= tf.float32.min, math.nan, pooled).op
+    return made
+
+
+def _workspace(pooled: tf.Tensor) -> tf.Tensor | None:
+    """Returns where each maximum was, if oneDNN found them."""
+    op = pooled.op.inputs[2].op if pooled.op.type == "SelectV2" else pooled.op
+    return op.outputs[1] if op.type == "_MklNativeMaxPool" else None
 
 
 def batched_product(

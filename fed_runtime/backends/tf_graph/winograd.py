@@ -18,7 +18,7 @@ from fed_core.imports import tf
 from fed_runtime.backends.tf_graph import kernels
 from fed_runtime.ir.nodes import Node
 
-_POINTS = (0, 1, -1, 2, -0.5, 0.5, -2, -0.25)  # With more, float32 loses too many digits.
+_POINTS = (0, 1, -1, 2, -0.5, 0.5, -2)  # With more, float32 loses too many digits.
 _LARGEST_WINDOW, _LARGEST_IMAGE = 7, 256
 _USUAL_BATCH = 8  # Stands for a batch size that is not known while tracing.
 _MOST_WORK = 0.7  # As a share of the direct method's, whose kernels are more efficient.

@@ -84,20 +84,24 @@ def assert_as_plain(function, *arrays, error=1e-5, batches=(None,)):
 def test_winograd_s_gradients(size, window, padding, emitted):
     convolve = lambda x, w: tf.nn.conv2d(x, w, 1, padding)
     arrays = normal(3, *size, 40), normal(*window, 40, 48) / 30
-    assert_as_plain(convolve, *arrays, error=5e-5, batches=(3, 1, 0))
+    assert_as_plain(convolve, *arrays, error=2e-5, batches=(3, 1, 0))
     assert not any("Backprop" in op for op in count(emitted))
 
 
 @pytest.mark.parametrize("shared", [False, True])
 def test_pooling_before_the_bias_and_the_relu(shared, emitted):
-    def pool(x, bias):
-        active = tf.nn.relu(tf.nn.bias_add(x, bias))
+    def pool(x, kernel, bias):
+        active = tf.nn.relu(tf.nn.bias_add(tf.nn.conv2d(x, kernel, 1, "SAME"), bias))
         pooled = tf.nn.max_pool2d(active, 3, 2, "SAME")
         return pooled + active[:, ::2, ::2] if shared else pooled
 
-    assert_as_plain(pool, normal(2, 7, 6, 5), normal(5) - 1)
+    arrays = normal(2, 7, 6, 2), normal(1, 1, 2, 5), normal(5) - 1
+    assert_as_plain(pool, *arrays)
     sizes = {op.inputs[0].shape[1] for op, _ in emitted if op.type.startswith(("Relu", "BiasAdd"))}
     assert sizes == ({4, 7} if shared else {4})
+    arrays[0][1] = np.nan
+    is_nan = np.isnan(computation(pool, arrays)(arrays))
+    assert is_nan[1].all() and not is_nan[0].any()
 
 
 def test_einsum_as_a_product(emitted):

@@ -76,7 +76,7 @@ def portable(layer):
     "layer",
     [
         layers.LSTM(3, return_sequences=True),
-        layers.GRU(3, recurrent_activation="hard_sigmoid", reset_after=False),
+        layers.GRU(3, activation="relu", reset_after=False),
         layers.GRU(3),
     ],
 )
