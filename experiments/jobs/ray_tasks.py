@@ -50,7 +50,7 @@ def _needs(share: Share) -> dict[str, float]:
     """Returns what to ask for each run, which is no more than the largest node has."""
     nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
     nodes = [node for node in nodes if node.get("CPU")]
-    largest = max(nodes, key=lambda node: ("GPU" in node, node["CPU"]), default={})
+    largest: dict = max(nodes, key=lambda node: ("GPU" in node, node["CPU"]), default={})
     wanted = {"CPU": share.threads or 1, "GPU": 1, "memory": share.bytes_each}
     needs = {name: min(amount, largest.get(name, 0)) for name, amount in wanted.items()}
     needs["CPU"] = needs["CPU"] or 1  # A cluster that scales up may have no worker yet.
