@@ -43,6 +43,11 @@ class Codec:
         return True
 
     @property
+    def needs_matrices(self) -> bool:
+        """Whether it relies on each layer's matrix, so that a subspace's vectors are refused."""
+        return False
+
+    @property
     def payload_version(self) -> int:
         """The layout that `write` uses. `read` takes each up to it, as `reader.version` says."""
         return 1

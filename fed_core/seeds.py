@@ -69,7 +69,7 @@ def checksum(previous: tf.Tensor, batch: Any) -> tf.Tensor:
         else:
             factors = _factors(width)
         count = tf.shape(words, tf.int64)[0]
-        rows = tf.reduce_sum(tf.reshape(words, [count, width]) * factors, 1)
+        rows = tf.reshape(tf.reshape(words, [count, width]) @ tf.reshape(factors, [-1, 1]), [-1])
         total = tf.reduce_sum(_scramble(rows + (tf.range(count) * _ODD + (total + 1))))
     return total
 

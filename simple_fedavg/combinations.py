@@ -151,13 +151,8 @@ def check_subspace(aggregator: validity.ScreeningFactory) -> None:
 
 
 def _factors_matrices(aggregator: Any) -> bool:
-    """Returns whether an aggregator, or one inside it, compresses by low-rank factors.
-
-    This package may not import `compression`, so PowerSGD is recognized by its `rank`, and the
-    low-rank codec by its payloads' name.
-    """
-    codec_name = getattr(getattr(aggregator, "codec", None), "payload_name", None)
-    if hasattr(aggregator, "rank") or codec_name == "LowRank":
+    """Returns whether an aggregator, or one inside it, compresses by low-rank factors."""
+    if getattr(aggregator, "needs_matrices", False):
         return True
     return hasattr(aggregator, "inner") and _factors_matrices(aggregator.inner)
 

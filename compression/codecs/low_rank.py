@@ -44,6 +44,7 @@ class LowRank(Codec):
 
     bits: float
     unbiased = True
+    needs_matrices = True
     payload_name = "LowRank"
 
     def __post_init__(self) -> None:

@@ -51,12 +51,7 @@ class FeedbackFactory(CompressedMeanFactory):
         )
         def deliver(payload: tf.Tensor, tensors: Tensors, verdict: validity.Verdict) -> Any:
             size = tf.size(payload, tf.int64)
-            delivered = tf.cond(
-                size > 0,
-                lambda: _nearest_multiple(self.codec.decode(payload, nest.specs), tensors),
-                lambda: weights.zeros_like(nest.specs),
-            )
-            delivered = [tf.ensure_shape(t, spec.shape) for t, spec in zip(delivered, nest.specs)]
+            delivered = _nearest_multiple(self._decoded(nest, payload), tensors)
             uplink = fixed_bytes + tf.where(size > 0, size + SCALAR_BYTES, 0)
             weighted = weights.scale(delivered, verdict.weight)
             return delivered, weighted, (uplink, size > 0, verdict.valid)

@@ -47,6 +47,8 @@ class PowerSgdFactory(validity.ScreeningFactory):
         measure_error: Also reports `aggregate_error`, against the exact mean of the Mᵢ.
     """
 
+    needs_matrices = True
+
     def __init__(self, rank: int = 2, *, seed: int | None = None, measure_error: bool = False):
         self.rank = check_whole("rank", rank, 1, MAX_RANK)
         self._seed, self._measure_error = seeds.check(seed), measure_error

@@ -12,6 +12,7 @@ from compression.vectors import Tensors
 from compression.wire import payload as payloads
 from fed_core import delivery, measurements, random_ops, seeds, validity, weights
 from fed_core.imports import tf, tff
+from fed_core.sparse_sum import sparse_sum
 
 SCALAR_BYTES = 4
 
@@ -37,6 +38,11 @@ class CompressedMeanFactory(delivery.DeliveringFactory):
     @property
     def uses_keys(self) -> bool:
         return self._seed is not None
+
+    @property
+    def needs_matrices(self) -> bool:
+        """Whether its codec is of no use on weights that have lost their shapes."""
+        return self.codec.needs_matrices
 
     def can_send(self, value: Any, norm: tf.Tensor) -> tf.Tensor:
         return self.codec.holds(tf.nest.flatten(value), norm)
@@ -76,12 +82,7 @@ class CompressedMeanFactory(delivery.DeliveringFactory):
         nest = Nest(value_type)
 
         def decode(payload: tf.Tensor, verdict: validity.Verdict) -> Any:
-            tensors = tf.cond(
-                tf.size(payload) > 0,
-                lambda: self.codec.decode(payload, nest.specs),
-                lambda: weights.zeros_like(nest.specs),
-            )
-            tensors = [tf.ensure_shape(t, spec.shape) for t, spec in zip(tensors, nest.specs)]
+            tensors = self._decoded(nest, payload)
             verdict = self.judge(tensors, verdict.weight, verdict.key)
             tensors = validity.zero_unless(verdict.valid, tensors)
             return nest.restore(tensors), verdict, verdict.valid, tensors
@@ -149,20 +150,21 @@ class CompressedMeanFactory(delivery.DeliveringFactory):
         return tff.federated_map(encode, (round_number, key, tensors, sends))
 
     def _decode_sum(self, nest: Nest, payload: tff.Value, factor: tff.Value) -> tff.Value:
-        message = tff.federated_zip((payload, factor))
+        return sparse_sum(
+            tff.federated_zip((payload, factor)),
+            nest.specs,
+            is_sent=lambda sent: tf.size(sent[0]) > 0,
+            term=lambda sent: weights.scale(self.codec.decode(sent[0], nest.specs), sent[1]),
+        )
 
-        @tff.tensorflow.computation(nest.flat_type, message.type_signature.member)
-        def accumulate(total: Tensors, message: tuple[tf.Tensor, tf.Tensor]) -> Tensors:
-            data, factor = message
-            decoded = lambda: weights.scale(self.codec.decode(data, nest.specs), factor)
-            added = lambda: weights.add(total, decoded())
-            result = tf.cond(tf.size(data) > 0, added, lambda: total)
-            return [tf.ensure_shape(t, spec.shape) for t, spec in zip(result, nest.specs)]
-
-        zero = tff.tensorflow.computation(lambda: weights.zeros_like(nest.specs))
-        merge = tff.tensorflow.computation(weights.add, nest.flat_type, nest.flat_type)
-        report = tff.federated_computation(lambda total: total, nest.flat_type)
-        return tff.federated_aggregate(message, zero(), accumulate, merge, report)
+    def _decoded(self, nest: Nest, payload: tf.Tensor) -> Tensors:
+        """Returns what a client's payload stands for, which is zeros if it sent none."""
+        tensors = tf.cond(
+            tf.size(payload) > 0,
+            lambda: self.codec.decode(payload, nest.specs),
+            lambda: weights.zeros_like(nest.specs),
+        )
+        return [tf.ensure_shape(t, spec.shape) for t, spec in zip(tensors, nest.specs)]
 
 
 def payload_traffic(

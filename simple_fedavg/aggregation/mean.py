@@ -2,8 +2,11 @@
 
 from typing import Any
 
+import numpy as np
+
 from fed_core import delivery, measurements, validity, weights
 from fed_core.imports import tf, tff
+from fed_core.sparse_sum import sparse_sum
 
 
 class MeanFactory(delivery.DeliveringFactory):
@@ -19,14 +22,14 @@ class MeanFactory(delivery.DeliveringFactory):
 
     def create_screened(self, value_type: tff.Type) -> validity.Aggregation:
         @tff.tensorflow.computation(value_type, validity.VERDICT_TYPE)
-        def send(value: Any, verdict: validity.Verdict) -> Any:
-            weighted = weights.scale(value, verdict.weight), tf.cast(verdict.weight, tf.float64)
-            return weighted, *_counts(value, verdict)
+        def describe(value: Any, verdict: validity.Verdict) -> Any:
+            return tf.cast(verdict.weight, tf.float64), *_counts(value, verdict)
 
         def aggregate(state: tff.Value, value: tff.Value, verdict: tff.Value, _: Any) -> Any:
-            weighted, *counts = tff.federated_map(send, (value, verdict))
+            weight, *counts = tff.federated_map(describe, (value, verdict))
+            sums = self._weighted_sum(value_type, value, verdict), tff.federated_sum(weight)
             divide = tff.tensorflow.computation(weights.mean)
-            mean = tff.federated_map(divide, tff.federated_sum(weighted))
+            mean = tff.federated_map(divide, sums)
             traffic = measurements.traffic(*counts)
             return validity.Aggregated(state, mean, traffic, measurements.of_traffic(traffic))
 
@@ -41,6 +44,22 @@ class MeanFactory(delivery.DeliveringFactory):
             return delivery.Delivered(state, value, verdict, traffic, measured)
 
         return delivery.Delivery(tff.federated_computation(_no_state), deliver)
+
+    def _weighted_sum(self, value_type: tff.Type, value: tff.Value, verdict: tff.Value) -> Any:
+        scale = tff.tensorflow.computation(weights.scale, value_type, np.float32)
+        return tff.federated_sum(tff.federated_map(scale, (value, verdict.weight)))
+
+
+class MeanOfFewFactory(MeanFactory):
+    """The same mean, computed faster where most updates are zero, as they are in a sampler."""
+
+    def _weighted_sum(self, value_type: tff.Type, value: tff.Value, verdict: tff.Value) -> Any:
+        return sparse_sum(
+            tff.federated_zip((value, verdict.weight, verdict.norm)),
+            tff.types.type_to_tf_tensor_specs(weights.with_containers(value_type)),
+            is_sent=lambda message: message[2] > 0,
+            term=lambda message: weights.scale(message[0], message[1]),
+        )
 
 
 def _no_state() -> tff.Value:

@@ -13,7 +13,7 @@ from fed_core import measurements, seeds, validity, weights
 from fed_core.errors import UserError
 from fed_core.imports import tf, tff
 from simple_fedavg.aggregation import probabilities, tff_adapter
-from simple_fedavg.aggregation.mean import MeanFactory
+from simple_fedavg.aggregation.mean import MeanOfFewFactory
 
 _Factory: TypeAlias = tff.aggregators.WeightedAggregationFactory
 _VOID_PRIVACY = (
@@ -35,7 +35,7 @@ class _SamplingFactory(validity.ScreeningFactory):
                 f"If it adds noise for privacy: {_VOID_PRIVACY}"
             )
         self._rule, self._seed = rule, seeds.check(seed)
-        self.inner = tff_adapter.screening(inner or MeanFactory())
+        self.inner = tff_adapter.screening(inner or MeanOfFewFactory())
 
     @property
     def uses_keys(self) -> bool:
