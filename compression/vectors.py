@@ -15,7 +15,7 @@ def size(items: Tensors | Shapes) -> int:
 
 def flatten(tensors: Tensors, length: int | None = None) -> tf.Tensor:
     """Returns all the values in order, followed by zeros up to `length`."""
-    padding = [tf.zeros([length - size(tensors)])] if length else []
+    padding = [tf.zeros([length - size(tensors)])] if length and length > size(tensors) else []
     return tf.concat([tf.reshape(t, [-1]) for t in tensors] + padding, 0)
 
 

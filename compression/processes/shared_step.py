@@ -42,7 +42,8 @@ class SharedStepFactory(CompressedMeanFactory):
     def _weighted_sum(
         self, nest: Nest, round_number: tff.Value, clients: tff.Value
     ) -> tuple[tff.Value, tff.Value]:
-        multiples = self.density * max(1, vectors.size(nest.specs))
+        size = vectors.size(nest.specs)
+        flat, multiples = Nest(tff.TensorType(np.float32, [size])), self.density * max(1, size)
         check_range("density times the number of weights", multiples, 0, 2**29)
         client_type = nest.flat_type, np.float32, np.bool_
         client = clients.tensors, clients.weight, clients.sends
@@ -59,22 +60,26 @@ class SharedStepFactory(CompressedMeanFactory):
         def in_steps(
             update: Tensors, weight: tf.Tensor, sends: tf.Tensor, step: tf.Tensor, keys: Any
         ) -> tuple[Tensors, tf.Tensor]:
+            """Returns the multiples as one vector, and whether any is not 0."""
+
             def rounded() -> tuple[Tensors, tf.Tensor]:
                 key = draws.key_of(seeds.derive(self._seed, "shared_step", *keys))
                 scaled = [tf.cast(t / tf.cast(step / weight, t.dtype), tf.float32) for t in update]
                 whole = grid.round_stochastically(vectors.flatten(scaled), key)
-                parts = vectors.split(whole, [t.shape for t in update])
-                any_left = tf.nn.l2_loss(whole) > 0
-                return [tf.cast(p, t.dtype) for p, t in zip(parts, update)], any_left
+                return [whole], tf.nn.l2_loss(whole) > 0
 
-            return tf.cond(sends & (step > 0), rounded, lambda: (update, False))
+            return tf.cond(sends & (step > 0), rounded, lambda: ([tf.zeros([size])], False))
+
+        @tff.tensorflow.computation(flat.flat_type, np.float32)
+        def rescale(total: Tensors, step: tf.Tensor) -> Tensors:
+            parts = vectors.split(total[0], [spec.shape for spec in nest.specs])
+            return weights.scale([tf.cast(p, s.dtype) for p, s in zip(parts, nest.specs)], step)
 
         step = tff.federated_sum(tff.federated_map(share_of_step, client))
         keys = tff.federated_zip((round_number, clients.key))
         scaled = tff.federated_map(in_steps, (*client, tff.federated_broadcast(step), keys))
-        payload = self._encode(nest, round_number, clients.key, scaled[0], scaled[1])
-        total = self._decode_sum(nest, payload, tff.federated_value(np.float32(1), tff.CLIENTS))
-        rescale = tff.tensorflow.computation(weights.scale, nest.flat_type, np.float32)
+        payload = self._encode(flat, round_number, clients.key, scaled[0], scaled[1])
+        total = self._decode_sum(flat, payload, tff.federated_value(np.float32(1), tff.CLIENTS))
         traffic = payload_traffic(payload, clients.valid, scalars_up=2, scalars_down=1)
         return tff.federated_map(rescale, (total, step)), traffic
 
