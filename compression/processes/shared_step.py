@@ -19,6 +19,7 @@ from compression.wire.payload import Reader
 from fed_core import seeds, weights
 from fed_core.checks import check_range
 from fed_core.imports import tf, tff
+from fed_core.sparse_sum import sparse_sum
 
 
 class SharedStepFactory(CompressedMeanFactory):
@@ -43,7 +44,8 @@ class SharedStepFactory(CompressedMeanFactory):
         self, nest: Nest, round_number: tff.Value, clients: tff.Value
     ) -> tuple[tff.Value, tff.Value]:
         size = vectors.size(nest.specs)
-        flat, multiples = Nest(tff.TensorType(np.float32, [size])), self.density * max(1, size)
+        length = size + -size % 16  # A slice that ends on a 64-byte boundary is not copied.
+        flat, multiples = Nest(tff.TensorType(np.float32, [length])), self.density * max(1, size)
         check_range("density times the number of weights", multiples, 0, 2**29)
         client_type = nest.flat_type, np.float32, np.bool_
         client = clients.tensors, clients.weight, clients.sends
@@ -65,10 +67,10 @@ class SharedStepFactory(CompressedMeanFactory):
             def rounded() -> tuple[Tensors, tf.Tensor]:
                 key = draws.key_of(seeds.derive(self._seed, "shared_step", *keys))
                 scaled = [tf.cast(t / tf.cast(step / weight, t.dtype), tf.float32) for t in update]
-                whole = grid.round_stochastically(vectors.flatten(scaled), key)
+                whole = grid.round_stochastically(vectors.flatten(scaled, length), key)
                 return [whole], tf.nn.l2_loss(whole) > 0
 
-            return tf.cond(sends & (step > 0), rounded, lambda: ([tf.zeros([size])], False))
+            return tf.cond(sends & (step > 0), rounded, lambda: ([tf.zeros([length])], False))
 
         @tff.tensorflow.computation(flat.flat_type, np.float32)
         def rescale(total: Tensors, step: tf.Tensor) -> Tensors:
@@ -79,7 +81,12 @@ class SharedStepFactory(CompressedMeanFactory):
         keys = tff.federated_zip((round_number, clients.key))
         scaled = tff.federated_map(in_steps, (*client, tff.federated_broadcast(step), keys))
         payload = self._encode(flat, round_number, clients.key, scaled[0], scaled[1])
-        total = self._decode_sum(flat, payload, tff.federated_value(np.float32(1), tff.CLIENTS))
+        total = sparse_sum(
+            payload,
+            flat.specs,
+            is_sent=lambda data: tf.size(data) > 0,
+            term=lambda data: self.codec.decode(data, flat.specs),
+        )
         traffic = payload_traffic(payload, clients.valid, scalars_up=2, scalars_down=1)
         return tff.federated_map(rescale, (total, step)), traffic
 

@@ -125,8 +125,13 @@ class CompressedMeanFactory(delivery.DeliveringFactory):
     ) -> tuple[tff.Value, tff.Value]:
         """Returns the estimate of Σ weight·update and the traffic, both at the server."""
         payload = self._encode(nest, round_number, clients.key, clients.tensors, clients.sends)
-        traffic = payload_traffic(payload, clients.valid)
-        return self._decode_sum(nest, payload, clients.weight), traffic
+        total = sparse_sum(
+            tff.federated_zip((payload, clients.weight)),
+            nest.specs,
+            is_sent=lambda sent: tf.size(sent[0]) > 0,
+            term=lambda sent: weights.scale(self.codec.decode(sent[0], nest.specs), sent[1]),
+        )
+        return total, payload_traffic(payload, clients.valid)
 
     def _encode(
         self,
@@ -148,14 +153,6 @@ class CompressedMeanFactory(delivery.DeliveringFactory):
             return tf.cond(sends, coded, payloads.empty)
 
         return tff.federated_map(encode, (round_number, key, tensors, sends))
-
-    def _decode_sum(self, nest: Nest, payload: tff.Value, factor: tff.Value) -> tff.Value:
-        return sparse_sum(
-            tff.federated_zip((payload, factor)),
-            nest.specs,
-            is_sent=lambda sent: tf.size(sent[0]) > 0,
-            term=lambda sent: weights.scale(self.codec.decode(sent[0], nest.specs), sent[1]),
-        )
 
     def _decoded(self, nest: Nest, payload: tf.Tensor) -> Tensors:
         """Returns what a client's payload stands for, which is zeros if it sent none."""

@@ -3,11 +3,14 @@ import math
 import hypothesis
 import numpy as np
 import pytest
+import scipy.linalg
+import scipy.stats
 from hypothesis import strategies as st
 
 import compression
 from compression import vectors
 from compression.codecs import drive
+from compression.transforms import draws
 from compression.transforms.rotation import Blocks
 from fed_core.errors import UserError
 from fed_core.imports import tf
@@ -119,6 +122,20 @@ def test_rotation_keeps_norms_and_can_be_undone(size, target):
     np.testing.assert_allclose(blocks.restore(y, key), x, atol=1e-4)
 
 
+@pytest.mark.parametrize("shape", [(3, 32, 32), (131, 32, 32), (112, 32, 32), (60, 64, 16)])
+def test_rotation_is_the_stated_matrix_in_any_chunks(shape):
+    blocks, key = Blocks(*shape), tf.constant(7)
+    [x] = gaussian((blocks.count, blocks.width))
+    first, second = draws.signs(key, draws.Stream.ROTATION, [2, blocks.width]).numpy()
+    second = second.reshape(blocks.b, blocks.a).T.ravel()
+    mix = scipy.linalg.hadamard(blocks.width) / np.sqrt(blocks.width)
+    expected = ((x * first) @ mix * second) @ mix
+    in_graph = tf.function(blocks.rotate, autograph=False)
+    for y in (blocks.rotate(x, key), in_graph(x, key)):
+        np.testing.assert_allclose(y, expected, atol=1e-4)
+    np.testing.assert_allclose(blocks.restore(y, key), x, atol=1e-4)
+
+
 @pytest.mark.parametrize(
     ("dtype", "factor"), [(np.float64, 1e100), (np.float16, 1), (np.float32, 1e37)]
 )
@@ -169,6 +186,34 @@ def test_top_k_keeps_the_largest_and_of_equals_the_first(values, density):
     codec = compression.TopK(density)
     [decoded] = codec.decode(codec.encode([x], [0, 0]), [x])
     np.testing.assert_array_equal(decoded, np.where(np.isin(range(20), kept), x, 0))
+
+
+@pytest.mark.parametrize("layout", ["random", "all in the sample", "none in the sample", "ties"])
+def test_top_k_is_exact_however_its_sample_misleads(layout):
+    [x] = gaussian(37 * 400)
+    x[::37] *= {"all in the sample": 1000, "none in the sample": 0}.get(layout, 1)
+    x = x.round() if layout == "ties" else x
+    kept = np.argsort(-np.abs(x), kind="stable")[:296]
+    [decoded] = round_trip(compression.TopK(0.02), [x])
+    np.testing.assert_array_equal(decoded, np.where(np.isin(range(len(x)), kept), x, 0))
+
+
+def test_distinct_draws_make_every_pair_equally_likely():
+    pair = lambda key: tf.sort(draws.distinct(key, draws.Stream.SELECTION, 2, 8))
+    pairs = tf.function(lambda: tf.map_fn(pair, tf.range(2800)), autograph=False)().numpy()
+    found, counts = np.unique(pairs, axis=0, return_counts=True)
+    assert found.tolist() == [[i, j] for i in range(8) for j in range(i + 1, 8)]
+    assert scipy.stats.chisquare(counts).pvalue > 1e-3
+
+
+def test_a_random_k_payload_cannot_pass_for_the_other_layout():
+    codec, x = compression.RandK(0.1), gaussian(500)
+    payload = codec.encode(x, [0, 0]).numpy().tobytes()
+    assert payload[0] == 2
+    with pytest.raises(UserError, match="not made by"):
+        codec.decode(b"\1" + payload[1:], x)
+    with pytest.raises(UserError, match="version 1 or 2"):
+        codec.decode(b"\3" + payload[1:], x)
 
 
 def test_renaming_a_codec_s_class_changes_no_signature():

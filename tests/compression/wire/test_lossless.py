@@ -6,7 +6,7 @@ import pytest
 from hypothesis import strategies as st
 
 import compression
-from compression.wire import entropy, packing
+from compression.wire import entropy, indexing, packing
 from compression.wire.payload import Reader, join
 from fed_core.imports import tf
 
@@ -33,6 +33,12 @@ def test_packing_is_lossless_and_tight(levels, count):
         assert len(data) <= 1.03 * count * math.log2(levels) / 8 + 7
 
 
+@hypothesis.given(st.lists(st.integers(0, 2**25), max_size=60))
+def test_running_sums_are_exact(values):
+    sums = indexing.running_sum(tf.constant(values, tf.int32))
+    np.testing.assert_array_equal(sums, np.cumsum(values))
+
+
 @pytest.mark.parametrize("name", SYMBOLS)
 def test_within_5_percent_of_the_entropy(name):
     symbols = np.int32(SYMBOLS[name])
@@ -40,6 +46,18 @@ def test_within_5_percent_of_the_entropy(name):
     np.testing.assert_array_equal(entropy.read(Reader(data), N), symbols)
     counts = np.unique(symbols, return_counts=True)[1]
     assert 8 * len(data) <= 1.05 * counts @ np.log2(N / counts)
+
+
+def test_an_optimized_graph_codes_as_eager_execution_does():
+    def there_and_back(symbols):
+        data = join(entropy.write(symbols))
+        return data, entropy.read(Reader(data), N)
+
+    in_graph = tf.function(there_and_back, autograph=False)
+    for symbols in (tf.constant(np.int32(each)) for each in SYMBOLS.values()):
+        data, found = in_graph(symbols)
+        np.testing.assert_array_equal(data, join(entropy.write(symbols)))
+        np.testing.assert_array_equal(found, symbols)
 
 
 @hypothesis.given(
