@@ -1,7 +1,6 @@
 """A list of tensors as one vector, and back; and a tensor as a matrix."""
 
-import itertools
-
+from fed_core import packed
 from fed_core.imports import tf
 
 Tensors = list[tf.Tensor]
@@ -16,14 +15,12 @@ def size(items: Tensors | Shapes) -> int:
 def flatten(tensors: Tensors, length: int | None = None) -> tf.Tensor:
     """Returns all the values in order, followed by zeros up to `length`."""
     padding = [tf.zeros([length - size(tensors)])] if length else []
-    return tf.concat([tf.reshape(t, [-1]) for t in tensors] + padding, 0)
+    return packed.join([*tensors, *padding])
 
 
 def split(values: tf.Tensor, shapes: Shapes) -> Tensors:
     """Undoes `flatten`, and drops any padding."""
-    flat, sizes = tf.reshape(values, [-1]), [shape.num_elements() for shape in shapes]
-    starts = itertools.accumulate(sizes, initial=0)  # Unlike tf.split, most slices copy nothing.
-    return [tf.reshape(tf.slice(flat, [i], [n]), s) for i, n, s in zip(starts, sizes, shapes)]
+    return packed.split(values, shapes)
 
 
 def as_matrix(tensor: tf.Tensor, rows: int, columns: int, transposed: bool) -> tf.Tensor:

@@ -4,6 +4,7 @@ A Python loop over a model's tensors adds its ops to the graph once for each ten
 compiling take about a millisecond an op. The body of this loop is traced once, at any depth.
 """
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 
@@ -41,10 +42,11 @@ def join(tensors: Sequence[tf.Tensor]) -> tf.Tensor:
     return tf.concat([tf.reshape(tensor, flat) for tensor in tensors], 0)
 
 
-def split(vector: tf.Tensor, shapes: Sequence[tf.TensorShape]) -> list[tf.Tensor]:
-    """Undoes `join`."""
-    parts = tf.split(vector, [shape.num_elements() for shape in shapes])
-    return list(map(tf.reshape, parts, shapes))
+def split(values: tf.Tensor, shapes: Sequence[tf.TensorShape]) -> list[tf.Tensor]:
+    """Undoes `join`, and drops any values that follow."""
+    flat, sizes = tf.reshape(values, [-1]), [shape.num_elements() for shape in shapes]
+    starts = itertools.accumulate(sizes, initial=0)  # Unlike tf.split, most slices copy nothing.
+    return [tf.reshape(tf.slice(flat, [i], [n]), s) for i, n, s in zip(starts, sizes, shapes)]
 
 
 def for_each(

@@ -7,7 +7,9 @@ bias. As the two draw independently, the product is unbiased too, whatever V and
 """
 
 import dataclasses
+import functools
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,12 +18,11 @@ from compression import vectors
 from compression.codec import MIN_BITS, SPARE_BITS, Codec
 from compression.transforms import allocation, draws, lloyd_max
 from compression.vectors import Shapes, Tensors
-from compression.wire import packing
 from compression.wire.payload import Reader
 from fed_core.checks import check_range
 from fed_core.imports import tf
 
-_MAX_RANK = 128
+_MAX_RANK = 128  # A rank is sent as one byte.
 _PRICES = 48  # How many the grid has.
 
 
@@ -53,44 +54,54 @@ class LowRank(Codec):
         key, size = draws.key_of(seed), vectors.size(tensors)
         forms = [self._form(t.shape) for t in tensors]
         matrices = [vectors.as_matrix(t, f.m, f.n, f.transposed) for t, f in zip(tensors, forms)]
-        spectra = {i: _spectrum(matrices[i], f.max_rank) for i, f in enumerate(forms) if f.max_rank}
-        if spectra:
-            price, ranks = self._ranks(matrices, {i: energy for i, (_, energy) in spectra.items()})
+        factored = [i for i, form in enumerate(forms) if form.max_rank]
+        budget = tf.constant(self.bits * size + SPARE_BITS, tf.float64)
+        if not factored:
+            return [key, *allocation.write([matrices], budget, key)]
 
-        fields, lefts, rights, budget = [key], [], [], self.bits * size + SPARE_BITS
-        for i, (basis, energy) in spectra.items():
-            v = basis[: ranks[i]]
+        # What is known of each component is a table with a row for each matrix, so that a deep
+        # model adds few ops to the graph.
+        bases, energy = _spectra(matrices, forms)
+        price, ranks = self._ranks(matrices, energy)
+        ranks, energy = tf.gather(ranks, factored), tf.gather(energy, factored)
+        m, n = np.float32([forms[i][:2] for i in factored]).T[..., np.newaxis]
+        a_weight, b_weight = _weights(m, n, energy / price)
+        s = tf.cast(tf.sqrt(energy * a_weight * b_weight), tf.bfloat16)
+        is_sent = tf.sequence_mask(ranks, energy.shape[1])
+        columns = lambda table: tf.split(table[is_sent][:, tf.newaxis], ranks, num=len(factored))
+        a_scales = columns(tf.sqrt(a_weight))
+        b_scales = columns(tf.cast(s, tf.float32) / tf.sqrt(a_weight))
+
+        lefts, rights, corner = [], [], tf.constant([0, 0])
+        extents = tf.unstack(tf.stack([ranks, np.int32(n[:, 0])], 1))
+        for i, basis, extent, a_scale, b_scale in zip(factored, bases, extents, a_scales, b_scales):
+            v = tf.slice(basis, corner, extent)
             a = tf.matmul(v, matrices[i], transpose_b=True)
             matrices[i] -= tf.matmul(a, v, transpose_a=True)
-            energy = energy[: ranks[i], tf.newaxis]
-            a_weight, b_weight = _weights(forms[i].m, forms[i].n, energy / price)
-            s = tf.cast(tf.sqrt(energy * a_weight * b_weight), tf.bfloat16)
-            lefts.append(a * tf.sqrt(a_weight))
-            rights.append(v * (tf.cast(s, tf.float32) / tf.sqrt(a_weight)))
-            fields += [packing.pack_number(ranks[i], forms[i].max_rank), s]
-            budget -= tf.cast(8 + 16 * ranks[i], tf.float64)
-        streams = [parts for parts in (matrices + lefts, rights) if parts]
-        return fields + allocation.write(streams, tf.convert_to_tensor(budget, tf.float64), key)
+            lefts.append(a * a_scale)
+            rights.append(v * b_scale)
+        heads = _heads(ranks, s)
+        budget -= tf.cast(8 * tf.size(heads), tf.float64)
+        return [key, heads, *allocation.write([matrices + lefts, rights], budget, key)]
 
     def read(self, reader: Reader, shapes: Shapes) -> Tensors:
         key, forms = reader.take(tf.int32), [self._form(shape) for shape in shapes]
-        values = {
-            i: tf.cast(
-                reader.take(tf.bfloat16, packing.unpack_number(reader, f.max_rank)), tf.float32
-            )
-            for i, f in enumerate(forms)
-            if f.max_rank
-        }
-        first = [f.m * f.n for f in forms] + [tf.size(s) * forms[i].m for i, s in values.items()]
-        second = [tf.size(s) * forms[i].n for i, s in values.items()]
-        sizes = [part for part in (first, second) if part]
-        streams = allocation.read(reader, [sum(part) for part in sizes], key)
-        parts = [p for s, n in zip(streams, sizes) for p in tf.split(s, [*n, -1])[:-1]]
+        factored = [i for i, form in enumerate(forms) if form.max_rank]
+        whole = [tf.TensorShape(form[:2]) for form in forms]
+        size = vectors.size(whole)
+        if not factored:
+            return vectors.split(allocation.read(reader, [size], key)[0], whole)
 
-        matrices = [tf.reshape(part, [f.m, f.n]) for part, f in zip(parts, forms)]
-        for (i, s), a, b in zip(values.items(), parts[len(forms) :], parts[len(first) :]):
-            v = tf.reshape(b, [-1, forms[i].n]) / s[:, tf.newaxis]
-            matrices[i] += tf.matmul(tf.reshape(a, [-1, forms[i].m]), v, transpose_a=True)
+        m, n, _, max_ranks = np.int32([forms[i] for i in factored]).T
+        ranks, s = _read_heads(reader, max_ranks)
+        a_size, b_size = tf.reduce_sum(ranks * m), tf.reduce_sum(ranks * n)
+        first, second = allocation.read(reader, [size + a_size, b_size], key)
+        matrices = vectors.split(first, whole)
+        lefts = _factors(first[size : size + a_size], ranks, m)
+        rights = _factors(second[:b_size], ranks, n)
+        values = tf.split(s[:, tf.newaxis], ranks, num=len(factored))
+        for i, a, b, s in zip(factored, lefts, rights, values):
+            matrices[i] += tf.matmul(a, b / s, transpose_a=True)
         return [tf.transpose(x) if f.transposed else x for x, f in zip(matrices, forms)]
 
     def _form(self, shape: tf.TensorShape) -> _Matrix:
@@ -103,15 +114,14 @@ class LowRank(Codec):
         affordable = int(self.bits * size / 4 / (16 + (m + n) / allocation.BLOCK))
         return _Matrix(m, n, columns > n, min(n, _MAX_RANK, affordable))
 
-    def _ranks(self, matrices: Tensors, energies: dict[int, tf.Tensor]) -> tuple[tf.Tensor, Any]:
-        """Returns the lowest price of a bit, on a grid, that meets the budget, and its ranks."""
-        size, most = vectors.size(matrices), max(e.shape[0] for e in energies.values())
+    def _ranks(self, matrices: Tensors, table: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        """Returns the lowest price of a bit, on a grid, that meets the budget, and its ranks.
+
+        `table` has the energies. No rank with zero energy is chosen, so it serves all the tensors.
+        """
+        size = vectors.size(matrices)
         totals = 2 * tf.stack([tf.nn.l2_loss(x) for x in matrices])[:, tf.newaxis]
         m, n = np.float32([x.shape for x in matrices]).T[..., np.newaxis]
-        # No rank with zero energy is chosen, so one table serves all the tensors.
-        padded = {i: tf.pad(e, [[0, most - e.shape[0]]]) for i, e in energies.items()}
-        nothing = tf.zeros([most])
-        table = tf.stack([padded.get(i, nothing) for i in range(len(matrices))])
         # From a price at which even noise costs less than the budget, downwards.
         octaves = 3 - 2 * math.log2(min(self.bits, 1)) - np.arange(_PRICES) * 0.625
         prices = np.float32(2**octaves) * (tf.reduce_sum(totals) / size)
@@ -125,24 +135,65 @@ class LowRank(Codec):
 
         start = [tf.constant(32), tf.constant(0), tf.zeros([len(matrices)], tf.int32)]
         _, choice, ranks = tf.while_loop(lambda *_: True, bisect, start, maximum_iterations=7)
-        return prices[choice], tf.unstack(ranks)
+        return prices[choice], ranks
 
 
-def _spectrum(x: tf.Tensor, count: int) -> tuple[tf.Tensor, tf.Tensor]:
+def _heads(ranks: tf.Tensor, s: tf.Tensor) -> tf.Tensor:
+    """Returns as bytes each matrix's rank, followed by that many of its row of `s`."""
+    values = tf.reshape(tf.bitcast(s, tf.uint8), [s.shape[0], -1])
+    rows = tf.concat([tf.cast(ranks, tf.uint8)[:, tf.newaxis], values], 1)
+    return rows[tf.sequence_mask(1 + 2 * ranks, rows.shape[1])]
+
+
+def _read_heads(reader: Reader, max_ranks: np.ndarray) -> tuple[tf.Tensor, tf.Tensor]:
+    """Undoes `_heads`. Returns the ranks, and the values of all matrices in one vector."""
+
+    def take(ranks: tf.Tensor, values: tf.Tensor) -> Tensors:
+        rank = tf.cast(reader.take(tf.uint8), tf.int32)
+        rank = reader.expect(rank <= tf.gather(max_ranks, tf.size(ranks)), rank)
+        s = tf.cast(reader.take(tf.bfloat16, rank), tf.float32)
+        return [tf.concat([ranks, [rank]], 0), tf.concat([values, s], 0)]
+
+    more = lambda ranks, _: tf.size(ranks) < len(max_ranks)
+    ranks, values = reader.repeat(more, take, [tf.zeros([0], tf.int32), tf.zeros([0])])
+    return tf.ensure_shape(ranks, max_ranks.shape), values
+
+
+def _factors(values: tf.Tensor, ranks: tf.Tensor, widths: np.ndarray) -> Tensors:
+    """Cuts a vector into matrices of these numbers of rows and columns."""
+    parts = tf.split(values, ranks * widths, num=len(widths))
+    return list(map(tf.reshape, parts, tf.unstack(tf.stack([ranks, widths], 1))))
+
+
+def _spectra(matrices: Tensors, forms: list[_Matrix]) -> tuple[Tensors, tf.Tensor]:
+    """Returns the bases of the matrices that are factored, and a row of energies for every one."""
+    sketch = functools.cache(_sketch)
+    found = [_spectrum(x, f.max_rank, sketch) for x, f in zip(matrices, forms) if f.max_rank]
+    counts = np.array([form.max_rank for form in forms])
+    is_tried = np.arange(counts.max()) < counts[:, np.newaxis]
+    energies = tf.concat([energy for _, energy in found], 0)
+    table = tf.scatter_nd(np.argwhere(is_tried), energies, is_tried.shape)
+    # The floor keeps 1/s finite, and above the noise in the eigenvalues.
+    floored = tf.maximum(table, 1e-8 * table[:, :1] + 1e-36)
+    return [basis for basis, _ in found], tf.where(is_tried, floored, 0.0)
+
+
+def _spectrum(x: tf.Tensor, count: int, sketch: Callable) -> tuple[tf.Tensor, tf.Tensor]:
     """Returns the leading `count` right singular vectors, as rows, and their energies s²."""
     m, n = x.shape
     columns, q = min(2 * count + 8, _MAX_RANK), None
-    if n > columns:
-        # A randomized range finder. No draw can cause a bias, so all clients share one.
-        sketch = draws.uniform(tf.constant(0), draws.Stream.SKETCH, [columns, m]) - 0.5
-        q, _ = tf.linalg.qr(tf.transpose(sketch @ x))
+    if n > columns:  # A randomized range finder.
+        q, _ = tf.linalg.qr(tf.transpose(sketch(columns, m) @ x))
         x = x @ q
     energy, basis = tf.linalg.eigh(tf.matmul(x, x, transpose_a=True))
-    leading = np.arange(x.shape[1], dtype=np.int32)[::-1][:count]
+    leading = tf.constant(np.arange(x.shape[1], dtype=np.int32)[::-1][:count])
     basis, energy = tf.gather(tf.transpose(basis), leading), tf.gather(energy, leading)
-    # The floor keeps 1/s finite, and above the noise in the eigenvalues.
-    energy = tf.maximum(energy, 1e-8 * energy[0] + 1e-36)
     return basis if q is None else tf.matmul(basis, q, transpose_b=True), energy
+
+
+def _sketch(rows: int, columns: int) -> tf.Tensor:
+    """No draw can cause a bias, so all clients and all matrices of a shape share one."""
+    return draws.uniform(tf.constant(0), draws.Stream.SKETCH, [rows, columns]) - 0.5
 
 
 def _weights(m: Any, n: Any, worth: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
