@@ -35,7 +35,8 @@ def install() -> None:
 def one_traceback() -> Iterator[None]:
     """Within the block, this thread's new ops all name the block as the place that made them.
 
-    It suits code that copies ops from another graph, where each op's own traceback says nothing.
+    It suits code that copies ops from another graph, where each op's own traceback says nothing,
+    and graphs that are serialized, which drops the tracebacks.
     """
     before, _thread.stack = getattr(_thread, "stack", None), _stock_extract_stack()
     try:
