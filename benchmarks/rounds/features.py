@@ -4,12 +4,13 @@ import argparse
 import contextlib
 import io
 import json
-import statistics
 import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
+
+import numpy as np
 
 import block_replay
 import compression
@@ -131,8 +132,8 @@ def through_python(
     rounds: int,
     client_memory: int,
     clock: Callable[[], float],
-) -> dict[str, float]:
-    """Returns each feature's median seconds a round, and those of evaluating 10,000 examples."""
+) -> dict[str, np.ndarray]:
+    """Returns each feature's seconds in each round, and those of evaluating 10,000 examples."""
     model = case.model_fn, keras_cases.loss(), case.input_spec
     optimizer = tff.learning.optimizers.build_sgdm(case.workload.learning_rate)
     build = lambda name: simple_fedavg.build_fed_avg(
@@ -153,7 +154,7 @@ def through_python(
                 data = [FEATURES[name].batches(c, case.workload.batch_size) for c in cohort]
                 runs[name].run_round(round_num + 1, ids, data)
             times.append(clock() - start)
-    return {name: statistics.median(times[1:]) for name, times in seconds.items()}
+    return {name: np.array(times[1:]) for name, times in seconds.items()}
 
 
 def through_binary(workload: workloads.Workload, flags: str, rounds: int) -> float:
@@ -173,7 +174,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workload", choices=workloads.WORKLOADS)
     parser.add_argument("--features", nargs="+", default=list(FEATURES), choices=FEATURES)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=10)
     parser.add_argument("--binary", action=argparse.BooleanOptionalAction, default=True)
     parser.add_argument("--client_memory", type=float, default=5e8, help="As for a Trainer.")
     parser.add_argument("--processor_time", action="store_true", help="In the Python column.")
@@ -184,14 +185,16 @@ def main() -> None:
     names = list(dict.fromkeys(["plain", *bases, *args.features]))
     clock = time.process_time if args.processor_time else time.perf_counter
     seconds = through_python(case, names, args.rounds, int(args.client_memory), clock)
-    print("| Feature | Python, s | Times plain | fedlean-train, s |\n|---|--:|--:|--:|")
+    print("| Feature | Python, s | Times plain | Its quartiles | fedlean-train, s |")
+    print("|---|--:|--:|--:|--:|")
     for name, value in seconds.items():
         flags = FEATURES[name].flags if args.binary and name in FEATURES else None
         binary = "" if flags is None else f"{through_binary(case.workload, flags, args.rounds):.3g}"
-        ratio = f"{value / seconds['plain']:.2f}"
+        low, median, high = np.quantile(value / seconds["plain"], [0.25, 0.5, 0.75])
+        ratio, spread = f"{median:.2f}", f"{low:.2f} to {high:.2f}"
         if name in FEATURES and (base := FEATURES[name].adds_to) != "plain":
-            ratio += f" ({value / seconds[base]:.2f} times {base})"
-        print(f"| {name} | {value:.3g} | {ratio} | {binary} |", flush=True)
+            ratio += f" ({np.median(value / seconds[base]):.2f} times {base})"
+        print(f"| {name} | {np.median(value):.3g} | {ratio} | {spread} | {binary} |", flush=True)
 
 
 if __name__ == "__main__":
