@@ -12,10 +12,13 @@ import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from compression.codec import MIN_BITS, SPARE_BITS, Codec, checked_specs
 from compression.vectors import Shapes, Tensors, as_matrix
-from compression.wire import entropy, packing
+from compression.wire import entropy
 from compression.wire import payload as payloads
+from fed_core import packed
 from fed_core.checks import check_range
 from fed_core.imports import tf
 
@@ -80,26 +83,19 @@ class ChangeCoder(Codec):
     def read(self, reader: payloads.Reader, shapes: Shapes) -> Tensors:
         layouts = list(map(self._layout, shapes))
         steps = tf.unstack(tf.cast(reader.take(tf.bfloat16, len(shapes)), tf.float32), len(shapes))
-        sizes, counts = [layout.rows for layout in layouts if not layout.strips], []
-        for layout in layouts:
-            for columns in layout.strips:
-                rank = packing.unpack_number(reader, columns)
-                counts += [rank * layout.rows, rank * columns]
-        symbols = tf.cast(entropy.read(reader, sum(sizes) + 1 + sum(counts)), tf.float64)
+        sizes, strips = [layout.rows for layout in layouts if not layout.strips], _Strips(layouts)
+        ranks, unfactored = strips.read_ranks(reader), sum(sizes) + 1
+        count = unfactored + tf.reduce_sum(strips.counts(ranks))
+        symbols = tf.cast(entropy.read(reader, count), tf.float64)
         half = tf.math.ceil(symbols / 2)
         whole = tf.cast(tf.where(2 * half > symbols, half, -half), tf.float32)
-        pieces = tf.split(whole, [*sizes, 1, *counts])
-        plain, parts = iter(pieces), iter(pieces[len(sizes) + 1 :])
-
-        def strip(rows: int, columns: int) -> tf.Tensor:
-            coefficients = tf.reshape(next(parts), [-1, rows])
-            directions = _normalized(tf.reshape(next(parts), [-1, columns]))
-            return tf.matmul(coefficients, directions, transpose_a=True)
+        *pieces, _, factors = tf.split(whole, [*sizes, 1, -1])
+        plain, products = iter(pieces), iter(strips.products(factors, ranks))
 
         def tensor(layout: _Layout) -> tf.Tensor:
             if not layout.strips:
                 return next(plain)
-            matrix = tf.concat([strip(layout.rows, n) for n in layout.strips], 1)
+            matrix = tf.concat([next(products) for _ in layout.strips], 1)
             return tf.transpose(matrix) if layout.transposed else matrix
 
         return [tensor(layout) * step for layout, step in zip(layouts, steps)]
@@ -129,25 +125,18 @@ class ChangeCoder(Codec):
         """Returns the function from the steps to a body's head and its symbols."""
         layouts = [self._layout(t.shape) for t in tensors]
         units = [tf.math.divide_no_nan(t, scale) for t, scale in zip(tensors, tf.unstack(scales))]
-        strips = [
-            (index, _spectrum(strip))
-            for index, layout in enumerate(layouts)
-            for strip in _strips(units[index], layout)
-        ]
+        strips = _Strips(layouts)
+        factor = strips.factoring([s for pair in zip(units, layouts) for s in _cut(*pair)])
         plain = [tf.reshape(x, [-1]) for x, layout in zip(units, layouts) if not layout.strips]
         plain, owners = tf.concat([*plain, [0.0]], 0), _owners(layouts)
 
         def quantize(steps: tf.Tensor) -> Tensors:
             inverses = tf.math.divide_no_nan(scales, tf.cast(steps, tf.float32))
-            head, parts = [steps], [plain * tf.gather(inverses, owners)]
-            for index, strip in strips:
-                coefficients, directions = _factors(strip, inverses[index])
-                head.append(packing.pack_number(tf.shape(directions)[0], strip.matrix.shape[1]))
-                parts += [coefficients, directions]
-            flat = tf.concat([tf.reshape(part, [-1]) for part in parts], 0)
+            ranks, factors = factor(inverses)
+            flat = tf.concat([plain * tf.gather(inverses, owners), factors], 0)
             whole = tf.round(tf.clip_by_value(flat, -(2.0**28), 2.0**28))
             symbols = 2 * tf.cast(tf.abs(whole), tf.int32) - tf.cast(whole > 0, tf.int32)
-            return [payloads.join(head), symbols]
+            return [payloads.join([steps, strips.rank_bytes(ranks)]), symbols]
 
         return quantize
 
@@ -168,10 +157,76 @@ class _AtSteps(Codec):
         return [_body(*quantize(self._steps))]
 
 
-class _Spectrum(NamedTuple):
-    matrix: tf.Tensor
-    values: tf.Tensor  # The singular values, falling.
-    vectors: tf.Tensor  # The right singular vectors, as rows.
+class _Strips:
+    """The strips of all the tensors that are factored, in order.
+
+    A loop in the graph goes over them, so that a deep model is traced as quickly as a shallow one.
+    Their factors are one vector: each strip's coefficients, and then its directions.
+    """
+
+    def __init__(self, layouts: list[_Layout]) -> None:
+        table = [(i, layout.rows, n) for i, layout in enumerate(layouts) for n in layout.strips]
+        self._owners, self._rows, self._columns = np.array(table, np.int32).reshape(-1, 3).T
+        self._matrices = packed.Matrices([(rows, n) for _, rows, n in table])
+        # Of a rank's four bytes, those are sent that the number of columns needs.
+        self._is_sent = self._columns[:, np.newaxis] >= 256 ** np.arange(4)
+
+    def counts(self, ranks: tf.Tensor) -> tf.Tensor:
+        """Returns how many values each strip's factors have."""
+        return ranks * (self._rows + self._columns)
+
+    def rank_bytes(self, ranks: tf.Tensor) -> tf.Tensor:
+        """Returns the ranks as they are sent."""
+        return tf.bitcast(ranks, tf.uint8)[self._is_sent]
+
+    def read_ranks(self, reader: payloads.Reader) -> tf.Tensor:
+        """Takes the ranks, and refuses impossible ones: so a payload cannot ask for much memory."""
+        owners, places = np.nonzero(self._is_sent)
+        digits = tf.cast(reader.take(tf.uint8, len(owners)), tf.int32) * np.int32(256**places)
+        ranks = tf.math.unsorted_segment_sum(digits, owners, len(self._matrices))
+        return reader.expect(tf.reduce_all(ranks <= self._columns), ranks)
+
+    def factoring(self, strips: Tensors) -> Callable[[tf.Tensor], Tensors]:
+        """Returns the function from each tensor's 1/step to the strips' ranks and factors."""
+        if not strips:
+            return lambda _: [tf.zeros([0], tf.int32), tf.zeros([0])]
+        layout, joined = self._matrices, packed.join(strips)
+        lines = packed.Matrices([(1, n) for n in self._columns])
+        squares = packed.Matrices([(n, n) for n in self._columns])
+        spectrum = lambda i: _spectrum(layout.take(joined, i))
+        values, vectors = packed.for_each(len(strips), spectrum, [lines.size, squares.size])
+        weakest = np.float32(_WEAKEST * np.sqrt(self._rows))
+
+        def factor(inverses: tf.Tensor) -> Tensors:
+            def of_strip(i: tf.Tensor) -> Tensors:
+                inverse = tf.gather(inverses, tf.gather(self._owners, i))
+                strong = lines.take(values, i)[0] * inverse
+                rank = tf.reduce_sum(tf.cast(strong > tf.gather(weakest, i), tf.int32))
+                directions = tf.round(squares.take(vectors, i)[:rank] * strong[:rank, tf.newaxis])
+                coefficients = _coefficients(layout.take(joined, i), directions, inverse)
+                return [tf.cast(rank, tf.float32), packed.join([coefficients, directions])]
+
+            ranks, factors = packed.for_each(len(strips), of_strip, [len(strips), None])
+            return [tf.cast(ranks, tf.int32), factors]
+
+        return factor
+
+    def products(self, factors: tf.Tensor, ranks: tf.Tensor) -> Tensors:
+        """Returns the strips that the factors stand for."""
+        if not (layout := self._matrices):
+            return []
+        starts = tf.cumsum(self.counts(ranks), exclusive=True)
+        table = tf.stack([starts, ranks, self._rows, self._columns], 1)
+
+        def product(i: tf.Tensor) -> Tensors:
+            start, rank, rows, columns = tf.unstack(table[i])
+            middle = start + rank * rows
+            coefficients = tf.reshape(factors[start:middle], [rank, rows])
+            directions = tf.reshape(factors[middle : middle + rank * columns], [rank, columns])
+            return [tf.matmul(coefficients, _normalized(directions), transpose_a=True)]
+
+        (joined,) = packed.for_each(len(layout), product, [layout.size])
+        return packed.split(joined, list(map(tf.TensorShape, layout.shapes)))
 
 
 def _root_mean_squares(tensors: Tensors) -> tf.Tensor:
@@ -189,28 +244,28 @@ def _owners(layouts: list[_Layout]) -> tf.Tensor:
     return tf.concat([*runs, [0]], 0)
 
 
-def _strips(tensor: tf.Tensor, layout: _Layout) -> Tensors:
+def _cut(tensor: tf.Tensor, layout: _Layout) -> Tensors:
     if not layout.strips:
         return []
     matrix = as_matrix(tensor, layout.rows, layout.columns, layout.transposed)
     return tf.split(matrix, layout.strips, 1)
 
 
-def _spectrum(matrix: tf.Tensor) -> _Spectrum:
+def _spectrum(matrix: tf.Tensor) -> Tensors:
+    """Returns the singular values, falling, and the right singular vectors, as rows."""
     energies, columns = tf.linalg.eigh(tf.matmul(matrix, matrix, transpose_a=True))
-    return _Spectrum(matrix, tf.sqrt(tf.maximum(energies[::-1], 0)), tf.transpose(columns)[::-1])
+    return [tf.sqrt(tf.maximum(energies[::-1], 0)), tf.transpose(columns)[::-1]]
 
 
-def _factors(strip: _Spectrum, inverse_step: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-    """Returns the coefficients, in steps, and the rounded directions, each with a row a rank."""
-    values = strip.values * inverse_step
-    rank = tf.reduce_sum(tf.cast(values > _WEAKEST * math.sqrt(strip.matrix.shape[0]), tf.int32))
-    directions = tf.round(strip.vectors[:rank] * values[:rank, tf.newaxis])
+def _coefficients(matrix: tf.Tensor, directions: tf.Tensor, inverse_step: tf.Tensor) -> tf.Tensor:
+    """Returns the least-squares coefficients on the directions, in steps, with a row for each."""
     basis = tf.cast(_normalized(directions), tf.float64)
     # Rounding can make two directions alike, or one zero.
-    gram = tf.matmul(basis, basis, transpose_b=True) + 1e-6 * tf.eye(rank, dtype=tf.float64)
+    gram = tf.matmul(basis, basis, transpose_b=True) + 1e-6 * tf.eye(
+        tf.shape(basis)[0], dtype=tf.float64
+    )
     dual = tf.cast(tf.linalg.solve(gram, basis), tf.float32) * inverse_step
-    return tf.matmul(dual, strip.matrix, transpose_b=True), directions
+    return tf.matmul(dual, matrix, transpose_b=True)
 
 
 def _normalized(rows: tf.Tensor) -> tf.Tensor:
