@@ -73,3 +73,24 @@ def test_a_replay_inside_another_is_still_seen():
     twice = block_replay.GaussianReplay(2, block_replay.GaussianReplay(2))
     with pytest.raises(UserError, match="holds 2"):
         block_replay.change_block(None, twice.initialize([tf.TensorSpec([1])]), 0, 1)
+
+
+def test_successive_states_share_the_memories_that_did_not_change():
+    process = simple_fedavg.build_fed_avg(
+        lambda: tf.keras.Sequential([tf.keras.layers.Dense(10_000, input_dim=2)]),
+        "mse",
+        SPEC,
+        server_optimizer=block_replay.GaussianReplay(3),
+    )
+    clients = [fed_runtime.batched((np.ones((2, 2), "f"), np.ones((2, 1), "f")), 2)]
+    state = process.initialize()
+    state.global_model_weights.trainable[0][...] = 0  # The graph's constant is not reached.
+    assert process.initialize().global_model_weights.trainable[0].any()
+    for block, shared in [(0, [True, True, True]), (2, [False, True, True])]:
+        before = block_replay.change_block(process, state, block, 1)
+        state = process.next(before, clients).state
+        pairs = zip(before.finalizer.stored.vectors, state.finalizer.stored.vectors)
+        assert [np.shares_memory(*pair) for pair in pairs] == shared
+    assert state.finalizer.stored.vectors[0].any()
+    kernel = process.get_model_weights(state).trainable[0]
+    assert not np.shares_memory(kernel, state.global_model_weights.trainable[0])

@@ -3,7 +3,7 @@ import inspect
 import typing
 
 import pytest
-from tensorflow.python.framework import auto_control_deps, func_graph
+from tensorflow.python.framework import auto_control_deps, func_graph, op_def_library
 from tensorflow.python.util import tf_contextlib, tf_stack
 
 from fed_core.compat import fast_tracing
@@ -49,6 +49,31 @@ def test_a_graph_with_effects_is_the_stock_one(monkeypatch):
     )
     assert patched == ops()
     assert any(name == "ReduceDataset" and waits for name, _, waits in patched)
+
+
+def test_ops_that_were_checked_before_are_the_stock_ones(monkeypatch):
+    def step(x, y):
+        with tf.GradientTape() as tape, tf.name_scope("outer"), tf.device("CPU:0"):
+            tape.watch(x)
+            product = tf.matmul(x, x, transpose_a=True) + tf.matmul(x, x, name="plain")
+            loss = tf.reduce_sum(tf.nn.relu(product) * 2) + tf.cast(y + y, tf.float32)
+        halves = tf.split(tape.gradient(loss, x), 2)
+        return tf.cond(loss > 0, lambda: halves[0] + halves[1], lambda: tf.identity(halves[0]))
+
+    def nodes():
+        specs = tf.TensorSpec([2, 2]), tf.TensorSpec([], tf.int32)
+        graph = tf.function(step, autograph=False).get_concrete_function(*specs).graph
+        branch = next(op for op in graph.get_operations() if op.type == "StatelessIf")
+        operations = [*graph.get_operations(), *branch._true_graph.get_operations()]
+        return [op.node_def for op in operations if op is not branch]
+
+    nodes()
+    assert any(key[0] == "MatMul" and op for key, op in fast_tracing._checked_ops.items())
+    patched = nodes()
+    with tf.Graph().as_default(), pytest.raises(TypeError, match="not in list of allowed values"):
+        tf.raw_ops.Sqrt(x=tf.constant(1))
+    monkeypatch.setattr(op_def_library, "_apply_op_helper", fast_tracing._stock_apply_op)
+    assert patched == nodes()
 
 
 @pytest.mark.parametrize("shared", [False, True])
