@@ -13,6 +13,7 @@ from fed_core.errors import UserError
 from fed_core.imports import tf
 from fed_data import FederatedData
 from fed_data.encoders import TableEncoder, Tokenizer
+from simple_fedavg.keras_model import keras_loss
 
 _BATCH_SIZE = 10
 _OUTPUTS_POWER = 0.75  # 1 would do for a linear model; hidden layers serve all the outputs.
@@ -32,6 +33,7 @@ class Choice:
         learning_rate: The default client learning rate, for SGD.
         batch_size: The default batch size.
         digest: A hash of the model's file or source; empty for a built-in model.
+        brings_loss: Whether the model is compiled, or has a `compute_loss` of its own.
     """
 
     name: str
@@ -41,6 +43,7 @@ class Choice:
     learning_rate: float
     batch_size: int
     digest: str
+    brings_loss: bool
 
 
 def choose(
@@ -58,11 +61,11 @@ def choose(
     elif name.endswith(".keras"):
         if not os.path.isfile(name):
             raise UserError(f"--model: there is no file {name}.")
-        model_fn = user_models.checked(name, lambda: keras_files.load(name, data), data)
+        model_fn, model = user_models.checked(name, lambda: keras_files.load(name, data), data)
         digest = plugins.file_digest(name)
     elif ":" in name:
         make = user_models.from_function(plugins.Plugin("model", name, options), data)
-        model_fn = user_models.checked(name, make, data)
+        model_fn, model = user_models.checked(name, make, data)
         digest = plugins.digest(name)
     else:
         raise UserError(
@@ -70,12 +73,14 @@ def choose(
             f"not {name!r}."
         )
     if digest:
-        model_fn = model_fn if own_loss else user_losses.removed(model_fn)
-        model = model_fn()
+        if not own_loss:
+            model_fn = user_losses.removed(model_fn)
+            model = model_fn()
+        brings_loss = model.compiled_loss is not None or keras_loss.overrides(model, "compute_loss")
         loss, probabilities = objectives.of_model(model, data)
         loss = user_losses.of_model(name, model, data) or loss
     else:
-        loss, probabilities = objectives.of_logits(data)
+        (loss, probabilities), brings_loss = objectives.of_logits(data), False
     rate = zoo.MODELS.get(name, zoo.MODELS[default])[1][data.kind]
     if data.task == "regression":
         rate = _stable_rate(data)
@@ -83,7 +88,7 @@ def choose(
         rate = 0.2
     if data.has_several_outputs:  # The loss is their mean, so each one's gradient is smaller.
         rate = float(f"{min(rate * data.num_outputs**_OUTPUTS_POWER, 1):.1g}")
-    return Choice(name, model_fn, loss, probabilities, rate, _BATCH_SIZE, digest)
+    return Choice(name, model_fn, loss, probabilities, rate, _BATCH_SIZE, digest, brings_loss)
 
 
 def _stable_rate(data: FederatedData) -> float:

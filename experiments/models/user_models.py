@@ -27,8 +27,13 @@ def from_function(plugin: plugins.Plugin, data: FederatedData) -> Callable[[], A
     return plugin.bound(offered=offered)
 
 
-def checked(name: str, make: Callable[[], Any], data: FederatedData) -> Callable[[], Any]:
-    """Checks that the user's model fits the data, and returns a function that builds it."""
+def checked(
+    name: str, make: Callable[[], Any], data: FederatedData
+) -> tuple[Callable[[], Any], tf.keras.Model]:
+    """Checks that the user's model fits the data.
+
+    Returns a function that builds it, and one that is built: a deep model takes seconds each time.
+    """
     try:
         model = make()
     except UserError:
@@ -45,8 +50,7 @@ def checked(name: str, make: Callable[[], Any], data: FederatedData) -> Callable
     for training in (True, False):  # Here, because a model around it would hide its methods.
         keras_loss.check_step(model, training=training)
 
-    def model_fn() -> tf.keras.Model:
-        built = make()
+    def fitted(built: tf.keras.Model) -> tf.keras.Model:
         if reshaped or flattened:
             reshape = tf.keras.layers.Reshape(inputs[0] if reshaped else shape, input_shape=shape)
             flatten = [tf.keras.layers.Flatten()] if flattened else []
@@ -66,11 +70,11 @@ def checked(name: str, make: Callable[[], Any], data: FederatedData) -> Callable
     if reshaped and keras_loss.overrides(model, "compute_loss"):
         raise UserError(f"{mismatch}. With a compute_loss of its own, it must take that shape.")
     try:
-        model = model_fn()
+        bare, model = model, fitted(model)
         outputs = model(x)
     except Exception as error:
         raise UserError(f"{mismatch} ({cause(error)}).") from error
-    if flattened and keras_loss.overrides(make(), "compute_loss"):
+    if flattened and keras_loss.overrides(bare, "compute_loss"):
         raise UserError(f"{misfit} has a compute_loss of its own, so it must give flat vectors.")
     several = data.has_several_outputs
     needed = (*(y.shape[1:] if data.num_classes and not several else ()), data.num_outputs)
@@ -82,7 +86,7 @@ def checked(name: str, make: Callable[[], Any], data: FederatedData) -> Callable
         raise UserError(f"{misfit} gives {' and '.join(map(str, given))}, and {what} {needed}.")
     _check_scaling(name, model, data)
     _check_embedding(name, model, data)
-    return model_fn
+    return lambda: fitted(make()), model
 
 
 def _gives_images(model: tf.keras.Model, x: np.ndarray, taken: tuple) -> bool:

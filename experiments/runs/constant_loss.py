@@ -31,12 +31,10 @@ def chances(data: FederatedData, choice: models.Choice) -> dict[str, float]:
     `loss` is the test loss of the best constant that is found. For regression, `loss_perfect` is
     that of the targets themselves, which is not 0 for a loss such as Poisson's.
     """
-    if not choice.digest:
+    if not choice.brings_loss:
         return {}
     model = choice.model_fn()
     own_method = keras_loss.overrides(model, "compute_loss")
-    if model.compiled_loss is None and not own_method:
-        return {}
     example = model(data.test[0][:1])
     compute = keras_loss.KerasLoss(model, choice.loss)
     penalty = 0 if own_method else float(sum(model.losses))  # A constant needs no weights.
