@@ -16,6 +16,7 @@ from experiments import cli
 from experiments.config import data_flags
 from experiments.folders import run_folder
 from fed_core.errors import UserError
+from fed_core.slow_steps import announced
 
 _FORMAT_FLAGS = (
     "column_names",
@@ -41,6 +42,8 @@ def main(args: list[str]) -> None:
     for name, text in texts.items():
         define = flags.DEFINE_list if name == "custom_objects" else flags.DEFINE_string
         define(name, None, text, flag_values=values, module_name=__name__)
+    text = "Shows a line for each slow step."
+    flags.DEFINE_bool("progress", True, text, flag_values=values, module_name=__name__)
     data_flags.define_some(values, _FORMAT_FLAGS)
     cli.exit_if_help(values, args, __doc__)
     folders = cli.parse(values, args, paths=True)
@@ -62,11 +65,13 @@ def main(args: list[str]) -> None:
     from experiments.runs import predictions  # It takes seconds, so the flags are checked first.
     from fed_data.phrases import counted, listing
 
-    model = predictions.load(saved, values.custom_objects or ())
+    with announced("Loading the model", values.progress):
+        model = predictions.load(saved, values.custom_objects or ())
     given = {name: values[name].value for name in _FORMAT_FLAGS}
-    with data_flags.flag_names():
+    with data_flags.flag_names(), announced("Reading the data", values.progress):
         rows = predictions.read(model, data, manifest["flags"], given)
-    predictions.write(output.resolve(), rows.cells, predictions.predict(model, rows))
+    with announced("Predicting", values.progress):
+        predictions.write(output.resolve(), rows.cells, predictions.predict(model, rows))
     for name, unseen in rows.unseen.items():
         _log.warning(
             "Never seen in training, so read as missing, in %s: %s.", name, listing(unseen)

@@ -435,7 +435,7 @@ class Settings:
         _NOT_NEGATIVE,
         free=True,
     )
-    progress: bool = _flag(bool, True, "Shows the progress bar.", free=True)
+    progress: bool = _flag(bool, True, "Shows the progress bar, and slow steps.", free=True)
 
     def values(self) -> dict[str, Any]:
         """Returns every flag's value by name, as JSON would hold it."""
