@@ -116,7 +116,7 @@ def _checked(op: tf.Operation, structure: list, arguments: dict[str, Any]) -> _C
     op_def = op.op_def
     inputs = [arg.name for arg in op_def.input_arg]
     is_special = any(a.is_ref or a.number_attr or a.type_list_attr for a in op_def.input_arg)
-    given = [arguments.get(key) for key in inputs]
+    given: list[Any] = [arguments.get(key) for key in inputs]
     if op_def.is_stateful or is_special or any(type(t) is not ops.SymbolicTensor for t in given):
         return None
     if [t.dtype for t in given] != [t.dtype for t in op.inputs]:  # One was converted.

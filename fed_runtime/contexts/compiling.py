@@ -6,11 +6,11 @@ import functools
 import itertools
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from fed_core import collector
+from fed_core import collector, weights
 from fed_core.compat import fast_tracing
 from fed_core.imports import tf, tff
 from fed_runtime import values
@@ -31,11 +31,19 @@ from fed_runtime.execution.splitting import Chunk
 from fed_runtime.frontend import from_tff
 from fed_runtime.ir.nodes import Key
 
+_LARGE_ARGUMENT_BYTES = 1 << 30  # From here on, memory counts for more than page faults do.
 _PARALLEL_BYTES = 1 << 22  # Less is copied before a thread would start.
 
 # Runs a phase on every shard, from the shared values and the accumulators' start.
 RunPhase = Callable[[CompiledPhase, Tensors, Tensors], list[Outcome]]
-_Compiled = tuple[Program, list[tf.Tensor]]  # With the constants that are its last arguments.
+
+
+class _Compiled(NamedTuple):
+    """A program, the constants that are its last arguments, and whether it needs much memory."""
+
+    program: Program
+    constants: list[tf.Tensor]
+    is_large: bool
 
 
 class CompilingContext(Context):
@@ -82,22 +90,25 @@ class CompilingContext(Context):
         forms = tuple(leaf.form if isinstance(leaf, Column) else None for leaf in leaves)
         variant = self._backend.variant([leaf for leaf in leaves if isinstance(leaf, Column)])
         if (forms, variant) not in programs:
-            programs[forms, variant] = self._compile(comp, forms, variant)
-        program, constants = programs[forms, variant]
+            programs[forms, variant] = self._compile(comp, leaves, forms, variant)
+        program, constants, is_large = programs[forms, variant]
         count = self._default_num_clients if count is None else count
         try:
-            results = self._run(program, [*leaves, *constants], count)[::-1]
+            results = self._run(program, [*leaves, *constants], count, is_large)[::-1]
             # Each tensor is freed once it is copied, so the result is never held twice.
             return to_python(results.pop() for _ in range(len(results)))
         finally:
             self._notes.update(dict.fromkeys(program.notes))
 
-    def _compile(self, comp: tff.Computation, forms: tuple, variant: Any) -> _Compiled:
+    def _compile(
+        self, comp: tff.Computation, leaves: list[Any], forms: tuple, variant: Any
+    ) -> _Compiled:
         with collector.paused(), fast_tracing.one_traceback():
             graph, constants = from_tff.to_graph(comp, [form is not None for form in forms])
             program = self._backend.compile(graph, (*forms, *[None] * len(constants)), variant)
         self.compilations += 1
-        return program, constants
+        size = weights.num_bytes([leaf for leaf in leaves if isinstance(leaf, tf.Tensor)])
+        return _Compiled(program, constants, size > _LARGE_ARGUMENT_BYTES)
 
     def _with_notes(self, description: str) -> str:
         return description + "".join(f". On the CPU: {note}" for note in self._notes)
@@ -128,7 +139,7 @@ class CompilingContext(Context):
         self._threads.run([(self._backend.host_device, job) for job in copies], self._cores)
         return values.to_tensor(joined)
 
-    def _run(self, program: Program, leaves: list[Any], count: int) -> list[Any]:
+    def _run(self, program: Program, leaves: list[Any], count: int, is_large: bool) -> list[Any]:
         known = dict(zip(program.arguments, leaves))
         columns = {key: leaf.clients for key, leaf in known.items() if isinstance(leaf, Column)}
         with collector.paused():
@@ -137,6 +148,8 @@ class CompilingContext(Context):
         fetched: dict[Key, Any] = {}
         with self._start(program, shards, columns) as run_phase:
             for step in program.steps:
+                if is_large:
+                    threads.return_freed_memory()
                 if isinstance(step, CompiledStage):
                     outputs = self._at_server(step.function, [known[key] for key in step.inputs])
                     known.update(zip(step.outputs, outputs))

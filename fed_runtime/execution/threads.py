@@ -40,3 +40,8 @@ def keep_freed_memory() -> None:
     libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)  # The most that it allows.
     libc.mallopt(_M_TRIM_THRESHOLD, 128 << 20)
     libc.mallopt(_M_TOP_PAD, 64 << 20)
+
+
+def return_freed_memory() -> None:
+    """Has glibc give back the freed tensors that lie between live ones, which it otherwise keeps."""
+    ctypes.CDLL(None).malloc_trim(0)
