@@ -43,5 +43,5 @@ def keep_freed_memory() -> None:
 
 
 def return_freed_memory() -> None:
-    """Has glibc give back the freed tensors that lie between live ones, which it otherwise keeps."""
+    """Has glibc give back the freed tensors that lie between live ones, which it keeps."""
     ctypes.CDLL(None).malloc_trim(0)
