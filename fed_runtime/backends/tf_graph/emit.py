@@ -52,6 +52,7 @@ class Emitter:
         self._graph = tf.compat.v1.get_default_graph()
         self._last_effect: list[Any] = []
         self._users: collections.Counter = collections.Counter()
+        self._convolved: set[Ref] = set()  # The images from which a kernel's gradient is made.
         self._shortcuts: Mapping[Node, Callable] = {}
 
     def __call__(self, ref: Ref) -> Any:
@@ -70,6 +71,7 @@ class Emitter:
     def emit(self, nodes: Sequence[Node], roots: Iterable[Ref]) -> None:
         """Emits nodes in their order. `roots` are the values that will be asked for."""
         self._users.update([*roots, *(ref for node in nodes for ref in node.needs)])
+        self._convolved.update(n.inputs[0] for n in nodes if n.op == "Conv2DBackpropFilter")
         for node in nodes:
             if not node.is_constant:
                 self._emit(node)
@@ -161,7 +163,8 @@ class Emitter:
         return plain(inputs)
 
     def _create(self, node: Node, inputs: list[tf.Tensor]) -> tuple[tf.Operation, list[tf.Tensor]]:
-        op = winograd.gradient(node, inputs) or kernels.one_dnn(node, inputs)
+        is_trained = node.op != "Conv2D" or node.inputs[0] in self._convolved
+        op = (is_trained and winograd.emit(node, inputs)) or kernels.one_dnn(node, inputs)
         op = op or cross_entropy.by_log_softmax(node, inputs) or einsum.as_product(node, inputs)
         op = op or kernels.widened(node, inputs, self._create)
         graph = tf.compat.v1.get_default_graph()  # A loop's body may be asking.

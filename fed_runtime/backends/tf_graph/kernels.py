@@ -11,14 +11,14 @@ from fed_runtime.backends.tf_graph import bfloat16
 from fed_runtime.frontend import pooling
 from fed_runtime.ir.nodes import CLIENT, SHARED, Node, Op, Ref
 
-_CONVOLUTIONS = {"Conv2D", "Conv2DBackpropFilter", "Conv2DBackpropInput"}
+CONVOLUTIONS = {"Conv2D", "Conv2DBackpropFilter", "Conv2DBackpropInput"}
 _BATCHED_PRODUCTS = {"BatchMatMulV2", "Einsum"}
-_PRODUCTS = {"MatMul", *_BATCHED_PRODUCTS, *_CONVOLUTIONS}
+_PRODUCTS = {"MatMul", *_BATCHED_PRODUCTS, *CONVOLUTIONS}
 # oneDNN transposes without a copy. It does a product that fits in the cache on the calling thread,
 # and hands any other to the thread pool, which pays only for a large one. In a matrix's elements:
 _TINY_MATRIX, _SMALL_MATRIX, _LARGE_MATRIX = 1 << 14, 1 << 16, 1 << 19
 # Rows that start a multiple of this many values apart compete for the same lines of the cache.
-_CLASHING_WIDTH, PADDING = 512, 16
+_CLASHING_WIDTH, PADDING = 256, 16
 _Attr = tf.compat.v1.AttrValue
 
 
@@ -44,7 +44,7 @@ def one_dnn(node: Node, inputs: Sequence[tf.Tensor]) -> tf.Operation | None:
         inputs.append(workspace)
     elif node.op == "MaxPool" and is_usual(node) and attrs["ksize"].list.i[::3] == [1, 1]:
         attrs["workspace_enabled"] = _Attr(b=True)
-    elif not (node.op in _CONVOLUTIONS and is_usual(node) and _is_dense(node, *inputs[:2])):
+    elif not (node.op in CONVOLUTIONS and is_usual(node) and _is_dense(node, *inputs[:2])):
         return None
     made = _emit(op, inputs, attrs)
     if node.op == "Conv2D" and (shape := made.outputs[0].shape[1:]).is_fully_defined():

@@ -53,7 +53,8 @@ class Recurrence:
             if not is_gradient or place in loop.test.used or start is None:
                 continue
             term = self._term(params[place], results[index])
-            if term and (deferred := self._sum(term, start) or self._items(term, start)):
+            deferred = term and (self._sum(term, start) or self._items(term, start))
+            if deferred := deferred or (term and self._bias(term, start)):
                 results[index], self._deferred[index] = params[place], deferred
         self._records = list(dict.fromkeys(r for d in self._deferred.values() for r in d.records))
         self.step = ir.Body.of(params, [*results, *self._records], loop.step.depth)
@@ -115,6 +116,14 @@ class Recurrence:
 
         return _Deferred(list(term.inputs), finish)
 
+    def _bias(self, term: Node, start: tf.Tensor) -> _Deferred | None:
+        """Defers a bias's gradient, if its rows are recorded anyway."""
+        is_recorded = any({*term.inputs} & {*other.records} for other in self._deferred.values())
+        if term.op != "BiasAddGrad" or not is_recorded or not start.shape.is_fully_defined():
+            return None
+        finish = lambda rows: start + tf.reduce_sum(_rows(rows, start.dtype, start.shape[0]), 0)
+        return _Deferred([term.inputs[0]], finish)
+
     def _items(self, term: Node, start: tf.Tensor) -> _Deferred | None:
         """Defers the gradient of the inputs, of which each step adds one item to a list."""
         if term.op != "TensorListSetItem" or term.inputs[0].node.op != "TensorListReserve":
@@ -161,9 +170,8 @@ class Recurrence:
         plain, weights = self._weights(node)
         if (wider := kernels.spread(weights)) is None:
             return lambda read: self._multiply(plain, [read(node.inputs[0]), weights])
-        return lambda read: self._multiply(plain, [read(node.inputs[0]), wider])[
-            :, : weights.shape[1]
-        ]
+        product = lambda read: self._multiply(plain, [read(node.inputs[0]), wider])
+        return lambda read: tf.slice(product(read), [0, 0], [-1, weights.shape[1]])
 
 
 def _stacked(handle: tf.Tensor) -> tf.Tensor | None:

@@ -78,14 +78,26 @@ def assert_as_plain(function, *arrays, error=1e-5, batches=(None,)):
         ((14, 13), (5, 5), "SAME"),
         ((9, 16), (3, 3), "VALID"),
         ((7, 10), (4, 3), "SAME"),
-        ((12, 9), (7, 2), "SAME"),
+        ((12, 9), (7, 6), "SAME"),
     ],
 )
-def test_winograd_s_gradients(size, window, padding, emitted):
+def test_winograd_s_method(size, window, padding, emitted):
     convolve = lambda x, w: tf.nn.conv2d(x, w, 1, padding)
     arrays = normal(3, *size, 40), normal(*window, 40, 48) / 30
     assert_as_plain(convolve, *arrays, error=2e-5, batches=(3, 1, 0))
-    assert not any("Backprop" in op for op in count(emitted))
+    assert not any("Conv2D" in op for op in count(emitted))
+
+
+@pytest.mark.parametrize("padding", ["SAME", "VALID"])
+def test_winograd_s_outputs_are_zero_where_the_window_is(padding, emitted):
+    convolve = with_gradients(lambda x, w: tf.nn.conv2d(x, w, 1, padding))
+    arrays = normal(2, 12, 11, 48), normal(5, 4, 48, 48) / 30
+    arrays[0][0, 2:9, :6] = 0
+    found = computation(convolve, arrays)(arrays)[0]
+    expected = convolve(*map(tf.constant, arrays))[0].numpy()
+    np.testing.assert_allclose(found, expected, atol=1e-5 * np.abs(expected).max())
+    assert (found == 0).any() and ((found == 0) == (expected == 0)).all()
+    assert not any("Conv2D" in op for op in count(emitted))
 
 
 @pytest.mark.parametrize("shared", [False, True])
@@ -127,15 +139,15 @@ def test_the_cross_entropy_of_many_classes(emitted):
 
 @pytest.mark.parametrize("masked", [False, True])
 def test_only_the_recurrent_products_stay_in_a_loop(masked, emitted):
-    def recur(x, kernel, recurrent):
+    def recur(x, kernel, recurrent, bias):
         def step(item, state):
-            mixed = tf.tanh(item @ kernel + state[0] @ recurrent)
+            mixed = tf.tanh(tf.nn.bias_add(item @ kernel + state[0] @ recurrent, bias))
             return mixed, [mixed[:, :5] * mixed[:, -5:]]
 
         first, mask = [tf.zeros([tf.shape(x)[0], 5])], x[..., 0] > -0.5 if masked else None
         return tf.keras.backend.rnn(step, x, first, go_backwards=masked, mask=mask)[1]
 
-    arrays = normal(3, 4, 40), normal(40, 512) / 6, normal(5, 512) / 4
+    arrays = normal(3, 4, 40), normal(40, 512) / 6, normal(5, 512) / 4, normal(512)
     assert_as_plain(recur, *arrays, batches=(3, 1))
     inside = count(emitted, depth=1)
     assert inside["MatMul"] + inside["_MklMatMul"] == 2  # One forwards, and one backwards.
