@@ -8,6 +8,7 @@ has only loopback, because TFF's worker listens on every interface and Ray probe
 import argparse
 import collections
 import json
+import math
 import shutil
 import statistics
 import subprocess
@@ -22,6 +23,10 @@ DEEP = ["pfl_cifar", "resnet", "transformer", "lstm"]
 WIDER = ["gru", "femnist", "batch_norm", "table", "adam", "large_clients", "one_client"]
 CONFINE = ["unshare", "-rn", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
 ACCURACY_TOLERANCE = 0.02  # Early training amplifies rounding, most of all in the cnn.
+TOLERANCES = {
+    "pfl_cifar": 0.05,  # Each system draws its own dropout, and 1,000 images are scored.
+    "batch_norm": math.inf,  # Stock TFF never updates its statistics.
+}
 
 
 class System(NamedTuple):
@@ -41,6 +46,7 @@ SYSTEMS = {
     "fedjax": System("fedjax_round"),
     "pfl": System("pfl_round", only=SHARED + DEEP),
     "pfl_processes": System("pfl_round", only=SHARED + DEEP, launcher=TORCHRUN),
+    "pfl_channels_first": System("pfl_round", ("--channels-first",), ["resnet"], TORCHRUN),
     "flower": System("flower_round", once=True),
     "jax": System("jax_round"),
     "torch": System("torch_round", ("--processes=2", "--threads=1")),
@@ -113,8 +119,7 @@ def table(results: dict[tuple[str, str], list[dict]]) -> tuple[str, list[str]]:
             f"| {median('first_round_s'):.1f} "
             f"| {median('peak_rss_mb'):.0f} | {accuracy:.3f} |"
         )
-        comparable = workload != "batch_norm"  # Stock TFF never updates its statistics.
-        if comparable and abs(accuracy - median("accuracy", ours)) > ACCURACY_TOLERANCE:
+        if abs(accuracy - median("accuracy", ours)) > TOLERANCES.get(workload, ACCURACY_TOLERANCE):
             disagree.append(f"{name} on {workload}")
     return "\n".join(lines), disagree
 
