@@ -32,8 +32,8 @@ def run_commands(script):
             module = importlib.import_module(binary.replace("fedlean-", "experiments."))
             if binary in ("fedlean-train", "fedlean-compare"):
                 args.append("--total_rounds=5")
-            if binary == "fedlean-compare":
-                args.insert(0, "--seeds=0")  # A page's own seeds come later, and so count.
+            if binary == "fedlean-compare" and "--seeds" not in line:
+                args.append("--seeds=0")
             module.main(args)
         else:
             subprocess.run(line, shell=True, check=True)
