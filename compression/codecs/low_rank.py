@@ -149,16 +149,15 @@ def _heads(ranks: tf.Tensor, s: tf.Tensor) -> tf.Tensor:
 def _read_heads(reader: Reader, max_ranks: np.ndarray) -> tuple[tf.Tensor, tf.Tensor]:
     """Undoes `_heads`. Returns the ranks, and the values of all matrices in one vector."""
 
-    def take(i: tf.Tensor, ranks: tf.Tensor, values: tf.Tensor) -> Tensors:
+    def take(ranks: tf.Tensor, values: tf.Tensor) -> Tensors:
         rank = tf.cast(reader.take(tf.uint8), tf.int32)
-        rank = reader.expect(rank <= tf.gather(max_ranks, i), rank)
+        rank = reader.expect(rank <= tf.gather(max_ranks, tf.size(ranks)), rank)
         s = tf.cast(reader.take(tf.bfloat16, rank), tf.float32)
-        return [i + 1, tf.tensor_scatter_nd_update(ranks, [[i]], [rank]), tf.concat([values, s], 0)]
+        return [tf.concat([ranks, [rank]], 0), tf.concat([values, s], 0)]
 
-    # No part starts empty: TensorFlow's optimizer may take such a one to stay so.
-    start = [tf.constant(0), tf.zeros(max_ranks.shape, tf.int32), tf.zeros([1])]
-    _, ranks, values = reader.repeat(lambda i, *_: i < len(max_ranks), take, start)
-    return tf.ensure_shape(ranks, max_ranks.shape), values[1:]
+    more = lambda ranks, _: tf.size(ranks) < len(max_ranks)
+    ranks, values = reader.repeat(more, take, [tf.zeros([0], tf.int32), tf.zeros([0])])
+    return tf.ensure_shape(ranks, max_ranks.shape), values
 
 
 def _factors(values: tf.Tensor, ranks: tf.Tensor, widths: np.ndarray) -> Tensors:

@@ -35,12 +35,18 @@ def repeat(condition: Callable, step: Callable, state: list[tf.Tensor]) -> list[
     """A `tf.while_loop` over tensors whose lengths may change."""
     shapes = [tf.TensorShape([None] * t.shape.rank) for t in state]
     shaped = lambda *values: list(map(tf.ensure_shape, step(*values), shapes))
-    start = [_of_unknown_length(t) if t.shape.rank else t for t in state]
-    return tf.while_loop(condition, shaped, start, shape_invariants=shapes)
+    start = list(map(_of_unknown_length, state))
+    end = tf.while_loop(condition, shaped, start, shape_invariants=shapes)
+    return list(map(_of_unknown_length, end))
 
 
 def _of_unknown_length(tensor: tf.Tensor) -> tf.Tensor:
-    """Hides a shape from TensorFlow's optimizer, which can take a first turn's length for all."""
+    """Hides a shape from TensorFlow's optimizer.
+
+    It can take the length that a value has before a loop, or after it, for that in every turn.
+    """
+    if not tensor.shape.rank:
+        return tensor
     kind = {"element_shape": -1, "element_dtype": tensor.dtype}
     held = tf.raw_ops.TensorListPushBack(
         input_handle=tf.raw_ops.EmptyTensorList(max_num_elements=1, **kind), tensor=tensor
