@@ -55,12 +55,14 @@ class _Rule(NamedTuple):
         shared: The places of the inputs that must be the same for all clients.
         constant: The places of the inputs that must be known. `emit` gets those as arrays.
         holds: Any further condition.
+        any_rank: Whether the first input's rank may be unknown.
     """
 
     emit: Callable[..., Any]
     shared: tuple[int, ...] = ()
     constant: tuple[int, ...] = ()
     holds: Callable[[Node, Inference], bool] = lambda node, inference: True
+    any_rank: bool = False
 
 
 def applies(node: Node, stacked: Sequence[bool], inference: Inference) -> bool:
@@ -68,7 +70,7 @@ def applies(node: Node, stacked: Sequence[bool], inference: Inference) -> bool:
     rule = RULES.get(node.op)
     return (
         rule is not None
-        and all(inference.shape(ref).rank is not None for ref in node.inputs)
+        and all(inference.shape(ref).rank is not None for ref in node.inputs[rule.any_rank :])
         and not any(stacked[place] for place in rule.shared)
         and all(inference.constant(node.inputs[place]) is not None for place in rule.constant)
         and rule.holds(node, inference)
@@ -137,6 +139,17 @@ def _same_shapes(call: _Call, *inputs: Any) -> Any:
 
 def _with_axes(call: _Call, value: Any, axes: np.ndarray) -> Any:
     return call.plain([call.group.stack(value), tf.constant(_axes(axes))])
+
+
+def _sum(call: _Call, value: Any, axes: tf.Tensor) -> Any:
+    """Its axes need not be known, as they are not in the gradient of a broadcast."""
+    if (known := call.group.inference.constant(call.node.inputs[1])) is not None:
+        return _with_axes(call, value, known)
+    return call.plain([value.tensor, axes + tf.cast(axes >= 0, axes.dtype)])
+
+
+def _have_one_rank(node: Node, inference: Inference) -> bool:
+    return len({inference.shape(ref).rank for ref in node.inputs}) == 1
 
 
 def _reshape(call: _Call, value: Stacked, shape: tf.Tensor) -> Any:
@@ -243,13 +256,13 @@ _ELEMENTWISE = """
     GreaterEqual IsFinite IsInf IsNan LeakyRelu Less LessEqual Log Log1p LogSoftmax LogicalAnd
     LogicalNot LogicalOr Maximum Minimum Mul MulNoNan Neg NotEqual OnesLike Pow RealDiv Reciprocal
     Relu Relu6 Round Rsqrt SelectV2 Selu Sigmoid Sign Softmax Softplus Sqrt Square
-    SquaredDifference Sub Tanh ZerosLike
+    SquaredDifference Sub Tanh ZerosLike Asinh Atan Cos Cosh Erfc Rint Sin Sinh Softsign
 """
 _SAME_SHAPES = """
     AddN EluGrad LeakyReluGrad ReciprocalGrad Relu6Grad ReluGrad RsqrtGrad SeluGrad SigmoidGrad
     SoftplusGrad SqrtGrad TanhGrad
 """
-_WITH_AXES = "All Any ArgMax ArgMin ExpandDims Max Mean Min Prod Sum"
+_WITH_AXES = "All Any ArgMax ArgMin ExpandDims Max Mean Min Prod"
 SAME_FOR_ALL = {"Shape", "ShapeN", "Size"}  # A group's clients have values of the same shapes.
 CHECK_VALUES = {"FloorDiv", "FloorMod", "GatherV2", "Pow", "UnsortedSegmentSum"}
 CHECK_VALUES |= {"SparseSoftmaxCrossEntropyWithLogits"}
@@ -266,12 +279,16 @@ RULES = {
     "L2Loss": _Rule(_l2_loss),
     "MatMul": _Rule(_matmul),
     "Pack": _Rule(_pack),
-    "Reshape": _Rule(_reshape, shared=(1,), holds=lambda n, i: i.shape(n.inputs[1]).rank == 1),
+    "Reshape": _Rule(
+        _reshape, shared=(1,), holds=lambda n, i: i.shape(n.inputs[1]).rank == 1, any_rank=True
+    ),
+    "Select": _Rule(_same_shapes, holds=_have_one_rank),
     "Size": _Rule(lambda call, value: tf.reduce_prod(_shapes(call, value)[0])),
     "SoftmaxCrossEntropyWithLogits": _Rule(_cross_entropy),
     "SparseSoftmaxCrossEntropyWithLogits": _Rule(_sparse_cross_entropy),
     "Squeeze": _Rule(_squeeze, holds=lambda node, _: bool(node.attrs["squeeze_dims"].list.i)),
     "StridedSlice": _Rule(_strided_slice, shared=(1, 2, 3)),
+    "Sum": _Rule(_sum, shared=(1,)),
     "Tile": _Rule(_tile, shared=(1,)),
     "Transpose": _Rule(_transpose, constant=(1,)),
     "UnsortedSegmentSum": _Rule(_segment_sum, shared=(2,)),

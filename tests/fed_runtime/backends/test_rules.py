@@ -49,6 +49,7 @@ DENSE = {
         "Relu Relu6 Round Selu Sigmoid Sign Softmax Softplus Square Tanh ZerosLike L2Loss",
         unary(same),
     ),
+    **each("Asinh Atan Cos Cosh Erfc Rint Sin Sinh Softsign", unary(same)),
     **each("Log Log1p Reciprocal Rsqrt Sqrt", unary(positive)),
     **each(
         "Add AddV2 Equal Greater GreaterEqual Less LessEqual Maximum Minimum Mul MulNoNan NotEqual "
@@ -68,7 +69,7 @@ DENSE = {
     **each("All Any", lambda op, x, w: called(op, x > w - 1, 0)),
     "not": lambda x, w: ~(x > w),
     "add_n": lambda x, w: tf.add_n([x, x * w, x * x]),
-    "where": lambda x, w: tf.where(x > 0, x, w),
+    "where": lambda x, w: [tf.where(x > 0, x, w), tf.compat.v1.where(x > w, x, x * w)],
     "bits": lambda x, w: [
         tf.bitcast(x, tf.int32) % 7,
         tf.bitcast(tf.bitcast(x, tf.uint8), tf.float32),
@@ -260,6 +261,18 @@ def test_every_rule_of_a_group_on_the_cpu(monkeypatch):
     with fed_runtime.LocalContext("CPU:0", threads=1):
         assert_as_plain(DENSE, [4, 5, 4, 5, 4], gradients=False)
     assert seen == set(vectorize.RULES)
+
+
+def test_a_group_sums_over_axes_that_only_the_batch_s_size_tells(monkeypatch):
+    seen = spy(monkeypatch, vectorize, "apply", 0)
+
+    def summed(x, w):
+        axes, _ = raw.BroadcastGradientArgs(s0=[1, 24], s1=[rows(x), 24])
+        return tf.sinh(0.1 * tf.reshape(tf.reduce_sum(flat(x * w), axes), [24]))
+
+    with fed_runtime.LocalContext("CPU:0", threads=1):
+        assert_as_plain({"summed": summed}, [4, 5, 4, 5, 4], gradients=False)
+    assert "Sinh" in seen
 
 
 def test_the_cpu_s_own_kernels():
