@@ -11,16 +11,18 @@ w = gamma · dy, the input's gradient is s · (w - x̂ · mean(w · x̂) - mean(
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 from fed_core.imports import tf
 
-GroupNorm, LayerNorm = tf.keras.layers.GroupNormalization, tf.keras.layers.LayerNormalization
+GroupNorm: TypeAlias = tf.keras.layers.GroupNormalization
+LayerNorm: TypeAlias = tf.keras.layers.LayerNormalization
 
 
 def use_short_form(layer: tf.Module) -> None:
     """Replaces the `call` of either stock layer, and leaves any other layer as it is."""
-    if call := {GroupNorm: _group_norm, LayerNorm: _layer_norm}.get(type(layer)):
+    calls: dict[type, Callable] = {GroupNorm: _group_norm, LayerNorm: _layer_norm}
+    if call := calls.get(type(layer)):
         layer.call = functools.partial(call, layer)
 
 

@@ -36,7 +36,7 @@ def use_short_gradients(layer: tf.Module) -> None:
         layer.call = functools.partial(_call, layer)
 
 
-def _call(layer: layers.RNN, inputs: Any, *args: Any, **options: Any) -> Any:
+def _call(layer: tf.keras.layers.RNN, inputs: Any, *args: Any, **options: Any) -> Any:
     if tf.nest.is_nested(inputs) or len(args) > 2 or options.get("initial_state") is not None:
         return type(layer).call(layer, inputs, *args, **options)
     layer.cell.call = functools.partial(_step, layer.cell)
@@ -46,7 +46,7 @@ def _call(layer: layers.RNN, inputs: Any, *args: Any, **options: Any) -> Any:
         del layer.cell.call
 
 
-def _step(cell: layers.Layer, *args: Any, **options: Any) -> Any:
+def _step(cell: tf.keras.layers.Layer, *args: Any, **options: Any) -> Any:
     if tf.executing_eagerly():
         return type(cell).call(cell, *args, **options)
     with tf.compat.v1.get_default_graph().gradient_override_map(dict.fromkeys(_GRADIENTS, _NAME)):

@@ -23,7 +23,7 @@ def as_product(node: Node, inputs: Sequence[tf.Tensor]) -> tf.Operation | None:
     has_repeats = any(len({*term}) < len(term) for term in [*operands, result])
     if has_repeats or not labels.isalpha() or min(map(labels.count, labels)) < 2:
         return None
-    known = {}
+    known: dict[str, int] = {}
     for term, tensor in zip(operands, inputs):
         known |= {a: size for a, size in zip(term, tensor.shape.with_rank(len(term))) if size}
     if math.prod(known.values()) < _LEAST_WORK:
