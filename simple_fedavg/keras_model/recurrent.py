@@ -36,12 +36,16 @@ def use_short_gradients(layer: tf.Module) -> None:
         layer.call = functools.partial(_call, layer)
 
 
-def _call(layer: tf.keras.layers.RNN, inputs: Any, *args: Any, **options: Any) -> Any:
-    if tf.nest.is_nested(inputs) or len(args) > 2 or options.get("initial_state") is not None:
-        return type(layer).call(layer, inputs, *args, **options)
+def _call(
+    layer: Any, inputs: Any, mask: Any = None, training: Any = None, initial_state: Any = None
+) -> Any:
+    """Keras's wrappers pass a layer only the arguments that its `call` names."""
+    call = functools.partial(type(layer).call, layer, inputs, mask, training, initial_state)
+    if tf.nest.is_nested(inputs) or initial_state is not None:
+        return call()
     layer.cell.call = functools.partial(_step, layer.cell)
     try:
-        return type(layer).call(layer, inputs, *args, **options)
+        return call()
     finally:
         del layer.cell.call
 

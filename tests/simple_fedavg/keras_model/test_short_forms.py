@@ -90,3 +90,9 @@ def test_a_cell_with_a_given_first_state_still_asks():
     layer = portable(layers.GRU(3))
     ops = assert_same(recurrent.use_short_gradients, layer, normal(2, 4, 5), **options)
     assert "BroadcastGradientArgs" in ops
+
+
+def test_a_wrapper_still_passes_its_mask_on():
+    inner, mask = portable(layers.GRU(2)), tf.constant(rng.random((2, 3, 4)) < 0.6)
+    shorten = lambda _: recurrent.use_short_gradients(inner)
+    assert_same(shorten, layers.TimeDistributed(inner), normal(2, 3, 4, 5), mask=mask)
