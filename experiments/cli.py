@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import logging
+import re
 import shlex
 import sys
 import textwrap
@@ -34,7 +35,10 @@ def parse(values: flags.FlagValues, args: Sequence[str], *, paths: bool = False)
     try:
         rest = values(["fedlean", *repeated_flags.joined(values, args)])[1:]
     except flags.Error as error:
-        raise UserError(str(error)) from None
+        text = re.sub(r"invalid literal for int\(\).*", "give a whole number.", str(error))
+        raise UserError(
+            re.sub("could not convert string to float.*", "give a number.", text)
+        ) from None
     except UnicodeDecodeError:
         raise UserError("A flagfile must be UTF-8 text, with one flag on each line.") from None
     if rest and not paths:

@@ -108,6 +108,12 @@ def to_target(group: Study, options: Options) -> Section:
             f" Variants that reached it in every seed are ranked by {cost.title}. The saving is "
             f"how many times fewer a variant needed than {rows[0]['against']}. {_INTERVALS}"
         )
+        against = next(row for row in rows if row["variant"] == row["against"])
+        if missed := against["seeds"] - against["seeds_reached"]:
+            note += (
+                f" {against['variant']} missed the target in {missed} of its seeds, which no "
+                f"saving includes. For a lower target, run fedlean-report with --target."
+            )
     return Section(f"{cost.title.capitalize()} to the target", note + _setup_note(table), table)
 
 
@@ -118,8 +124,9 @@ def against_reference(group: Study, options: Options) -> Section:
     ratios = [f"{options.cost}_saving", "rounds_ratio", "seeds_paired"]
     shown = ["variant", *ratios, score, f"{score}_difference", "after_rounds"]
     note = (
-        f"Ratios are to the target, in the seeds where {name} reached it; a variant that missed it "
-        f"in one of those has none. Scores are the final ones.{group.personal_note} {_INTERVALS}"
+        f"Ratios are to the target, in the paired seeds, where {name} reached it; a variant that "
+        f"missed it in one of those has none. Scores are the final ones, in every seed."
+        f"{group.personal_note} {_INTERVALS}"
     )
     return Section(f"Against {name}, seed by seed", note, Table("paired", rows, group.score, shown))
 

@@ -90,6 +90,12 @@ def test_rounds_and_final_scores_are_against_the_chosen_variant(study):
     assert missing["test_accuracy_difference"] == pytest.approx(-0.4)
 
 
+def test_a_reference_that_misses_the_target_is_named_with_the_remedy(study):
+    note = lambda target: sections.to_target(study, Options(target)).note
+    assert "--target" not in note(0.9)
+    assert "missed the target in 2 of its seeds" in note(0.999)
+
+
 def test_the_files_have_every_cost_and_keep_names_as_text(folder, tmp_path, capsys):
     (tmp_path / "report.json").write_text('{"format": 1}')
     (tmp_path / "figures").mkdir()
