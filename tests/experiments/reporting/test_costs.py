@@ -15,7 +15,14 @@ from matplotlib.colors import to_rgb
 from matplotlib.figure import Figure
 
 from experiments import report, train
-from experiments.reporting import latex, report_figures, report_tables, report_text, results
+from experiments.reporting import (
+    latex,
+    report_figures,
+    report_tables,
+    report_text,
+    results,
+    sections,
+)
 from experiments.reporting.options import COSTS, Options
 from fed_core.errors import UserError
 
