@@ -143,7 +143,8 @@ class Recurrence:
             shape = tf.shape(inputs)
             items = tf.reshape(product, [tf.size(places), shape[1], shape[2]])
             total = tf.math.unsorted_segment_sum(items, places, shape[0])
-            return _as_list(tf.ensure_shape(total, inputs.shape))
+            total.set_shape(inputs.shape)
+            return tf.raw_ops.TensorListFromTensor(tensor=total, element_shape=shape[1:])
 
         return _Deferred([item.node.inputs[0], index], finish)
 
@@ -157,13 +158,8 @@ class Recurrence:
         plain, weights = self._weights(node)
         (inner, columns), shape = weights.shape, tf.shape(inputs)
         product = self._multiply(plain, [tf.reshape(inputs, [-1, inner]), weights])
-        products = _as_list(tf.reshape(product, [shape[0], shape[1], columns]))
-        return lambda read: tf.raw_ops.TensorListGetItem(
-            input_handle=products,
-            index=read(item.inputs[1]),
-            element_shape=[-1, columns],
-            element_dtype=weights.dtype,
-        )
+        products = tf.reshape(product, [shape[0], shape[1], columns])
+        return lambda read: tf.gather(products, read(item.inputs[1]))
 
     def _laid_out(self, node: Node) -> Callable[[Read], tf.Tensor]:
         """Copies the weights before the loop, if another layout is faster to read."""
@@ -178,10 +174,6 @@ def _stacked(handle: tf.Tensor) -> tf.Tensor | None:
     """Returns the stack of matrices that a list was made from, if it was."""
     is_stack = handle.op.type == "TensorListFromTensor" and handle.op.inputs[0].shape.rank == 3
     return handle.op.inputs[0] if is_stack else None
-
-
-def _as_list(stack: tf.Tensor) -> tf.Tensor:
-    return tf.raw_ops.TensorListFromTensor(tensor=stack, element_shape=tf.shape(stack)[1:])
 
 
 def _rows(handle: tf.Tensor, dtype: tf.DType, width: int) -> tf.Tensor:
