@@ -16,6 +16,7 @@ from fed_runtime.backends.tf_graph import (
 )
 from fed_runtime.backends.tf_graph.recurrence import Recurrence
 from fed_runtime.backends.tf_graph.sequences import as_tensor
+from fed_runtime.backends.tf_graph.tapes import Tape
 from fed_runtime.backends.tf_graph.vectorize import Group, Stacked
 from fed_runtime.execution.columns import stacked_shape
 from fed_runtime.ir import nodes as ir
@@ -84,7 +85,7 @@ class Emitter:
     def call(
         self, body: ir.Body, args: Sequence[Any], shortcuts: Mapping[Node, Callable] | None = None
     ) -> list[Any]:
-        """Emits a body, and returns its results. `shortcuts` are those of a `Recurrence`."""
+        """Emits a body, and returns its results. `shortcuts` stand for some of its nodes."""
         inner = Emitter(self, dict(zip(body.params, args, strict=True)), self._group, self._top)
         inner._shortcuts = shortcuts or {}
         return inner.run(body.nodes, body.results)
@@ -129,7 +130,7 @@ class Emitter:
 
     def _op(self, node: Node, inputs: list[Any]) -> tuple[Any, Sequence[Any]]:
         if node in self._shortcuts:
-            return None, [self._shortcuts[node](self)]
+            return None, tf.nest.flatten(self._shortcuts[node](self))
         scaled = kernels.scaled_product(node, self._users)
         if scaled and self(scaled[0]).shape.rank == 0:
             return None, [self._scaled_product(node, *scaled)]
@@ -192,22 +193,30 @@ class Emitter:
         return done, self._out_of_loop(state)
 
     def _while(self, loop: ir.While, args: list[Any]) -> tuple[Any, list[Any]]:
+        """The loop carries its own state without the tape's stacks, the records, and the tape."""
         plan = Recurrence(loop, args, lambda node, inputs: self._create(node, inputs)[1][0])
+        tape = Tape(loop, plan.step, args)
+        places = [place for index, place in enumerate(loop.places) if index not in tape.stacks]
+        start = [*(as_tensor(args[place]) for place in places), *plan.empty_records()]
+        split = len(start)
+        start += tape.start()
+
+        def arguments(state: list[tf.Tensor]) -> list[Any]:
+            return loop.arguments(args, tape.restored(state[: len(places)]))
 
         def tested(state: list[tf.Tensor]) -> tuple[tf.Tensor, list[tf.Tensor]]:
-            (more,) = self.call(loop.test, loop.arguments(args, state))
+            (more,) = self.call(loop.test, arguments(state))
             return tf.reshape(tf.cast(more, tf.bool), []), state
 
         def advance(_: tf.Tensor, state: list[tf.Tensor]) -> tuple[tf.Tensor, list[tf.Tensor]]:
-            results = self.call(plan.step, loop.arguments(args, state), plan.shortcuts)
-            return tested(plan.advanced(state, results))
+            run = lambda pops: self.call(tape.step, arguments(state), plan.shortcuts | pops)
+            rest, results = tape.advance(state[split:], run)
+            return tested([*plan.advanced(state[:split], results), *rest])
 
-        records = plan.empty_records()
-        start = tested([*(as_tensor(args[place]) for place in loop.places), *records])
-        shapes = [loop.step.params[place].shape for place in loop.places]
-        shapes += [handle.shape for handle in records]
-        done, end = control_flow.loop(lambda more: more, advance, *start, shapes)
-        return done, plan.finish(end)
+        shapes = [loop.step.params[place].shape for place in places]
+        shapes += [handle.shape for handle in start[len(places) :]]
+        done, end = control_flow.loop(lambda more: more, advance, *tested(start), shapes)
+        return done, plan.finish(tape.restored(end[:split], tape.tracks(end[split:])))
 
     def _cond(
         self, cond: ir.Cond, dtypes: Sequence[tf.DType], predicate: Any, args: list[Any]

@@ -13,6 +13,7 @@ import numpy as np
 
 from fed_core.imports import tf
 from fed_runtime.backends.tf_graph import kernels
+from fed_runtime.backends.tf_graph.tapes import push
 from fed_runtime.ir import nodes as ir
 from fed_runtime.ir.nodes import Node, Ref
 
@@ -72,7 +73,6 @@ class Recurrence:
     def advanced(self, state: list[tf.Tensor], results: list[tf.Tensor]) -> list[tf.Tensor]:
         """Returns the state after a step that gave these results."""
         own = len(state) - len(self._records)
-        push = lambda handle, item: tf.raw_ops.TensorListPushBack(input_handle=handle, tensor=item)
         return [*results[:own], *map(push, state[own:], results[own:])]
 
     def finish(self, state: list[tf.Tensor]) -> list[tf.Tensor]:

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from fed_core.imports import tf
 from fed_runtime.backends.tf_graph import control_flow
+from fed_runtime.backends.tf_graph.tapes import Track
 from fed_runtime.ir.elements import Element
 
 Step = Callable[[list[tf.Tensor], Any], list[tf.Tensor]]
@@ -43,8 +44,8 @@ class Packed(NamedTuple):
 
 
 def as_tensor(value: Any) -> tf.Tensor:
-    """Returns a tensor as it is, and packed batches as a dataset's handle."""
-    return value.handle() if isinstance(value, Packed) else value
+    """Returns a tensor as it is, packed batches as a dataset, and a tape's stack as a list."""
+    return value.handle() if isinstance(value, Packed | Track) else value
 
 
 def reduce(

@@ -151,6 +151,7 @@ def test_only_the_recurrent_products_stay_in_a_loop(masked, emitted):
     assert_as_plain(recur, *arrays, batches=(3, 1))
     inside = count(emitted, depth=1)
     assert inside["MatMul"] + inside["_MklMatMul"] == 2  # One forwards, and one backwards.
+    assert inside["TensorListPopBack"] == inside["OptionalFromValue"] == 1
 
 
 def test_the_gradient_of_a_loop_of_no_steps(emitted):
@@ -161,6 +162,31 @@ def test_the_gradient_of_a_loop_of_no_steps(emitted):
     for steps in (0, 3):
         assert_as_plain(repeat, normal(2, 4), normal(4, 4), np.int32(steps))
     assert "TensorListConcat" in count(emitted)
+
+
+def test_stacks_that_no_gradient_pops(emitted):
+    def collect(x):
+        raw, options = tf.raw_ops, {"element_shape": -1, "element_dtype": tf.float32}
+        push = lambda handle, item: raw.TensorListPushBack(input_handle=handle, tensor=item)
+        step = lambda i, a, b: (i + 1, push(a, x[i]), push(b, -x[i, 0]))
+        empty = raw.EmptyTensorList(max_num_elements=-1, **options)
+        lists = tf.while_loop(lambda i, *_: i < 3, step, (0, empty, empty))[1:]
+        return [raw.TensorListStack(input_handle=handle, **options) for handle in lists]
+
+    x = normal(3, 2)
+    rows, firsts = computation(collect, [x])((x,))
+    assert (rows == x).all() and (firsts == -x[:, 0]).all()
+    assert "OptionalGetValue" in count(emitted, depth=1)
+
+
+def test_the_gradient_of_a_loop_in_a_loop(emitted):
+    def nested(x, w):
+        repeat = lambda step, h: tf.while_loop(
+            lambda i, _: i < 2, lambda i, h: (i + 1, step(h)), (0, h)
+        )[1]
+        return repeat(lambda h: h * repeat(lambda g: tf.tanh(g @ w), h), x)
+
+    assert_as_plain(nested, normal(2, 4), normal(4, 4))
 
 
 @pytest.mark.parametrize(
