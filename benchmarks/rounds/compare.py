@@ -52,6 +52,7 @@ SYSTEMS = {
     "torch": System("torch_round", ("--processes=2", "--threads=1")),
     "keras": System("keras_round", only=["one_client"]),
     "fedlean_stock": System("fedlean_round", ("--stock",)),
+    "fedlean_one_thread": System("fedlean_round", ("--one-thread",), ["cnn", *DEEP]),
     "fedlean_ray": System("fedlean_round", ("--ray",), ["cnn"]),
     "fedlean_bfloat16": System("fedlean_round", ("--bfloat16",), ["cnn"]),  # Only on request.
 }

@@ -29,7 +29,10 @@ def main() -> None:
     parser.add_argument("--stock", action="store_true", help="TFF's own FedAvg on tf.data input")
     parser.add_argument("--bfloat16", action="store_true")
     parser.add_argument("--ray", action="store_true")
+    parser.add_argument("--one-thread", action="store_true", help="for each of oneDNN's kernels")
     args = parser.parse_args()
+    if args.one_thread:
+        tf.config.threading.set_intra_op_parallelism_threads(1)
     watch = measure.Stopwatch()
     case = keras_cases.load(args.workload)
     if args.bfloat16:
