@@ -13,6 +13,7 @@ import numpy as np
 
 from fed_core.imports import tf
 from fed_runtime.backends.tf_graph import kernels
+from fed_runtime.backends.tf_graph.tapes import push
 from fed_runtime.ir import nodes as ir
 from fed_runtime.ir.nodes import Node, Ref
 
@@ -72,7 +73,6 @@ class Recurrence:
     def advanced(self, state: list[tf.Tensor], results: list[tf.Tensor]) -> list[tf.Tensor]:
         """Returns the state after a step that gave these results."""
         own = len(state) - len(self._records)
-        push = lambda handle, item: tf.raw_ops.TensorListPushBack(input_handle=handle, tensor=item)
         return [*results[:own], *map(push, state[own:], results[own:])]
 
     def finish(self, state: list[tf.Tensor]) -> list[tf.Tensor]:
@@ -143,7 +143,8 @@ class Recurrence:
             shape = tf.shape(inputs)
             items = tf.reshape(product, [tf.size(places), shape[1], shape[2]])
             total = tf.math.unsorted_segment_sum(items, places, shape[0])
-            return _as_list(tf.ensure_shape(total, inputs.shape))
+            total.set_shape(inputs.shape)
+            return tf.raw_ops.TensorListFromTensor(tensor=total, element_shape=shape[1:])
 
         return _Deferred([item.node.inputs[0], index], finish)
 
@@ -157,13 +158,8 @@ class Recurrence:
         plain, weights = self._weights(node)
         (inner, columns), shape = weights.shape, tf.shape(inputs)
         product = self._multiply(plain, [tf.reshape(inputs, [-1, inner]), weights])
-        products = _as_list(tf.reshape(product, [shape[0], shape[1], columns]))
-        return lambda read: tf.raw_ops.TensorListGetItem(
-            input_handle=products,
-            index=read(item.inputs[1]),
-            element_shape=[-1, columns],
-            element_dtype=weights.dtype,
-        )
+        products = tf.reshape(product, [shape[0], shape[1], columns])
+        return lambda read: tf.gather(products, read(item.inputs[1]))
 
     def _laid_out(self, node: Node) -> Callable[[Read], tf.Tensor]:
         """Copies the weights before the loop, if another layout is faster to read."""
@@ -178,10 +174,6 @@ def _stacked(handle: tf.Tensor) -> tf.Tensor | None:
     """Returns the stack of matrices that a list was made from, if it was."""
     is_stack = handle.op.type == "TensorListFromTensor" and handle.op.inputs[0].shape.rank == 3
     return handle.op.inputs[0] if is_stack else None
-
-
-def _as_list(stack: tf.Tensor) -> tf.Tensor:
-    return tf.raw_ops.TensorListFromTensor(tensor=stack, element_shape=tf.shape(stack)[1:])
 
 
 def _rows(handle: tf.Tensor, dtype: tf.DType, width: int) -> tf.Tensor:
