@@ -34,7 +34,8 @@ def main(args: list[str], *, default_jobs: int | None = 1) -> None:
     Args:
         args: Its flags.
         default_jobs: Stands for `--jobs` on this machine, and None for as many as fit. Workers
-            import the program's main module, so that must be safe to import.
+            import the program's main module, so that must be safe to import. The default of 1
+            starts no worker, and its convolutions may round differently from a worker's.
     """
     cli.exit_if_help(compare_plan.define(), args, __doc__)
     entries = compare_plan.plan(args)
@@ -57,8 +58,9 @@ def main(args: list[str], *, default_jobs: int | None = 1) -> None:
     from experiments.folders import judging
     from experiments.jobs import sharing, team
     from experiments.reporting import report_page, report_text, results
-    from experiments.runs import methods, run
+    from experiments.runs import methods, run, thread_pool
 
+    thread_pool.fit(settings[0])
     reuse = run.Reuse()
     settings = [
         own.with_values({"output_dir": str(folder / entry.folder)})
@@ -86,7 +88,10 @@ def main(args: list[str], *, default_jobs: int | None = 1) -> None:
         print(f"The report keeps {names} from before; delete a variant's folder to drop it.")
     tasks = team.tasks([entry.folder for entry in entries], settings, share)
     with files.locked(folder):
-        with team.workers(tasks[0].settings, share, folder, reuse, left) as workers:
+        may_fork = bool(base.jobs) or default_jobs != 1
+        with team.workers(
+            tasks[0].settings, share, folder, reuse, left, may_fork=may_fork
+        ) as workers:
             bar = base.progress and sys.stderr.isatty() and share.jobs > 1
             _train_all(entries, folder, kept, tasks, workers, bar=bar)
         study = results.load([folder], settings[0].metric)

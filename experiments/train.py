@@ -27,8 +27,10 @@ def main(args: list[str]) -> None:
     from experiments.runs import (
         methods,  # They take seconds, so the flags are checked first.
         run,
+        thread_pool,
     )
 
+    thread_pool.fit(settings)
     job = run.Run(settings)
     settings, path = job.settings, job.folder.path
     with methods.context(settings) as context:

@@ -13,7 +13,7 @@ from experiments.jobs.dispatch import Task, Worker
 from experiments.jobs.processes import ProcessWorker
 from experiments.jobs.sharing import Share
 from experiments.jobs.worker import InThisProcess
-from experiments.runs import methods, run
+from experiments.runs import methods, run, thread_pool
 from fed_runtime.contexts.ray import entry
 from simple_fedavg.training import running
 
@@ -34,7 +34,7 @@ def tasks(folders: Sequence[str], every: Sequence[Settings], share: Share) -> li
 
 @contextlib.contextmanager
 def workers(
-    settings: Settings, share: Share, folder: Path, reuse: run.Reuse, left: int
+    settings: Settings, share: Share, folder: Path, reuse: run.Reuse, left: int, *, may_fork: bool
 ) -> Iterator[Sequence[Worker]]:
     """Yields the workers, none of which has a process yet.
 
@@ -44,8 +44,10 @@ def workers(
         folder: The comparison's.
         reuse: What this process has loaded so far.
         left: How many runs have yet to finish.
+        may_fork: Whether even one job gets a process, if this one's threads would round otherwise.
     """
-    if not left or not (share.on_ray or share.jobs > 1 or len(share.gpus) > 1):
+    apart = share.on_ray or share.jobs > 1 or len(share.gpus) > 1
+    if not left or not (apart or (may_fork and not thread_pool.fit(settings))):
         with methods.context(settings) if left else contextlib.nullcontext():
             yield [InThisProcess(folder, reuse)]
         return

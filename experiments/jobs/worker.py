@@ -11,12 +11,12 @@ from pathlib import Path
 from experiments import cli, train
 from experiments.config.train_flags import Settings
 from experiments.jobs.dispatch import Outcome
-from experiments.runs import methods, run
+from experiments.runs import methods, run, thread_pool
 from fed_core.errors import UserError
 
 
 class InThisProcess:
-    """The worker of `--jobs=1`, which trains on the current runtime before `start` returns."""
+    """The command's own process as a worker. It trains on the current runtime, within `start`."""
 
     def __init__(self, folder: Path, reuse: run.Reuse) -> None:
         self._folder, self._reuse = folder, reuse
@@ -46,6 +46,7 @@ class OwnProcess:
         here = settings.with_values({"runtime": "local"}) if settings.runtime == "ray" else settings
 
         def prepare() -> run.Run:
+            thread_pool.fit(here)
             self._reuse.get("runtime", None, lambda: methods.context(here))
             return run.Run(settings, self._reuse, folder)
 
