@@ -68,7 +68,7 @@ def test_arrays_have_outliers_and_images_do_not():
 @given(st.sampled_from(["normal", "exponential", "lognormal", "poisson"]), st.integers(0, 99))
 def test_a_long_tail_is_not_stray(kind, seed):
     values = getattr(np.random.default_rng(seed), kind)(size=2000).astype(float)
-    assert not outliers.limits(values, 0.01).strays(values).any()
+    assert not outliers.limits(values, 0.01).is_outlier(values).any()
 
 
 @pytest.mark.parametrize("flagged", [[7, 4007], range(20)], ids=["two rows", "one client"])
