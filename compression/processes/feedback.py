@@ -51,7 +51,7 @@ class FeedbackFactory(CompressedMeanFactory):
         )
         def deliver(payload: tf.Tensor, tensors: Tensors, verdict: validity.Verdict) -> Any:
             size = tf.size(payload, tf.int64)
-            delivered = _nearest_multiple(self._decoded(nest, payload), tensors)
+            delivered = self._decoded(nest, payload, lambda y: _nearest_multiple(y, tensors))
             uplink = fixed_bytes + tf.where(size > 0, size + SCALAR_BYTES, 0)
             weighted = weights.scale(delivered, verdict.weight)
             return delivered, weighted, (uplink, size > 0, verdict.valid)

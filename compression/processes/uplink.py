@@ -1,6 +1,7 @@
 """Payloads on their way up: their weighted mean, or each one decoded for another rule."""
 
 import collections
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -154,11 +155,13 @@ class CompressedMeanFactory(delivery.DeliveringFactory):
 
         return tff.federated_map(encode, (round_number, key, tensors, sends))
 
-    def _decoded(self, nest: Nest, payload: tf.Tensor) -> Tensors:
-        """Returns what a client's payload stands for, which is zeros if it sent none."""
+    def _decoded(
+        self, nest: Nest, payload: tf.Tensor, then: Callable[[Tensors], Tensors] = list
+    ) -> Tensors:
+        """Returns `then` of what a client's payload stands for, or zeros if it sent none."""
         tensors = tf.cond(
             tf.size(payload) > 0,
-            lambda: self.codec.decode(payload, nest.specs),
+            lambda: then(self.codec.decode(payload, nest.specs)),
             lambda: weights.zeros_like(nest.specs),
         )
         return [tf.ensure_shape(t, spec.shape) for t, spec in zip(tensors, nest.specs)]
