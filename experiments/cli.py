@@ -92,7 +92,8 @@ def run(main: Callable[[list[str]], None]) -> NoReturn:
     except FlagsNeeded as error:
         name = Path(sys.argv[0]).stem.removeprefix("fedlean-")
         command = shlex.join([f"fedlean-{name}", *sys.argv[1:]])
-        sys.exit(f"Error: {one_line(error)}\nThat is:\n{command} {error.flags}")
+        other = error.other_flags and f"\nOr:\n{command} {error.other_flags}"
+        sys.exit(f"Error: {one_line(error)}\nThat is:\n{command} {error.flags}{other}")
     except (UserError, OSError, ImportError) as error:
         sys.exit(f"Error: {one_line(error)}")
     except MemoryError:

@@ -34,6 +34,7 @@ _SHARED = (
 )
 _HELD_OUT = {"split", "test_fraction", "validation_fraction", "client_column", "label_column"}
 _HELD_OUT |= {"label_threshold", "task", "dataset", "data", "test_data", "keep_split"}
+_HELD_OUT |= {"group_column"}
 _SAMPLED = "--expected_clients_per_round=6"
 _METHODS = [
     "fedavg:",

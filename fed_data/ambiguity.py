@@ -12,11 +12,14 @@ Fix = dict[str, Any]  # Options by name. A list adds to the one that was given.
 
 
 class AmbiguityError(UserError):
-    """The data can be read in several ways. `fix` has the options that choose the likeliest."""
+    """The data can be read in several ways. `fix` has the options that choose the likeliest.
 
-    def __init__(self, problem: str, **fix: Any) -> None:
+    Where another reading is as likely, `otherwise` has the options that differ for it.
+    """
+
+    def __init__(self, problem: str, otherwise: Fix | None = None, **fix: Any) -> None:
         super().__init__(problem)
-        self.fix = fix
+        self.fix, self.otherwise = fix, otherwise or {}
 
 
 def raise_all(errors: Sequence[AmbiguityError]) -> None:
@@ -37,6 +40,7 @@ def read_or_explain(read: Callable[[Options], _T], options: Options) -> _T:
     """
     problems: list[str] = []
     fix: Fix = {}
+    otherwise: Fix = {}
     while True:
         changed = {
             name: [*getattr(options, name), *value] if isinstance(value, list) else value
@@ -51,10 +55,12 @@ def read_or_explain(read: Callable[[Options], _T], options: Options) -> _T:
                     raise UserError(str(error)) from error.__cause__
                 raise UserError(" ".join(dict.fromkeys([*problems, str(error)]))) from None
             problems, fix = [*problems, str(error)], more
+            otherwise |= error.otherwise if isinstance(error, AmbiguityError) else {}
             continue
         if not problems:
             return result
-        raise AmbiguityError(f"{' '.join(problems)} It loads with {keywords(changed)}", **changed)
+        message = f"{' '.join(problems)} It loads with {keywords(changed)}"
+        raise AmbiguityError(message, otherwise, **changed)
 
 
 def keywords(fix: Fix) -> str:

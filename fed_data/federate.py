@@ -31,12 +31,13 @@ def federate(
         y, class_names = declared.labels if declared else labels.encode(examples, options)
     strata = y if class_names or is_several else pd.qcut(y, 10, labels=False, duplicates="drop")
     seen = fingerprints.seen(examples, trained)
-    parts, owners, ids, partition = splits.assign(examples, strata, options, seed, seen)
+    parts, owners, ids, partition, on_groups = splits.assign(examples, strata, options, seed, seen)
     record = fingerprints.trained_rows(examples, parts == TRAIN)
     phases, block_names = blocks.assign(examples, y, class_names, options)
 
     # In this order each part, each client and each client's block is a view of one array.
     order, on_targets = np.lexsort((phases, owners, parts)), list[str]()
+    order = order[parts[order] != splits.LEFT_OUT]
     if not class_names and not declared and not is_several:
         usable, on_targets = fitting.usable_targets(examples, y, options)
         order = order[usable[order]]
@@ -101,6 +102,7 @@ def federate(
         f"Features: {'x'.join(map(str, x.shape[1:]))} ({examples.kind}).",
         _task(y.shape, class_names, is_several, reconstructs),
         *on_windows,
+        *on_groups,
         *model_inputs.notes(x),
         *([f"{len(block_names)} blocks: {listing(block_names)}."] if block_names else []),
         *(["Only rows that the model was not trained on are held out."] if seen.any() else []),

@@ -36,6 +36,8 @@ def load_dataset(
     Files that `data_dir` lacks are downloaded into it. The other arguments are as for `load`.
     """
     settings = Options(**options)
+    settings.refuse("group_column", because=f"on the dataset {name}")
+    settings = dataclasses.replace(settings, group_column="none")  # As others score these datasets.
     return federate(named_datasets.read(name, data_dir, settings), settings, seed, trained)
 
 

@@ -83,6 +83,7 @@ class Options:
     image_size: str | int | None = None
     image_memory: int | None = None
     cache_dir: str | None = None
+    group_column: str | None = None
 
     def __post_init__(self) -> None:
         for name in _LISTS:
@@ -109,6 +110,8 @@ class Options:
             self.refuse("horizon", because="without `window`")
         elif self.split == "random":
             raise UserError("Windows overlap, so `split='random'` would train on test values.")
+        elif self.grouped_by:
+            raise UserError("A series is split by time, so `window` takes no `group_column`.")
         elif self.domains:
             raise UserError("`window` does not go with `domains`; remove one.")
 
@@ -119,6 +122,11 @@ class Options:
             return ()
         shape = tuple(map(int, filter(None, (match[1], match[2] or match[1], match[3]))))
         return shape if max(shape) <= _MAX_SIDE else ()
+
+    @property
+    def grouped_by(self) -> str | None:
+        """The column that `group_column` names, if it names one."""
+        return None if self.group_column == "none" else self.group_column
 
     @property
     def limits_outliers(self) -> bool:

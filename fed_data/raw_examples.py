@@ -29,3 +29,6 @@ class Examples:
     notes: tuple[str, ...] = ()  # Sentences on what was left out or assumed.
     weights: np.ndarray | None = None  # From the weight column. Those of test rows are not used.
     row_hashes: np.ndarray | None = None  # If given, they stand for `x` in checksums.
+    groups: np.ndarray | None = None  # From the group column: strings, or None for a row with none.
+    # For each column that was taken for ids, a code for each row; -1 if it has none.
+    ids: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)

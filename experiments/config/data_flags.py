@@ -94,6 +94,12 @@ _FLAGS: dict[str, tuple[Any, ...]] = {
         "What is held out: random rows of each client (the default), ordered (its last rows; the "
         "default for text) or whole clients.",
     ),
+    "group_column": (
+        _TEXT,
+        "Rows with one value in this column, such as a patient's, stay on one side of the split. "
+        "Copies of a picture or a text do anyway. none lets both repeated ids and copies cross.",
+        lambda run: "none" if run["flags"]["data"] else None,
+    ),
     "test_fraction": (_REAL, "The share held out for testing. Unset, 0.2."),
     "validation_fraction": (_REAL, "The share held out for validation. Unset, none."),
     "partition": (
@@ -128,11 +134,14 @@ _KEYWORD = re.compile(r"`((\w+)(?:=([^`]+))?)`")
 
 
 class FlagsNeeded(UserError):
-    """The data is ambiguous. `flags` has the flags to add to the command so that it loads."""
+    """The data is ambiguous. `flags` has the flags to add to the command so that it loads.
 
-    def __init__(self, message: str, flags: str = "") -> None:
+    `other_flags` are those of another reading that is as likely, if there is one.
+    """
+
+    def __init__(self, message: str, flags: str = "", other_flags: str = "") -> None:
         super().__init__(message)
-        self.flags = flags
+        self.flags, self.other_flags = flags, other_flags
 
 
 @dataclasses.dataclass(frozen=True)
@@ -195,7 +204,10 @@ def flag_names() -> Iterator[None]:
 
         message = with_flag_names(str(error))
         if isinstance(error, ambiguity.AmbiguityError) and error.fix:
-            raise FlagsNeeded(message, with_flag_names(ambiguity.keywords(error.fix))) from None
+            fixes = error.fix, error.otherwise and error.fix | error.otherwise
+            raise FlagsNeeded(
+                message, *(with_flag_names(ambiguity.keywords(fix)) for fix in fixes)
+            ) from None
         raise UserError(message) from error.__cause__
 
 

@@ -7,7 +7,7 @@ from experiments.reporting.study import Result, Study, Variant
 
 # What decides the held-out rows and their columns, with the value that an unset flag stands for.
 _SOURCE = ("dataset", "data", "test_data", "skip_rows", "label_column", "label_threshold")
-_COLUMNS = ("client_column", "column_names", "drop_columns", "missing")
+_COLUMNS = ("client_column", "group_column", "column_names", "drop_columns", "missing")
 _SPLIT = {"split": None, "test_fraction": 0.2, "validation_fraction": 0.0}
 _FLAGS: dict[str, Any] = dict.fromkeys([*_SOURCE, *_COLUMNS, "positive_class"]) | _SPLIT
 _DEALING = ("partition", "num_clients", "dirichlet_alpha", "labels_per_client", "size_skew")

@@ -7,10 +7,11 @@ import pandas as pd
 
 from fed_core.errors import UserError
 from fed_data.options import Options
-from fed_data.partitioning import partitions
+from fed_data.partitioning import groups, partitions
+from fed_data.phrases import counted
 from fed_data.raw_examples import Examples
 
-TRAIN, VALIDATION, TEST = range(3)
+TRAIN, VALIDATION, TEST, LEFT_OUT = range(4)
 _SPARE = 0.1
 _PARTITION_OPTIONS = ("num_clients", "dirichlet_alpha", "labels_per_client", "size_skew")
 
@@ -22,6 +23,7 @@ class Assignment(NamedTuple):
     owners: np.ndarray
     ids: list[str]
     partition: str
+    notes: list[str]
 
 
 def assign(
@@ -35,11 +37,16 @@ def assign(
     split_rng, rng = (np.random.default_rng([seed % 2**64, stream]) for stream in range(2))
     partition = _partition(examples, strata, options)
     given = np.zeros(len(strata), bool) if examples.is_test is None else examples.is_test
+    together = groups.find(examples, options)
+
+    def split(owners: np.ndarray) -> tuple[np.ndarray, list[str]]:
+        parts = _split(examples, owners, seen, together, options, split_rng)
+        return _separated(examples, parts, together, options)
+
     if partition == "natural":
         owners, ids = pd.factorize(examples.owners, sort=True)
-        return Assignment(
-            _split(examples, owners, seen, options, split_rng), owners, list(ids), partition
-        )
+        parts, notes = split(owners)
+        return Assignment(parts, owners, list(ids), partition, notes)
 
     owners = np.zeros(len(strata), np.int64)
     if options.split == "clients" and options.window:
@@ -50,16 +57,16 @@ def assign(
     if options.split == "clients":
         dealt = ~given
         owners[dealt] = _deal(partition, strata[dealt], options, rng)
-        parts = _split(examples, owners, seen, options, split_rng)
+        parts, notes = split(owners)
     else:  # Split first, so that every partition is scored on the same rows.
         if examples.owners is not None:
             owners = pd.factorize(examples.owners, sort=True)[0]
-        parts = _split(examples, owners, seen, options, split_rng)
+        parts, notes = split(owners)
         dealt = parts == TRAIN
         owners[dealt] = _deal(partition, strata[dealt], options, rng)
     like = strata if strata.ndim == 1 else np.zeros(len(strata))
     owners[~dealt] = partitions.alike(like[~dealt], like[dealt], owners[dealt], rng)
-    return Assignment(parts, owners, [str(i) for i in range(owners.max() + 1)], partition)
+    return Assignment(parts, owners, [str(i) for i in range(owners.max() + 1)], partition, notes)
 
 
 def _partition(examples: Examples, strata: np.ndarray, options: Options) -> str:
@@ -98,6 +105,7 @@ def _split(
     examples: Examples,
     owners: np.ndarray,
     seen: np.ndarray,
+    together: groups.Groups,
     options: Options,
     rng: np.random.Generator,
 ) -> np.ndarray:
@@ -111,17 +119,29 @@ def _split(
     if test + validation >= 1:
         raise UserError("`test_fraction` and `validation_fraction` must add up to less than 1.")
     split = options.split or ("ordered" if examples.kind == "text" or options.window else "random")
+    units = together.copies if together.named is None else together.named
+    chances = None
+    if options.domains and split == "random" and together.named is not None:
+        chances = groups.chances(examples, int(rng.integers(2**63)))
+    if options.domains or split == "clients":  # For privacy, no row's values move another row.
+        units = None
     for part, name, fraction in ((TEST, "test", test), (VALIDATION, "validation", validation)):
         if fraction:
             rows = np.flatnonzero(parts == TRAIN)
             share = fraction if part == TEST else fraction / (1 - test)
-            parts[rows[_held_out(owners[rows], seen[rows], split, share, rng)]] = part
+            if chances is not None:
+                chosen = chances[rows] < fraction + (test if part == VALIDATION else 0)
+            elif units is not None:
+                chosen = _held_out_whole(units[rows], owners[rows], seen[rows], split, share, rng)
+            else:
+                chosen = _held_out(owners[rows], seen[rows], split, share, rng)
+            parts[rows[chosen]] = part
             if part not in parts:
                 usual = "ordered" if options.window else "random"
                 fix = f"`split={usual!r}`" if split == "clients" else "`split='clients'`"
                 raise UserError(
                     f"The {name} set of {examples.source} would be empty, as there are too few "
-                    f"rows or clients to spare; raise `{name}_fraction` or use {fix}."
+                    f"rows, groups or clients to spare; raise `{name}_fraction` or use {fix}."
                 )
         held = parts == part
         # Rounding may hold out a few rows that were trained on. They go back to training.
@@ -129,12 +149,59 @@ def _split(
         if (leaked := held & seen).sum() > spare * held.sum():
             raise UserError(
                 f"The model was trained on {leaked.sum():,} of the {held.sum():,} {name} rows, "
-                f"and has not seen {np.mean(~seen):.0%} of {examples.source}. Use the `split` of "
-                f"its run, with `test_fraction` and `validation_fraction` within that share; or "
-                f"give `trained=()`, and expect scores that are too good."
+                f"and has not seen {np.mean(~seen):.0%} of {examples.source}. Use the `split` and "
+                f"`group_column` of its run, with `test_fraction` and `validation_fraction` within "
+                f"that share; or give `trained=()`, and expect scores that are too good."
             )
         parts[leaked] = TRAIN
     return parts
+
+
+def _separated(
+    examples: Examples, parts: np.ndarray, together: groups.Groups, options: Options
+) -> tuple[np.ndarray, list[str]]:
+    """Leaves out the held-out rows whose group the split has parted, and returns notes on groups.
+
+    That is needed where the source, the clients or privacy decide the split. No training row moves.
+    """
+    notes = []
+    what = (f"rows with one {options.group_column}", "copies of a picture or text")
+    for units, name in zip(together, what):
+        if units is None:
+            continue
+        parted = parts > pd.Series(parts).groupby(units).transform("min").to_numpy()
+        parted, kept = parted & (parts != LEFT_OUT), ""
+        for part, held in ((VALIDATION, "validation"), (TEST, "test")):
+            if part not in parts or not parted[parts == part].all():
+                continue
+            if units is together.named:
+                raise UserError(
+                    f"The {held} set of {examples.source} would be empty, as {name} stay on one "
+                    "side of the split. Hold out other rows, or give `group_column='none'`."
+                )
+            # No error, as the pictures must not decide whether a private run gives a model.
+            parted[parts == part] = False
+            kept = f", but every {held} row is such a copy, so its score is too good"
+        parts = np.where(parted, LEFT_OUT, parts)
+        lost = f", which leaves out {counted(parted.sum(), 'held-out row')}" * bool(parted.any())
+        notes.append(f"{name[0].upper()}{name[1:]} stay on one side of the split{lost}{kept}.")
+    return parts, notes
+
+
+def _held_out_whole(
+    units: np.ndarray,
+    owners: np.ndarray,
+    seen: np.ndarray,
+    split: str,
+    share: float,
+    rng: np.random.Generator,
+) -> np.ndarray:
+    """Marks a share of each client's groups. A group counts for the client of its first row."""
+    _, firsts, units = np.unique(units, return_index=True, return_inverse=True)
+    owners = owners[firsts]
+    if len(np.unique(owners)) == len(owners):  # No client could spare a group of its own.
+        owners = np.zeros_like(owners)
+    return _held_out(owners, np.bincount(units, seen) > 0, split, share, rng)[units]
 
 
 def _held_out(

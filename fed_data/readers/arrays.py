@@ -74,7 +74,7 @@ def examples(
         if not any(each.is_test == is_test for each in filled):
             raise UserError(f"{source} has no {'test' if is_test else 'training'} rows.")
     fields, owners, is_test = _joined(sorted(filled, key=lambda each: each.is_test))
-    roles = (options.label_column, options.block_column, options.weight_column)
+    roles = (options.label_column, options.block_column, options.weight_column, options.grouped_by)
     for name in (*roles, *options.drop_columns):
         if name and name not in fields:
             raise UserError(f"{source} has no array {name!r}; it has {listing(fields)}.")
@@ -89,7 +89,8 @@ def examples(
         kept = {n: a for n, a in fields.items() if n in options.drop_columns}
         columns = as_columns({n: a for n, a in fields.items() if n not in kept})
         return _table(source, columns | kept, owners, is_test, options)
-    names = [n for n in fields if n not in (label, options.weight_column, *options.drop_columns)]
+    unread = (label, options.weight_column, options.grouped_by, *options.drop_columns)
+    names = [n for n in fields if n not in unread]
     wide = [name for name in names if fields[name].ndim > 1]
     is_text = len(names) == 1 and not wide and fields[names[0]].dtype.kind in "OU"
     reconstructs = options.task == "reconstruction" and bool(wide)
@@ -119,15 +120,18 @@ def examples(
     blocks = fields[options.block_column] if options.block_column else None
     if blocks is not None and (blocks.ndim > 1 or pd.isna(blocks).any()):
         raise UserError(f"{source}: {options.block_column!r} needs one value in every row.")
-    rows: list[Any] = [fields[feature], y, owners, is_test, blocks, weights]
+    groups = _groups(source, fields, options.grouped_by)
+    rows: list[Any] = [fields[feature], y, owners, is_test, blocks, weights, groups]
     absent = (y == "" if y.dtype.kind in "OU" else np.isnan(y)).reshape(len(y), -1).any(1)
     if absent.any():
         if absent.all():
             raise UserError(f"{source} has no rows with a label.")
         notes.append(f"Left out {counted(absent.sum(), 'row')} with no label.")
         rows = [None if each is None else each[~absent] for each in rows]
-    x, y, owners, is_test, blocks, weights = rows
-    found = Examples(source, "table", x, y, owners, is_test, blocks, notes=tuple(notes))
+    x, y, owners, is_test, blocks, weights, groups = rows
+    found = Examples(
+        source, "table", x, y, owners, is_test, blocks, notes=tuple(notes), groups=groups
+    )
     numbers = np.flatnonzero(~absent)
     found = dataclasses.replace(found, weights=weights, locate=lambda row: f"row {numbers[row]}")
     if shape := filled[0].picture_shape:
@@ -164,6 +168,15 @@ def _weights(source: str, fields: dict[str, np.ndarray], name: str | None) -> np
     if name and (fields[name].ndim > 1 or fields[name].dtype.kind not in "biuf"):
         raise UserError(f"{source}: the weights {name!r} must be one number a row.")
     return fields[name] if name else None
+
+
+def _groups(source: str, fields: dict[str, np.ndarray], name: str | None) -> np.ndarray | None:
+    if name is None:
+        return None
+    if fields[name].ndim > 1:
+        raise UserError(f"{source}: the groups {name!r} must be one value a row.")
+    codes, values = pd.factorize(fields[name])
+    return np.array([*(as_text(value) or None for value in values.tolist()), None], object)[codes]
 
 
 def _marks(x: np.ndarray) -> np.ndarray:

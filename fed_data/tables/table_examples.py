@@ -39,9 +39,12 @@ def examples(source: str, train: list[Sheet], test: list[Sheet], options: Option
     weight = options.weight_column and table.find("weight_column", options.weight_column)
     if weight and weight in (label, client):
         raise UserError(f"{names[weight]!r} is the label or the client; it cannot be the weight.")
+    group = options.grouped_by and table.find("group_column", options.grouped_by)
+    if group == label:
+        raise UserError(f"{names[label]!r} is the label; it cannot be the group too.")
     for owner in filter(None, (entry.rpartition("=")[0] for entry in options.missing)):
         table.find("missing", owner)
-    table.check_alike({*dropped, weight or ""} - {client, block}, client)
+    table.check_alike({*dropped, weight or "", group or ""} - {client, block}, client)
 
     y = _labels(table.column(label, is_needed=True), label in declared, options)
     if options.window and options.horizon == 0 and (unlabelled := np.asarray(pd.isna(y))).any():
@@ -64,12 +67,15 @@ def examples(source: str, train: list[Sheet], test: list[Sheet], options: Option
         decimal_comma=any(sheet.decimal == "," for sheet in train),
     )
     x: dict[str, Any] = {}
-    sentinels = {}
+    sentinels, ids = {}, {}
     hidden = None if options.window and options.horizon != 0 else label  # Its past is a feature.
-    for name in (name for name in table.frame if name not in (hidden, client, weight, *dropped)):
+    unread = (hidden, client, weight, group, *dropped)
+    for name in (name for name in table.frame if name not in unread):
         column = table.column(name, is_needed=name == block)
         with _collected(found):
             features.add(x, features.read(column, name in declared, options, reading))
+        if name not in declared and _holds_ids(column, x, options):
+            ids[column.name] = pd.factorize(_groups(column))[0]
         if column.missing and column.sentinels and reading.units.get(column.name) != "%":
             sentinels[column.name] = column.sentinels
     ambiguity.raise_all(found)
@@ -101,6 +107,8 @@ def examples(source: str, train: list[Sheet], test: list[Sheet], options: Option
         blocks,
         sentinels=sentinels,
         weights=weights.values if weights else None,
+        groups=_groups(table.column(group)) if group else None,
+        ids=ids,
         reading=reading,
         locate=table.locate,
         notes=(f"Label: {names[label]}.", *_first_notes(table.notes), *sentences(table.facts)),
@@ -194,6 +202,18 @@ def _owners(column: TableColumn, options: Options) -> np.ndarray:
     else:
         column.facts["Separate clients, though spelled alike"] += alike
     return np.array([*(name or None for name in ids), None], object)[column.codes]
+
+
+def _holds_ids(column: TableColumn, read: dict[str, Any], options: Options) -> bool:
+    """Whether the column is named as ids are, and was not read as amounts, flags or dates."""
+    values = read.get(column.name)
+    are_many = isinstance(values, pd.Categorical) and len(values.categories) > 2
+    is_left_out = column.name in column.facts.get("Left out as ids", ())
+    return features.names_ids(column.name, options) and (are_many or is_left_out)
+
+
+def _groups(column: TableColumn) -> np.ndarray:
+    return np.array([*(word and id_key(word) for word in column.words), None], object)[column.codes]
 
 
 def _blocks(
