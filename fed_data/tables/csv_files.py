@@ -63,7 +63,10 @@ def parse(
         options = dataclasses.replace(options, column_names=tuple(trained_on.header))
     top = row_roles.top(head, options, expected)
     names, start = top.names, top.start
-    check = lambda rows: _check_rows(path, rows, len(names), separator)
+    # A separator before a space is punctuation, unless the file's own separators have one too.
+    is_spaced = f"{separator} ".encode() in content[: content.find(b"\n")]
+    divider = re.compile(re.escape(separator) + ("" if is_spaced else "(?! )"))
+    check = lambda rows: _check_rows(path, rows, len(names), divider)
     remarks = check(top.body)
     decimal = options.decimal or _decimal(path, top, separator, options, trained_on)
 
@@ -162,14 +165,17 @@ def _agreement(records: Iterator[Record]) -> int:
     return max((count for width, count in widths.items() if width > 1), default=0)
 
 
-def _check_rows(path: Path, records: Iterable[Record], width: int, separator: str) -> list[int]:
+def _check_rows(
+    path: Path, records: Iterable[Record], width: int, divider: re.Pattern
+) -> list[int]:
     """Refuses rows of the wrong width. Returns the rows of footnotes: last lines of one cell."""
     remarks: list[Record] = []
     for number, cells in records:
         for column, cell in enumerate(cells if "\n" in "".join(cells) else ()):
             # Between stray quotes lies at least a row, and the last line stops at this column.
             last = (cell.rstrip("\n") if column else cell).rpartition("\n")[2]
-            holds_rows = cell.count(separator) >= width - 1 and last.count(separator) == column
+            in_all, in_last = (len(divider.findall(text)) for text in (cell, last))
+            holds_rows = in_all >= width - 1 and in_last == column
             if "\n" in cell and (holds_rows or len(cells) != width):
                 raise UserError(
                     f"{path}, row {number}, column {column + 1}: a quote makes one cell of this "

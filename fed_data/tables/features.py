@@ -20,6 +20,7 @@ _ID_NAME = re.compile(
     r"|order|account|session|transaction|record|row|store|book|song|subject|sample|device)?id"
 )
 _CAMEL_ID = re.compile(r".*[a-z]I[dD]")
+_POSTCODE_NAME = re.compile(r"(.*[\W_])?(zip|zip.?code|post(al)?.?code|plz|postleitzahl|fips)5?")
 _ZERO_PADDED = re.compile(r"0\d+")
 _WORD = re.compile(r"[\u3040-\u30ff\u4e00-\u9fff\u0e00-\u0e7f]|[^\s\u3040-\u30ff\u4e00-\u9fff]+")
 _ORDERS = {"dmy": "day first", "mdy": "month first", "ymd": "year first"}
@@ -30,6 +31,11 @@ def names_ids(name: str, options: Options) -> bool:
     """Whether whole numbers under this name are ids, and not amounts."""
     named = _ID_NAME.fullmatch(key(name)) or _CAMEL_ID.fullmatch(name)
     return bool(named) and _detects_codes(options)
+
+
+def _names_postcodes(name: str, options: Options) -> bool:
+    words = key(re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name))
+    return bool(_POSTCODE_NAME.fullmatch(words)) and _detects_codes(options)
 
 
 def has_leading_zeros(cells: Iterable[str | None], options: Options) -> bool:
@@ -69,7 +75,8 @@ def read(column: TableColumn, declared: bool, options: Options, reading: Reading
     if numbers is None:
         return _text(column, column.categories(), reading)
     is_written = column.cells.dtype.kind not in "biuf" and not numbers.unit
-    are_ids = names_ids(name, options) or (is_written and has_leading_zeros(column.words, options))
+    are_ids = names_ids(name, options) or _names_postcodes(name, options)
+    are_ids = are_ids or (is_written and has_leading_zeros(column.words, options))
     known = numbers.values[~np.isnan(numbers.values)] if are_ids else np.zeros(0)
     if (count := len(pd.unique(known))) > 2 and not (known % 1).any():
         if count == len(known):

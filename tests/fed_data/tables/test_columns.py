@@ -196,3 +196,11 @@ def test_codes_with_leading_zeros_and_dates_in_digits_are_no_amounts(tmp_path):
     np.testing.assert_equal(x["day.days"][:3].to_numpy(), [19802, 19803, NAN])
     assert list(x["day.weekday"][:2]) == ["Wed", "Thu"]
     assert list(read(numeric_ids="amounts").iloc[0]) == [1234, 20240320, 20000000]
+
+
+@pytest.mark.parametrize("name", ["ZIP Code", "zip", "homeZipCode", "post_code", "PLZ"])
+def test_postcodes_are_categories(name):
+    columns = {name: [98001, 98002, 98040] * 4, "zip_population": [900, 800, 700] * 4}
+    x = examples(columns).x
+    assert list(x[name].cat.categories) == ["98001", "98002", "98040"]
+    assert x.zip_population.dtype == examples(columns, numeric_ids="amounts").x[name].dtype == float

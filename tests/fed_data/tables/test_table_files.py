@@ -104,6 +104,15 @@ def test_one_number_settles_the_file_s_decimal_mark(read, content, numbers):
     assert read("a.csv", content).x.z.tolist() == numbers
 
 
+def test_a_sentence_with_commas_may_span_lines_or_end_in_a_break(read):
+    cells = ["Well, I lost it.\n", "\nNo, not that", "Hi, there\nBye"]
+    found = read("a.csv", "text,y\n" + "".join(f'"{cell}",n\n' for cell in cells))
+    assert found.x.text.tolist() == [cell.strip() for cell in cells]
+    for gap in ("", " "):
+        with pytest.raises(UserError, match="row 2, column 1: a quote"):
+            read("a.csv", 'text,y\n"a,n\nb,y\n",n\n'.replace(",", f",{gap}"))
+
+
 def test_the_sheet_is_asked_for_where_several_have_the_label(read):
     book = workbook(Old=ROWS[:9], New=ROWS)
     with pytest.raises(UserError, match="has the sheets Old, New; name the `sheet`"):
