@@ -83,6 +83,7 @@ class Options:
     image_size: str | int | None = None
     image_memory: int | None = None
     cache_dir: str | None = None
+    legacy_reading: bool | None = None
     group_column: str | None = None
 
     def __post_init__(self) -> None:
@@ -127,6 +128,11 @@ class Options:
     def grouped_by(self) -> str | None:
         """The column that `group_column` names, if it names one."""
         return None if self.group_column == "none" else self.group_column
+
+    @property
+    def reads_by_domains(self) -> bool:
+        """Whether the options and the header alone decide how a cell is read, as privacy needs."""
+        return bool(self.domains) and not self.legacy_reading
 
     @property
     def limits_outliers(self) -> bool:

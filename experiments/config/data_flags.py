@@ -60,9 +60,15 @@ _FLAGS: dict[str, tuple[Any, ...]] = {
     ),
     "numeric_ids": (
         _TEXT,
-        "ids (the default) reads a column such as user_id, and codes such as 01234, as categories, "
-        "and 20240320 as a date. amounts reads them all as numbers.",
+        "ids (the default) reads a column such as user_id or zip, and codes such as 01234, as "
+        "categories, and 20240320 as a date. amounts reads them all as numbers.",
         lambda run: "amounts" if run["flags"]["data"] else None,
+    ),
+    "legacy_reading": (
+        flags.DEFINE_bool,
+        "Reads --data as releases did in which one odd cell could decide how its column is read. "
+        "Their run folders set it, to resume.",
+        lambda run: True if run["flags"]["data"] else None,
     ),
     "task": (
         _TEXT,

@@ -84,6 +84,10 @@ def _of_flags(settings: Settings) -> Iterator[tuple[Any, str]]:
         source.options.task == "reconstruction",
         "--task=reconstruction takes the scale of its targets from the data. Remove it",
     )
+    yield (
+        source.options.legacy_reading and "legacy_reading" in given,
+        "--legacy_reading lets one cell decide how other rows are read. Remove it",
+    )
     inside = {*_INSIDE.split(), *_ALSO_INSIDE[settings.dp].split(), *CLOCK_FLAGS}
     inside |= {*train_flags.free_flags(), *train_flags.codec_flags()}
     for field in dataclasses.fields(settings):

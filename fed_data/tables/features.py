@@ -35,7 +35,8 @@ def names_ids(name: str, options: Options) -> bool:
 
 def _names_postcodes(name: str, options: Options) -> bool:
     words = key(re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name))
-    return bool(_POSTCODE_NAME.fullmatch(words)) and _detects_codes(options)
+    is_named = bool(_POSTCODE_NAME.fullmatch(words))
+    return is_named and _detects_codes(options) and not options.legacy_reading
 
 
 def has_leading_zeros(cells: Iterable[str | None], options: Options) -> bool:
