@@ -12,7 +12,6 @@ import pandas as pd
 from fed_core.imports import tf
 
 _CHUNK = 1 << 16  # Values converted to float64 at a time; they stay in the cache.
-TEXT_FEATURES = 512  # The buckets into which a column's words are hashed.
 _UNSPACED = r"([\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}])"  # Each such character counts as a word.
 
 
@@ -111,7 +110,7 @@ class TableEncoder:
 
     1. The numeric columns, scaled.
     2. A 0 or 1 for each of the `categories`.
-    3. `TEXT_FEATURES` for each of the `texts`: which hashed words it has, scaled to length 1.
+    3. `buckets` for each of the `texts`: which hashed words it has, scaled to length 1.
     4. One number for each `embedded` column: its category's index among all such, from 1.
 
     A missing category, or one that training never saw, gives 0.
@@ -125,6 +124,7 @@ class TableEncoder:
     texts: tuple[str, ...] = dataclasses.field(default=(), repr=False)
     embedded: dict[str, tuple[str, ...]] = dataclasses.field(default_factory=dict, repr=False)
     reading: Reading = dataclasses.field(default_factory=Reading, repr=False)
+    buckets: int = dataclasses.field(default=512, repr=False)  # Into which words are hashed.
 
     def __repr__(self) -> str:
         return _stored_text("TableEncoder", self)
@@ -133,7 +133,7 @@ class TableEncoder:
     def width(self) -> int:
         """The number of features."""
         hot = sum(map(len, self.categories.values()))
-        return len(self.numeric) + hot + TEXT_FEATURES * len(self.texts) + len(self.embedded)
+        return len(self.numeric) + hot + self.buckets * len(self.texts) + len(self.embedded)
 
     def __call__(self, table: pd.DataFrame) -> np.ndarray:
         start = len(self.numeric)
@@ -145,8 +145,9 @@ class TableEncoder:
             start += len(values)
         for name in self.texts:
             strings = composed(table[name].to_numpy(object, na_value=""))
-            result[:, start : start + TEXT_FEATURES] = _hashed(tf.constant(strings, tf.string))
-            start += TEXT_FEATURES
+            hashed = _hashed(tf.constant(strings, tf.string), self.buckets)
+            result[:, start : start + self.buckets] = hashed
+            start += self.buckets
         first = 1
         for place, (name, values) in enumerate(self.embedded.items(), start):
             codes = _codes(table[name], values)
@@ -175,7 +176,7 @@ class TableEncoder:
                 parts.append(self._looked_up(inputs, neighbours, "multi_hot")[:, 1:])
             else:
                 parts += [tf.cast(_equals(inputs[n], known[n]), tf.float32) for n in names]
-        parts += [_hashed(tf.reshape(inputs[name], [-1])) for name in self.texts]
+        parts += [_hashed(tf.reshape(inputs[name], [-1]), self.buckets) for name in self.texts]
         if self.embedded:
             parts.append(tf.cast(self._looked_up(inputs, self.embedded, "int"), tf.float32))
         return inputs, tf.concat(parts, -1)
@@ -240,11 +241,11 @@ def _codes(column: pd.Series, values: tuple[Any, ...]) -> np.ndarray:
     return pd.Categorical(column, values).codes.astype(np.int64)
 
 
-def _hashed(strings: Any) -> Any:
+def _hashed(strings: Any, buckets: int) -> Any:
     """Returns the features of a vector of texts, for a tensor and for a Keras input alike."""
     text = tf.strings.regex_replace(tf.strings.lower(strings, "utf-8"), r"[^\pL\pM\pN]+", " ")
     words = tf.strings.split(tf.strings.regex_replace(text, _UNSPACED, r" \1 "))
-    present = tf.keras.layers.Hashing(TEXT_FEATURES, output_mode="multi_hot")(words)
+    present = tf.keras.layers.Hashing(buckets, output_mode="multi_hot")(words)
     return tf.math.l2_normalize(present, -1)
 
 

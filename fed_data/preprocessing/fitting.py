@@ -10,7 +10,7 @@ import pandas as pd
 import fed_runtime
 from fed_core.errors import UserError
 from fed_data import words
-from fed_data.encoders import TEXT_FEATURES, Encoder, Scaler, TableEncoder
+from fed_data.encoders import Encoder, Scaler, TableEncoder
 from fed_data.images.cache import CachedImages
 from fed_data.options import Options
 from fed_data.phrases import as_text, counted, listing, sentences
@@ -22,6 +22,7 @@ MAX_VALUES = 2 * 10**9  # Rows times features of an encoded table: 8 GB.
 MAX_EMBEDDED = 2_000_000  # Categories in all the embedded columns; float32 holds their numbers.
 _STRAY_FEATURES, _STRAY_TARGETS = 0.01, 0.001  # The largest share that may be outliers.
 _NAMED = 5
+_BUCKETS = (8192, 4096, 2048, 1024, 512)  # For hashed words. With more, fewer words share one.
 
 
 def features(
@@ -128,6 +129,13 @@ def _pixels(template: Scaler, x: Any, clients: list[np.ndarray]) -> tuple[Scaler
     return dataclasses.replace(template, scale=(peak,)), notes
 
 
+def _buckets(texts: int, options: Options) -> int:
+    """Returns the most buckets at which this many texts fill at most a quarter of `MAX_VALUES`."""
+    room = 0 if options.legacy_reading else MAX_VALUES // 4
+    copies = options.window or 1
+    return next((size for size in _BUCKETS if texts * copies * size <= room), _BUCKETS[-1])
+
+
 def _table(
     examples: Examples, clients: list[np.ndarray], options: Options
 ) -> tuple[TableEncoder, list[str]]:
@@ -153,6 +161,7 @@ def _table(
     sentinels = {name: examples.sentinels[name] for name in numeric if name in examples.sentinels}
     parts = (categories, sentinels, tuple(texts), embedded, examples.reading)
     encoder = TableEncoder(tuple(numeric), Scaler((0,), (0,)), *parts)
+    encoder = dataclasses.replace(encoder, buckets=_buckets(len(table) * len(texts), options))
     width = encoder.width
     if not 0 < width * len(table) <= MAX_VALUES:
         raise UserError(
@@ -166,7 +175,7 @@ def _table(
         "Standardized" if options.standardize else "Numbers": numeric,
         "Categories": sized(categories),
         "Categories with an embedding": sized(embedded),
-        f"Free text, as words hashed to {TEXT_FEATURES} features": texts,
+        f"Free text, as words hashed to {encoder.buckets:,} features": texts,
         "Imputed with the training mean": gaps_in(numeric),
         "Missing categories, encoded as none": gaps_in([*categories, *embedded]),
         "Never seen in training, so encoded as none": unseen,
