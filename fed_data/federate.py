@@ -128,6 +128,7 @@ def federate(
         sample_weights=weights_of(train),
         window=window,
         reconstructs=reconstructs,
+        has_domains=declared is not None,
         from_pictures=isinstance(examples.x, CachedImages),
         image_digest=fingerprints.of_images(examples, order),
     )

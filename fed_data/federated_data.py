@@ -79,6 +79,7 @@ class FederatedData:
         sample_weights: Those of each client's training rows, if any were given. Their mean is 1.
         window: How windows were cut, if they were. `encoder` is then for one row of a window.
         reconstructs: Whether the targets are the features themselves, flattened.
+        has_domains: Whether `domains` gave the encoding, so that nothing was fitted to the rows.
         from_pictures: Whether the images were decoded from files.
         image_digest: If not empty, `digest` uses it and does not read the images.
     """
@@ -103,6 +104,7 @@ class FederatedData:
     sample_weights: dict[str, np.ndarray] | None = None
     window: Window | None = None
     reconstructs: bool = False
+    has_domains: bool = False
     from_pictures: bool = False
     image_digest: str = ""
 
