@@ -21,6 +21,7 @@ from fed_core.imports import tf, tff
 # The first byte of a message against a last copy. That of a plain payload is its version.
 _AGAINST_COPY = 129
 _HEADER_BYTES = 5  # That byte, and a float32 factor.
+_ROUNDING = float(np.finfo(np.float32).eps) ** 2  # The squared relative error of a sum, at most.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,7 +33,8 @@ class ChangeDistributor(distribution.SendsChange):
     Attributes:
         codec: `ChangeCoder` is made for this; any codec serves.
         last_copy: Whether each client keeps what it last decoded. The server then also codes the
-            difference from that copy, and sends it where bytes times squared error are less.
+            difference from that copy, and sends it where bytes times squared error are less, or
+            where both are exact and it is shorter.
         keep_messages: Whether `messages`, in the round's `distributor` metrics, holds the bytes
             that each client was sent.
         seed: Makes a run repeatable, for a codec that draws.
@@ -63,8 +65,7 @@ class ChangeDistributor(distribution.SendsChange):
     def create(self, change_type: tff.Type) -> distribution.Distribution:
         nest = Nest(change_type)
         encode, decode = coding(self.codec, nest, self.seed)
-        payload_type = encode.type_signature.result
-        describe = tff.tensorflow.computation(self._describe, payload_type)
+        describe = tff.tensorflow.computation(self._describe)
 
         @tff.tensorflow.computation
         def choose(common: tf.Tensor, decoded: Any, exact: Any, copy: Tensors) -> Any:
@@ -100,9 +101,12 @@ class ChangeDistributor(distribution.SendsChange):
         """Returns the better of a client's two messages, its result, and the next copy."""
         number, change, decoded = exact[0], nest.flatten(exact[1]), nest.flatten(decoded)
 
+        def error(result: Tensors) -> tf.Tensor:
+            difference = weights.subtract(result, change)
+            return _dot(difference, difference)
+
         def cost(payload: tf.Tensor, result: Tensors) -> tf.Tensor:
-            error = weights.subtract(result, change)
-            return tf.cast(tf.size(payload), tf.float64) * _dot(error, error)
+            return tf.cast(tf.size(payload), tf.float64) * error(result)
 
         def better() -> tuple[tf.Tensor, Tensors]:
             codec, missing = self.codec, weights.subtract(change, copy)
@@ -119,6 +123,10 @@ class ChangeDistributor(distribution.SendsChange):
             wins = tf.size(payload) <= tf.size(common)
             wins &= cost(payload, result) <= cost(common, decoded)
             message = tf.concat([header, payload], 0)
+            # Adding to the copy rounds, so a lossless codec's two messages compare by size alone.
+            rounding = _ROUNDING * (_dot(change, change) + _dot(missing, missing))
+            are_exact = tf.maximum(error(result), error(decoded)) <= rounding
+            wins = tf.where(are_exact, tf.size(message) < tf.size(common), wins)
             return tf.cond(wins, lambda: (message, result), lambda: (common, decoded))
 
         has_fields = tf.size(common) > payloads.FRAME_BYTES + 1
