@@ -421,7 +421,9 @@ class Settings:
         (lambda v: 1 <= v <= MAX_THREADS, f"from 1 to {MAX_THREADS}"),
         free=True,
     )
-    tf32: bool = _flag(bool, True, "Lets a GPU round the inputs of float32 products to TF32.")
+    tf32: bool = _flag(
+        bool, True, "Lets a GPU round the inputs of float32 products to TF32; with --dp, if given."
+    )
     ray_address: str | None = _flag(
         str, None, "A Ray cluster to join. Unset, a private one.", free=True
     )

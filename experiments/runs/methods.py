@@ -74,14 +74,14 @@ class ClientParts(NamedTuple):
 
 def context(settings: Settings) -> tff.framework.SyncContext:
     """Starts the runtime, for a `with` block."""
+    # A guarantee should not rest on how a GPU rounds, so a private run must ask for TF32.
+    tf32 = settings.tf32 and (settings.dp == "none" or "tf32" in settings.given)
     if settings.runtime == "ray":
         address, workers = settings.ray_address, settings.threads
-        return fed_runtime.set_ray_context(address, workers=workers, tf32=settings.tf32)
+        return fed_runtime.set_ray_context(address, workers=workers, tf32=tf32)
     if settings.runtime == "native":
         return fed_runtime.set_native_context()
-    return fed_runtime.set_local_context(
-        settings.devices, threads=settings.threads, tf32=settings.tf32
-    )
+    return fed_runtime.set_local_context(settings.devices, threads=settings.threads, tf32=tf32)
 
 
 def resolve(

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from fed_core import order_statistics, random_ops
+from fed_core import order_statistics, products, random_ops
 from fed_core.compat import private
 from fed_core.errors import UserError
 from fed_core.imports import tf
@@ -37,11 +37,16 @@ def _is_large(constant: Any) -> bool:
     return constant.dtype != tf.string and len(constant.tensor_content) >= _LARGE_BYTES
 
 
-def _kernel_for(function: Any) -> Any:
-    """Returns the runtime's own kernel for a function marked with `_implements`, or None."""
-    mark = function.attr.get("_implements")
-    is_ours = mark is not None and mark.s.decode() == order_statistics.MEAN_OF_RANKS
-    return sorting_network.mean_of_ranks if is_ours else None
+def _mark(function: Any) -> str:
+    """Returns what a function says that it implements. The runtime has its own form of some."""
+    return function.attr["_implements"].s.decode() if "_implements" in function.attr else ""
+
+
+def _unrounded_product(dtype: tf.DType) -> ir.Op:
+    attr = tf.compat.v1.AttrValue
+    attrs = {each.name: each.default_value for each in graph_defs.op_def("MatMul").attr}
+    attrs |= {"T": attr(type=dtype.as_datatype_enum), "transpose_a": attr(b=True)}
+    return ir.Op("MatMul", attrs | {ir.UNROUNDED: attr(b=True)})
 
 
 class TensorFlowFunction:
@@ -192,8 +197,11 @@ class TensorFlowFunction:
             return inputs
         if op in _CALLS:
             name = attrs["f"].func.name
-            if self._depth == ir.SHARED and (kernel := _kernel_for(self._functions[name])):
-                return self._graph.add(ir.Traced(kernel), inputs, dtypes)
+            mark = _mark(self._functions[name])
+            if mark == order_statistics.MEAN_OF_RANKS and self._depth == ir.SHARED:
+                return self._graph.add(ir.Traced(sorting_network.mean_of_ranks), inputs, dtypes)
+            if mark == products.UNROUNDED:
+                return self._graph.add(_unrounded_product(dtypes[0]), inputs, dtypes)
             return self._call(name, inputs)
         if op == "Const" and self._depth == ir.SHARED and _is_large(attrs["value"].tensor):
             array = aligned_copy(tf.make_ndarray(attrs["value"].tensor))

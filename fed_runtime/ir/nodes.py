@@ -12,6 +12,7 @@ from fed_core.imports import tf
 from fed_runtime.ir.elements import Element
 
 SHARED, CLIENT = 0, 1
+UNROUNDED = "_unrounded"  # An attribute of a `MatMul` whose inputs a device must not round to TF32.
 Key = tuple[int, int]
 
 

@@ -10,7 +10,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from fed_core import weights
+from fed_core import products, weights
 from fed_core.compat import private
 from fed_core.imports import tf
 from simple_fedavg.keras_model import keras_loss
@@ -34,9 +34,9 @@ def trace(model: PureModel, plain: Callable[..., Any], clip_norm: float) -> Call
     """
     if _keeps_rows_apart(model):
         try:
-            differentiate = functools.partial(_dense_sum, clip_norm)
+            differentiate = functools.partial(_dense_factors, clip_norm)
             at_once, _ = model.trace(training=True, differentiate=differentiate)
-            return lambda *args: at_once(*args, ())[0]
+            return lambda *args: _summed(at_once(*args, ())[0])
         except _NotDenseError:
             pass
     return functools.partial(_one_by_one, model, plain, clip_norm)
@@ -69,9 +69,19 @@ def _keeps_rows_apart(model: PureModel) -> bool:
     )
 
 
-def _dense_sum(
+def _summed(result: Pass) -> Pass:
+    """Multiplies out `_dense_factors`. Rounded up to TF32, a clipped row would pass the clip."""
+    sums = (
+        products.sum_of_outer_products(*each) if isinstance(each, tuple) else each
+        for each in result.gradients
+    )
+    return result._replace(gradients=tuple(sums))
+
+
+def _dense_factors(
     clip_norm: float, tape: tf.GradientTape, loss: tf.Tensor, trainable: Sequence[tf.Tensor], _: Any
-) -> tuple[tf.Tensor, ...]:
+) -> tuple[tf.Tensor | tuple[tf.Tensor, tf.Tensor], ...]:
+    """Returns each bias's sum of clipped gradients, and each kernel's as its two factors."""
     users = [_only_user(weight) for weight in trainable]
     inputs = [op.inputs[0] if op.type == "MatMul" else None for op in users]
     count = tf.cast(tf.shape(users[0].outputs[0])[0], loss.dtype)  # Undoes the loss's mean.
@@ -85,12 +95,10 @@ def _dense_sum(
     finite = tf.math.is_finite(norms)[:, tf.newaxis]
     factors = (clip_norm / tf.maximum(norms, clip_norm))[:, tf.newaxis]
 
-    def gradient(a: tf.Tensor | None, delta: tf.Tensor) -> tf.Tensor:
+    def gradient(a: tf.Tensor | None, delta: tf.Tensor) -> tf.Tensor | tuple[tf.Tensor, tf.Tensor]:
         zero = tf.zeros([], delta.dtype)
         delta = tf.where(finite, delta * tf.cast(factors, delta.dtype), zero)
-        if a is None:
-            return tf.reduce_sum(delta, 0)
-        return tf.matmul(tf.where(finite, a, zero), delta, transpose_a=True)
+        return tf.reduce_sum(delta, 0) if a is None else (tf.where(finite, a, zero), delta)
 
     return tuple(map(gradient, inputs, deltas))
 

@@ -10,6 +10,7 @@ from fed_core.imports import tf
 from fed_runtime.backends.xla import checks, philox, statistics
 from fed_runtime.backends.xla.calls import Axes, Call, Emit, Rule
 from fed_runtime.backends.xla.facts import Padding
+from fed_runtime.ir.nodes import UNROUNDED
 
 BlocksByAxis = Mapping[int, int] | None
 
@@ -56,6 +57,14 @@ def _product_axes(left: str, right: str) -> Callable[[Call], Axes]:
         0: call.axes(-2 if call.attr(left).b else -1, 0),
         1: call.axes(-1 if call.attr(right).b else -2, 1),
     }
+
+
+def _product(call: Call, padding: Padding, inputs: Sequence[tf.Tensor]) -> tf.Tensor:
+    """TF32 is a setting of the whole worker, and float64 is the way around it."""
+    dtype = tf.float64 if UNROUNDED in call.node.attrs else inputs[0].dtype
+    left, right = (tf.cast(each, dtype) for each in inputs)
+    product = tf.matmul(left, right, call.attr("transpose_a").b, call.attr("transpose_b").b)
+    return tf.cast(product, inputs[0].dtype)
 
 
 def _einsum_axes(call: Call) -> Axes:
@@ -248,7 +257,7 @@ RULES: dict[str, Rule] = {
     "Mean": _reduction(_zero, statistics.mean),
     "L2Loss": Rule(mixes=_all_axes(0), fill=_zero),
     "BiasAddGrad": Rule(mixes=_bias_axes, fill=_zero),
-    "MatMul": Rule(mixes=_product_axes("transpose_a", "transpose_b"), fill=_zero),
+    "MatMul": Rule(mixes=_product_axes("transpose_a", "transpose_b"), fill=_zero, emit=_product),
     "BatchMatMulV2": Rule(mixes=_product_axes("adj_x", "adj_y"), fill=_zero),
     "Einsum": Rule(mixes=_einsum_axes, fill=_zero),
     **dict.fromkeys(["LogSoftmax", "Softmax"], Rule(mixes=_last_axes(1, 0), fill=_lowest)),

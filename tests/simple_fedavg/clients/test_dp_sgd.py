@@ -7,6 +7,7 @@ import fed_runtime
 import simple_fedavg
 from fed_core.errors import UserError
 from fed_core.imports import tf, tff
+from fed_runtime.backends.xla import hlo
 from simple_fedavg.keras_model import example_gradients
 from simple_fedavg.keras_model.pure_model import PureModel
 
@@ -88,12 +89,16 @@ def test_every_step_of_every_client_has_the_account_s_noise():
     assert outputs[0].metrics["train"]["num_examples"] == 6
 
 
-def test_so_it_has_on_xla(on_xla):
-    process = private_process()
+def test_so_it_has_on_xla_where_no_tf32_product_sums_the_clipped_rows(on_xla, monkeypatch):
+    process, modules, lower = private_process(), [], hlo.lower
+    monkeypatch.setattr(hlo, "lower", lambda *args: modules.append(lower(*args)) or modules[-1])
     with on_xla():
         state = process.next(process.initialize(), [client(np.nan, 0, 0, 3, 3)] * 4).state
     move = state.global_model_weights.trainable[0]
     assert move.std() == pytest.approx(RATE * NOISE * CLIP / BATCH, 6 / (2 * move.size) ** 0.5)
+    ops = (op for m in modules for each in m["computations"] for op in each["instructions"])
+    products = [op["shapes"][0] for op in ops if op["opcode"] == "dot"]
+    assert [dtype for dtype, shape in products if shape == list(move.shape)] == ["float64"]
 
 
 def test_statistics_of_the_rows_are_refused():
