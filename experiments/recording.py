@@ -84,7 +84,7 @@ def recorded_trainer(
         sinks=[*own, *sinks],
         checkpoints=checkpoints,
         metric=metric,
-        **more,
+        **{"client_setup_bytes": data.setup_bytes} | more,
     )
     if not (path / run_folder.RUN).exists():
         with run.claimed(None):  # The checkpoints would otherwise make it someone else's folder.

@@ -32,8 +32,9 @@ def define_options(values: flags.FlagValues) -> None:
     holds = lambda value: value is None or 0 < value < math.inf
     flags.register_validator("target", holds, "it must be above 0.", flag_values=values)
     text = (
-        "What variants are ranked by and drawn against: bytes both ways, bytes one way, or "
-        "simulated seconds. The CSV files have them all."
+        "What variants are ranked by and drawn against: all bytes; those of training, without the "
+        "set-up that each client is sent once; those of training one way; or simulated seconds. "
+        "The CSV files have them all."
     )
     flags.DEFINE_enum("cost", "total", list(COSTS), text, **where)
     text = "The variant that savings and differences are against. Unset, the first."

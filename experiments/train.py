@@ -76,12 +76,12 @@ def outcome(summary: dict[str, Any]) -> str:
     ]
     up, down = summary["uplink_bytes"], summary["downlink_bytes"]
     if up is not None and down is not None:
-        total, up, down = map(format_bytes, (up + down, up, down))
-        parts.append(f"{total} in all ({up} up, {down} down)")
+        setup = summary.get("setup_bytes") or 0
+        each = f"{format_bytes(up)} up, {format_bytes(down)} down"
+        each += f", {format_bytes(setup)} of set-up" if setup else ""
+        parts.append(f"{format_bytes(up + down + setup)} in all ({each})")
     elif up is not None:
         parts.append(f"{format_bytes(up)} up, and an unknown downlink")
-    if summary.get("setup_bytes"):
-        parts.append(f"and {format_bytes(summary['setup_bytes'])} of set-up")
     if "epsilon" in summary:
         parts.append(epsilon.statement(summary))
     when = "Stopped early, after" if summary.get("stopped_early") else "After"

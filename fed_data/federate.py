@@ -14,8 +14,10 @@ from fed_data.options import Options
 from fed_data.partitioning import blocks, fingerprints, splits
 from fed_data.partitioning.splits import TEST, TRAIN, VALIDATION
 from fed_data.phrases import counted, key, listing
-from fed_data.preprocessing import fitting, labels, multi_output, sample_weights
+from fed_data.preprocessing import fitted_bytes, fitting, labels, multi_output, sample_weights
 from fed_data.raw_examples import Examples
+
+_FAR_OUTSIDE = 1e12  # Of a domain, which is scaled to about 1. Float32 still holds its square.
 
 
 def federate(
@@ -69,6 +71,10 @@ def federate(
             [columns[own] for own in client_rows], options.standardize
         )
         y = target(columns[order])
+    if declared:  # No single value may make a score infinite, and so decide how a private run ends.
+        for array in (x, y):
+            if isinstance(array, np.ndarray) and array.dtype.kind == "f":
+                array.clip(-_FAR_OUTSIDE, _FAR_OUTSIDE, array)
     mean, scale = (0.0, 1.0) if target is None else map(_one_or_each, (target.mean, target.scale))
     weights = None
     if examples.weights is not None:
@@ -131,6 +137,7 @@ def federate(
         has_domains=declared is not None,
         from_pictures=isinstance(examples.x, CachedImages),
         image_digest=fingerprints.of_images(examples, order),
+        setup_bytes=0 if declared else fitted_bytes.count(encoder, target, class_names),
     )
 
 

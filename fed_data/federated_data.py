@@ -82,6 +82,8 @@ class FederatedData:
         has_domains: Whether `domains` gave the encoding, so that nothing was fitted to the rows.
         from_pictures: Whether the images were decoded from files.
         image_digest: If not empty, `digest` uses it and does not read the images.
+        setup_bytes: What a client must be sent once to encode its rows: the statistics,
+            vocabularies and classes that were fitted to all clients' rows.
     """
 
     clients: dict[str, Rows]
@@ -107,6 +109,7 @@ class FederatedData:
     has_domains: bool = False
     from_pictures: bool = False
     image_digest: str = ""
+    setup_bytes: int = 0
 
     @property
     def is_lazy(self) -> bool:

@@ -38,7 +38,8 @@ def load_dataset(
     settings = Options(**options)
     settings.refuse("group_column", because=f"on the dataset {name}")
     settings = dataclasses.replace(settings, group_column="none")  # As others score these datasets.
-    return federate(named_datasets.read(name, data_dir, settings), settings, seed, trained)
+    data = federate(named_datasets.read(name, data_dir, settings), settings, seed, trained)
+    return dataclasses.replace(data, setup_bytes=0)  # Its few constants come with the program.
 
 
 def load(

@@ -6,10 +6,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fed_core import collector
+from fed_core import collector, validity
 from fed_core.compat import fast_tracing
 from fed_core.imports import tf, tff
 from simple_fedavg import combinations
+from simple_fedavg.clients.dp_sgd import PrivateTraining
 from simple_fedavg.clients.personal import Personal
 from simple_fedavg.cohorts import attendance
 from simple_fedavg.cohorts.cohort import Cohort
@@ -29,6 +30,13 @@ class CohortProcess(tff.templates.IterativeProcess):
     """What `build_fed_avg` returns: a process that can also run a round on a `Cohort`."""
 
     _parts: Round
+
+    @property
+    def privacy_unit(self) -> str | None:
+        """What the round's noise protects: "client", "example", or None if it adds no noise."""
+        if self._parts.aggregation.privacy is not validity.Privacy.NONE:
+            return "client"
+        return "example" if isinstance(self._parts.training, PrivateTraining) else None
 
     def next_for(self, state: Any, cohort: Cohort, *client_states: Any) -> Any:
         """Runs a round as `next` does, with the cohort's probabilities, absences and attackers."""

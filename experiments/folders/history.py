@@ -24,7 +24,8 @@ _SUMS = {  # What summary.json has the last of, and the column that sums it over
 def so_far(folder: Path, manifest: dict[str, Any], rounds: int) -> pd.DataFrame:
     """Returns the rows of metrics.csv up to round `rounds`, indexed by round. Any may be missing.
 
-    `total_bytes` is summed anew, since release 0.1.0 did not write it. It is NaN if either way is.
+    `training_bytes` is added: those up and down, or NaN if either is. `total_bytes` is those and
+    the set-up. It is summed anew, as earlier releases did not write it, or left the set-up out.
     """
     path = folder / run_folder.METRICS
     needed = ["round", f"test_{manifest['score']}", "total_uplink_bytes", "total_downlink_bytes"]
@@ -46,7 +47,9 @@ def so_far(folder: Path, manifest: dict[str, Any], rounds: int) -> pd.DataFrame:
     }
     history = pd.DataFrame.from_dict(found, "index", float).sort_index().rename_axis("round")
     if found:
-        history["total_bytes"] = history["total_uplink_bytes"] + history["total_downlink_bytes"]
+        history["training_bytes"] = history["total_uplink_bytes"] + history["total_downlink_bytes"]
+        setup = history["setup_bytes"].fillna(0) if "setup_bytes" in history else 0
+        history["total_bytes"] = history["training_bytes"] + setup
         # An extended run was also evaluated where it first ended, and other runs were not.
         between = history.index % manifest["flags"]["rounds_per_eval"] > 0
         scores = history.columns.str.match("test_|personal_|validation_")

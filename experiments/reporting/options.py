@@ -20,7 +20,8 @@ class Cost(NamedTuple):
 
 
 COSTS = {
-    "total": Cost("total_bytes", "total_bytes", "total bytes", "Total bytes, up and down"),
+    "total": Cost("total_bytes", "total_bytes", "total bytes", "Total bytes: up, down, set-up"),
+    "training": Cost("training_bytes", "training_bytes", "training bytes", "Bytes without set-up"),
     "uplink": Cost("uplink_bytes", "total_uplink_bytes", "uplink bytes", "Uplink bytes"),
     "downlink": Cost("downlink_bytes", "total_downlink_bytes", "downlink bytes", "Downlink bytes"),
     "seconds": Cost(

@@ -157,5 +157,8 @@ def _final_note(group: Study) -> str:
 
 
 def _setup_note(table: Table) -> str:
-    note = " Set-up bytes go once to each client, and are not in the total."
+    note = (
+        " Set-up bytes, such as pretrained weights and vocabularies, go once to each client. The "
+        "total has them, and no other cost does."
+    )
     return note if any(row["setup_bytes"] for row in table.rows) else ""

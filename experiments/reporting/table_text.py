@@ -53,13 +53,16 @@ class Column(NamedTuple):
 
 def readable(table: Table) -> list[Column]:
     """Returns the columns to show: those that have a value, and set-up only if there was some."""
-    columns = []
-    for key in table.shown or (table.rows[0] if table.rows else ()):
+    columns, keys = [], list(table.shown or (table.rows[0] if table.rows else ()))
+    if not any(row.get("setup_bytes") for row in table.rows):
+        repeated = [key for key in keys if key in ("total_bytes", "training_bytes")][1:]
+        keys = [key for key in keys if key not in ("setup_bytes", *repeated)]
+    for key in keys:
         values = [row.get(key) for row in table.rows]
         if table.named_prefix and key.startswith(table.named_prefix):
             cells = [Cell(value_text("count", value, table.score)) for value in values]
             columns.append(Column(key, False, cells))
-        elif any(values) if key == "setup_bytes" else any(value is not None for value in values):
+        elif any(value is not None for value in values):
             cells = [_cell(key, row, table.score) for row in table.rows]
             columns.append(Column(heading(key), isinstance(values[0], str), cells))
     return columns

@@ -65,9 +65,9 @@ def sinks(
 
 
 def _with_total(row: Row) -> Row:
-    """Adds `total_bytes` to a row of metrics.csv from release 0.1.0, which had no such column."""
-    sent = [row.get(name, "") for name in _EACH_WAY]
-    if row.get("total_bytes") or not all(map(history.is_number, sent)):
+    """Sums a row's `total_bytes` anew. Earlier releases had no such column, or left set-up out."""
+    sent = [*(row.get(name, "") for name in _EACH_WAY), row.get("setup_bytes") or 0]
+    if not all(map(history.is_number, sent)):
         return row
     return row | {"total_bytes": f"{sum(map(float, sent)):.0f}"}
 

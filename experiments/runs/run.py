@@ -121,6 +121,10 @@ class Run:
         if saved:  # What a new run would take, to record and to compare with.
             derived = methods.derived(given, data, model)
         manifest = outputs.manifest(self.settings, derived, data, model) | {"data_shards": shards}
+        # A run that began before this was counted goes on without it.
+        manifest["data_setup_bytes"] = (
+            saved.get("data_setup_bytes", 0) if saved else data.setup_bytes
+        )
         self._network = network.build(self.settings, data)
         manifest["digests"] |= network.digests(self._network)
         self.folder = run_folder.RunFolder(manifest)
@@ -206,8 +210,9 @@ class Run:
         if settings.cohort == "by_size":
             process.check_probabilities()
         # A plug-in may be given the data, so only a built-in model is the same for other seeds.
+        # Even its weights' shapes may differ, as a seed's training rows decide a vocabulary.
         key: tuple = model.name, model.digest and data.digest, data.input_spec, data.num_classes
-        key += data.is_lazy, data.num_outputs
+        key += data.is_lazy, data.num_outputs, process.get_model_weights.type_signature.result
         scored = key, data.target_scale, model.digest and settings.option, settings.own_loss
         positive = judging.positive_class(settings.positive_class, data)
         build = functools.partial(scoring.build_evaluation, data, model, positive)
@@ -284,6 +289,7 @@ class Run:
             progress=settings.progress,
             metric=score,
             privacy=self.account,
+            client_setup_bytes=self.folder.manifest["data_setup_bytes"],
         )
 
 

@@ -4,10 +4,13 @@ import logging
 import math
 from typing import Any
 
+import numpy as np
+import tree
+
 from simple_fedavg.training.sinks import Record, Row
 
 _PATIENCE = 10  # Bad rounds in a row that end a run; a few can be an unlucky cohort.
-_EXPLOSION = 1e6  # A loss this many times the first has diverged, finite or not.
+_EXPLOSION = 1e6  # A loss or a weight this many times the first has diverged, finite or not.
 _NAMED_CLIENTS = 50  # The log names each dropped client once, and stops at this many.
 
 _log = logging.getLogger(__name__)
@@ -22,6 +25,8 @@ class Health:
 
     Args:
         first_losses: The run's first finite training and test loss, which this fills in.
+        privacy_unit: "client" or "example" for a private run. Whether that gives a model must not
+            depend on a value without noise, so it is judged by its weights and not by its losses.
 
     Attributes:
         fault: What was wrong with the latest round; empty if nothing was.
@@ -29,7 +34,8 @@ class Health:
             bad.
     """
 
-    def __init__(self, first_losses: dict[str, float]) -> None:
+    def __init__(self, first_losses: dict[str, float], privacy_unit: str | None = None) -> None:
+        self._unit = privacy_unit
         self.fault, self.idle = "", False
         self._bad_rounds = self._lost_rounds = 0
         self._first = first_losses
@@ -39,6 +45,8 @@ class Health:
         """Checks a round's record and scalar metrics. Raises `DivergedError` to stop the run."""
         self.idle = len(record.ids) == scalars.get("clients_absent", 0)
         self._warn_if_all_are_lost(record)
+        # Where clients are protected, the cohort is secret, and an empty one steps by its noise.
+        self.idle &= self._unit != "client"
         if self.idle:
             return
         self._name_dropped_clients(record)
@@ -46,17 +54,25 @@ class Health:
         self.fault = ""
         if not scalars.get("model_updated", True):
             self.fault = "no client gave a finite update, or the server's step was not finite"
-        elif loss is not None and self._unbounded("train", loss):
+        elif not self._unit and loss is not None and self._unbounded("train", loss):
             self.fault = f"the training loss was out of bounds ({loss:.3g})"
         self._bad_rounds = self._bad_rounds + 1 if self.fault else 0
         if self._bad_rounds >= _PATIENCE:
             self.fail(f"in the last {_PATIENCE} rounds, {self.fault}", record)
 
-    def observe_test(self, record: Record) -> None:
-        """Checks the test loss. One that was never finite is blamed on the data, and ignored."""
-        loss = record.row.get("test_loss")
-        if loss is not None and self._unbounded("test", loss) and "test" in self._first:
-            self.fail(f"the test loss is {loss:.3g}", record)
+    def observe_model(self, record: Record, state: Any) -> None:
+        """Checks the test loss, or a private run's weights.
+
+        A loss that was never finite is blamed on the data, and ignored.
+        """
+        if self._unit:
+            tensors = tree.flatten(getattr(state, "global_model_weights", ()))
+            kind, what = "weight", "the largest weight"
+            value = max((float(np.abs(each).max(initial=0)) for each in tensors), default=None)
+        else:
+            kind, what, value = "test", "the test loss", record.row.get("test_loss")
+        if value is not None and self._unbounded(kind, value) and kind in self._first:
+            self.fail(f"{what} is {value:.3g}", record)
 
     def fail(self, reason: str, record: Record) -> None:
         """Raises `DivergedError` with this reason."""

@@ -44,7 +44,8 @@ class Progress(Sink):
         self._shown |= {key: form.format(row[key]) for key, form in forms.items() if key in row}
         parts = [self._shown[key] for key in forms if key in self._shown]
         if "total_bytes" in row:
-            parts.append(f"{format_bytes(row['total_bytes'])} up + down")
+            setup = " + set-up" if row.get("setup_bytes") else ""
+            parts.append(f"{format_bytes(row['total_bytes'])} up + down{setup}")
         elif "total_uplink_bytes" in row:  # The downlink is unknown.
             parts.append(f"{format_bytes(row['total_uplink_bytes'])} up")
         if "privacy_unit" in row:

@@ -20,10 +20,11 @@ class SetupBytes:
         first_rounds: The round in which each client was charged, by id, which this fills in and a
             checkpoint keeps. It stays empty if there is nothing to set up.
         done: How many rounds are done. Whatever a later one had charged is forgotten.
+        besides_weights: More bytes for each client, such as a vocabulary's.
     """
 
-    def __init__(self, first_rounds: dict[str, int], done: int) -> None:
-        self._first_rounds = first_rounds
+    def __init__(self, first_rounds: dict[str, int], done: int, besides_weights: int = 0) -> None:
+        self._first_rounds, self._besides_weights = first_rounds, besides_weights
         for key in [key for key, number in first_rounds.items() if number > done]:
             del first_rounds[key]
 
@@ -36,7 +37,7 @@ class SetupBytes:
         *,
         has_ids: bool,
     ) -> Row:
-        """Returns the total after a round, or nothing for a process that counts no bytes.
+        """Returns the set-up so far, and `total_bytes` with it; nothing if bytes are not counted.
 
         Args:
             number, ids, metrics: The round's number, its cohort's ids and its metrics.
@@ -45,7 +46,7 @@ class SetupBytes:
         """
         if CLIENT_SETUP_BYTES not in metrics:
             return {}
-        each, new = int(metrics[CLIENT_SETUP_BYTES]), ids
+        each, new = int(metrics[CLIENT_SETUP_BYTES]) + self._besides_weights, ids
         if each and number > 1 and _TOTAL not in totals:
             _log.warning(
                 "The rounds before %d counted frozen weights as downlink, and stay so. From now "
@@ -55,4 +56,5 @@ class SetupBytes:
         if each and has_ids:
             new = [key for key in map(id_text, new) if key not in self._first_rounds]
             self._first_rounds.update(dict.fromkeys(new, number))
-        return {_TOTAL: totals.get(_TOTAL, 0) + each * len(new)}
+        so_far = totals.get(_TOTAL, 0) + each * len(new)
+        return {_TOTAL: so_far, "total_bytes": int(metrics["total_bytes"]) + so_far}

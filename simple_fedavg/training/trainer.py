@@ -55,6 +55,7 @@ class Trainer:
         progress: Whether to show the bar, and a line for each slow step of the set-up.
         metric: The test score that the bar shows, such as `auc`. By default, accuracy or RMSE.
         privacy: The accountant of a private process. It adds ε to each row, and enforces a budget.
+        client_setup_bytes: What each client is sent once besides weights: `data.setup_bytes`.
     """
 
     def __init__(
@@ -78,13 +79,16 @@ class Trainer:
         progress: bool = True,
         metric: str | None = None,
         privacy: PrivacyAccount | None = None,
+        client_setup_bytes: int = 0,
     ) -> None:
         total_rounds = check_whole("total_rounds", total_rounds, 1)
         rounds_per_eval = check_whole("rounds_per_eval", rounds_per_eval, 1)
         if privacy:
             privacy.check_budget(total_rounds)
-        _check_early_stopping(early_stopping, evaluate, privacy)
         self._privacy, self._early_stopping = privacy, early_stopping
+        self._privacy_unit = privacy.unit if privacy else getattr(process, "privacy_unit", None)
+        _check_early_stopping(early_stopping, evaluate, self._privacy_unit)
+        self._setup_bytes = check_whole("client_setup_bytes", client_setup_bytes, 0)
         if isinstance(checkpoints, str | os.PathLike):
             checkpoints = Checkpoints(checkpoints)
         self._process, self._total_rounds = process, total_rounds
@@ -233,11 +237,12 @@ class Trainer:
         clients.rewind(max([self._latest.round, *saved]))
 
     def _loop(self) -> None:
-        health = Health(self._latest.notes["first_losses"])
-        setup = SetupBytes(self._latest.notes["first_rounds"], self.round)
+        health = Health(self._latest.notes["first_losses"], self._privacy_unit)
+        setup = SetupBytes(self._latest.notes["first_rounds"], self.round, self._setup_bytes)
         if self._latest.round < 0:
             with announced("Evaluating the initial model", self._progress):
-                health.observe_test(self._record(self.state, Record({"round": 0}, [], {}), {}))
+                first = self._record(self.state, Record({"round": 0}, [], {}), {})
+            health.observe_model(first, self.state)
             self._save()
         good = self._latest  # The latest state that a round has started from without a fault.
         start = self.round
@@ -254,7 +259,7 @@ class Trainer:
                 health.observe(record, found)
                 if not (health.fault or health.idle):
                     good = before
-                health.observe_test(record)
+                health.observe_model(record, self.state)
                 if not health.fault and self._checkpoints and self._checkpoints.due():
                     self._save()
                 if self._clients is not None:
@@ -304,12 +309,12 @@ class Trainer:
             self._saved_round, self._rounds_on_disk = self._latest.round, self._checkpoints.rounds()
 
 
-def _check_early_stopping(stopping: Any, evaluate: Any, privacy: PrivacyAccount | None) -> None:
+def _check_early_stopping(stopping: Any, evaluate: Any, privacy_unit: str | None) -> None:
     if stopping is not None and not (isinstance(stopping, EarlyStopping) and evaluate):
         raise UserError(
             "early_stopping must be an EarlyStopping, and needs evaluate for its score."
         )
-    if stopping and privacy:
+    if stopping and privacy_unit:
         raise UserError(
             "early_stopping would choose a round by scores that have no noise, outside the privacy "
             "account. Fix total_rounds beforehand, and keep the last."

@@ -74,7 +74,8 @@ def study(folder):
 @pytest.mark.parametrize(
     ("cost", "ranks", "savings"),
     [
-        ("total", [2, 3, 1, None, None], [1, 200 / 301, 2000 / 520, None, None]),
+        ("total", [1, 2, 3, None, None], [1, 200 / 301, 2000 / 14520, None, None]),
+        ("training", [2, 3, 1, None, None], [1, 200 / 301, 2000 / 520, None, None]),
         ("uplink", [4, 1, 3, 2, None], [1, 100, 1000 / 260, 10, None]),
         ("downlink", [2, 3, 1, None, None], [1, 1 / 3, 1000 / 260, None, None]),
         ("seconds", [1, 4, 2, 3, None], [1, 1 / 4, 10 / 26, 1 / 3, None]),
@@ -112,7 +113,8 @@ def test_the_files_have_every_cost_and_keep_names_as_text(folder, tmp_path, caps
     pictures = {path.stem for path in tmp_path.glob("figures/*.png")}
     assert pictures == {"mine", "partition", "score_by_round", "score_by_seconds"}
     row = pd.read_csv(tmp_path / "tables/to_target.csv").iloc[2]
-    assert list(row[["variant", *report_tables.SPENT]]) == [f"'{AWKWARD}", 260, 130, 130, 13, 7000]
+    assert row["variant"] == f"'{AWKWARD}"
+    assert list(row[list(report_tables.SPENT)]) == [7260, 260, 130, 130, 13, 7000]
     names = lambda suffix: {path.stem for path in tmp_path.glob(f"tables/*.{suffix}")}
     assert names("tex") == names("csv") - {"curves"}
     tex, page = ((tmp_path / name).read_text() for name in ("tables/to_target.tex", "report.html"))
@@ -127,7 +129,8 @@ def test_a_run_of_the_last_release_has_a_total_and_no_clock(tmp_path):
     study = results.load([SAMPLE])
     assert report_tables.totals(study)[0]["total_bytes"] == 20832 + 20800
     assert "41.6 kB in all" in train.outcome(study.first.summary)
-    assert "Set-up" not in report_text.ending(study, Options(), tmp_path)
+    printed = report_text.ending(study, Options(), tmp_path)
+    assert "Set-up" not in printed and "Training bytes" not in printed
     for flag, message in [("--cost=seconds", "no clock in 'run_v1'"), ("--against=b", "'run_v1'")]:
         with pytest.raises(UserError, match=message):
             report.main([str(SAMPLE), flag, f"--output_dir={tmp_path}"])

@@ -6,9 +6,10 @@ import pandas as pd
 import pytest
 from absl import flags
 
+import fed_runtime
 from experiments import cli, compare, compare_plan
 from experiments.config import train_flags
-from experiments.runs import run
+from experiments.runs import methods, run
 from experiments.runs.schedule import Schedule
 from fed_core.errors import UserError
 from simple_fedavg import PrivacyAccount
@@ -124,3 +125,25 @@ def test_nothing_is_fitted_to_or_chosen_by_a_user_s_rows(table):
         prepared(*table, "--dp=example", "--epsilon=1", "--nostandardize")
     with pytest.raises(UserError, match="Tune on public data"):
         compare_plan.plan([*table, DOMAINS, "--dp=example", "--epsilon=1", "--grid=clip_norm=1,2"])
+
+
+@pytest.mark.parametrize(("unit", "label"), [("example", 1e30), ("client", 1e300)])
+def test_no_label_decides_whether_there_is_a_model(unit, label, tmp_path):
+    # Every client trains on huge values, and is tested on some.
+    rows = np.arange(80)
+    table = {"site": rows % 4, "x": np.where(rows % 3, 0.5, label)}
+    table["label"] = np.where(rows // 4 % 2, label, 1)
+    pd.DataFrame(table).to_csv(tmp_path / "rows.csv", index=False)
+    args = f"--data={tmp_path}/rows.csv", "--client_column=site", "--domains=x=0:1,label=0:10"
+    args += "--model=linear", f"--dp={unit}", "--epsilon=1", "--total_rounds=12"
+    summary = prepared(*args, f"--output_dir={tmp_path}/run").train(for_papers=False)
+    assert summary["rounds"] == 12 and (tmp_path / "run/model.keras").exists()
+
+
+def test_a_private_run_uses_tf32_only_if_it_is_asked_to(monkeypatch):
+    monkeypatch.setattr(fed_runtime, "set_local_context", lambda _, threads, tf32: tf32)
+    private = "--dp=example --epsilon=1"
+    for line, expected in [("", True), (private, False), (f"{private} --tf32", True)]:
+        values = train_flags.define(flags.FlagValues())
+        cli.parse(values, line.split())
+        assert methods.context(train_flags.settings(values)) is expected

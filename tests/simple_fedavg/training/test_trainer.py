@@ -236,3 +236,34 @@ def test_trains_resumes_and_exports_a_real_process(tmp_path, stock):
         simple_fedavg.to_keras_model(
             lambda: tf.keras.Sequential([tf.keras.Input(2)]), resumed.state
         )
+
+
+class Private(Adder):
+    """Its losses are infinite, and its weights are multiplied by `growth` in each round."""
+
+    privacy_unit = "client"
+
+    def __init__(self, growth, updated=True):
+        self.growth, self.updated = growth, updated
+
+    def initialize(self):
+        return types.SimpleNamespace(global_model_weights=[np.ones(2)])
+
+    def next(self, state, clients):
+        state = types.SimpleNamespace(
+            global_model_weights=[state.global_model_weights[0] * self.growth]
+        )
+        metrics = {"train": {"loss": np.inf}, "model_updated": self.updated}
+        return types.SimpleNamespace(state=state, metrics=metrics)
+
+
+def test_a_private_run_is_judged_by_its_weights_alone():
+    losses = iter([1.0, np.inf, np.inf, np.nan])
+    healthy = trainer(25, Private(1.1), evaluate=lambda _: {"test_loss": next(losses)})
+    healthy.run()
+    assert healthy.round == 25
+    with pytest.raises(DivergedError, match=r"round 7: the largest weight is 1e\+07"):
+        trainer(25, Private(10)).run()
+    for cohort in ({"a": 1}, {}):  # Who was drawn is secret, and changes nothing.
+        with pytest.raises(DivergedError, match="round 10"):
+            Trainer(Private(1, updated=False), cohort, 25, progress=False).run()
