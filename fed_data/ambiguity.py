@@ -4,6 +4,8 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
+import numpy as np
+
 from fed_core.errors import UserError
 from fed_data.options import Options
 
@@ -20,6 +22,12 @@ class AmbiguityError(UserError):
     def __init__(self, problem: str, otherwise: Fix | None = None, **fix: Any) -> None:
         super().__init__(problem)
         self.fix, self.otherwise = fix, otherwise or {}
+
+
+def are_few(rows: np.ndarray) -> bool:
+    """Whether the marked rows are so few that they may be mistakes: one, or 1% up to ten."""
+    count = np.count_nonzero(rows)
+    return 0 < count <= np.clip(len(rows) // 100, 1, 10) and 2 * count < len(rows)
 
 
 def raise_all(errors: Sequence[AmbiguityError]) -> None:

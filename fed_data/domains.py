@@ -1,11 +1,6 @@
-"""Encodes rows by the range or categories that the user declares, so nothing is fitted to data.
-
-An entry of `domains` is `NAME=LOW:HIGH` for numbers or `NAME=A|B|C` for categories. `*` names all
-the other features, and `label` the label.
-"""
+"""Encodes rows by the ranges or categories that the user declares, so nothing is fitted."""
 
 import dataclasses
-import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,17 +13,7 @@ from fed_data.options import Options
 from fed_data.phrases import as_text, counted, key, listing
 from fed_data.preprocessing import labels
 from fed_data.raw_examples import Examples
-from fed_data.tables.sheets import LABEL_NAMES
-
-_FORMS = "NAME=LOW:HIGH for numbers, or NAME=A|B|C for categories"
-
-
-class _Range(NamedTuple):
-    low: float
-    high: float
-
-
-_Domain = _Range | list[Any]  # Categories are sorted, and are all numbers or all text.
+from fed_data.tables.domain_entries import FORMS, Domain, Domains, Range
 
 
 class Declared(NamedTuple):
@@ -52,47 +37,22 @@ def declare(examples: Examples, options: Options) -> Declared:
     if examples.kind == "text":
         options.refuse("domains", because="on text")
     options.refuse("outliers", because="with `domains`, under which nothing is fitted")
-    domains = _parsed(options.domains)
     columns = list(examples.x) if examples.encoder is None else []
-    label_names = {key(options.label_column or "label"), *LABEL_NAMES} - set(map(key, columns))
-    if unknown := domains.keys() - {"*", *label_names, *map(key, columns)}:
+    domains = Domains(options, columns)
+    if unknown := domains.unknown:
         known = listing([*columns, "*", "label"], 40)
         raise UserError(f"`domains` names {min(unknown)!r}, which is none of {known}.")
-    of_label = [domains[name] for name in label_names if name in domains]
-    if len(of_label) > 1:
-        raise UserError("`domains` names the label twice; remove one.")
-    y, class_names, target = _labels(examples, of_label[0] if of_label else None, options)
+    y, class_names, target = _labels(examples, domains.of_label, options)
     encoder: Encoder
     if isinstance(examples.encoder, Scaler):
-        x, encoder = examples.x, _of_arrays(examples.encoder, examples, domains.get("*"), options)
+        x, encoder = examples.x, _of_arrays(examples.encoder, examples, domains.of("*"), options)
     else:
         x, encoder = _of_table(examples, domains, options)
     return Declared(x, (y, class_names), (encoder, _notes(x, encoder)), target)
 
 
-def _parsed(entries: tuple[str, ...]) -> dict[str, _Domain]:
-    domains: dict[str, _Domain] = {}
-    for entry in entries:
-        name, _, text = entry.partition("=")
-        values = [value.strip() for value in text.split("|" if "|" in text else ":")]
-        numbers = pd.to_numeric(values, errors="coerce").astype(float).tolist()
-        numeric = all(map(math.isfinite, numbers))
-        if key(name) in domains:
-            raise UserError(f"`domains` names {name!r} twice; remove one.")
-        if "|" in text and all(values) and len(set(numbers if numeric else values)) == len(values):
-            domains[key(name)] = sorted(numbers) if numeric else sorted(values)
-        elif "|" not in text and numeric and len(numbers) == 2 and numbers[0] < numbers[1]:
-            domains[key(name)] = _Range(*numbers)
-        else:
-            raise UserError(
-                f"`domains` has {entry!r}. Give {_FORMS}, with LOW below HIGH and no category "
-                f"empty or repeated."
-            )
-    return domains
-
-
 def _labels(
-    examples: Examples, domain: _Domain | None, options: Options
+    examples: Examples, domain: Domain | None, options: Options
 ) -> tuple[np.ndarray, tuple[str, ...], Scaler | None]:
     if options.label_threshold is not None or examples.class_names:
         if domain:
@@ -103,10 +63,10 @@ def _labels(
             "`domains` lacks the label. Add label=A|B|C for classes, or label=LOW:HIGH for "
             "regression; or give `label_threshold`."
         )
-    task = "regression" if isinstance(domain, _Range) else "classification"
+    task = "regression" if isinstance(domain, Range) else "classification"
     if options.task not in (None, task):
         raise UserError(f"The label's entry in `domains` is for {task}; change it, or `task`.")
-    if isinstance(domain, _Range):
+    if isinstance(domain, Range):
         y = _numbers(examples, "the label", pd.Series(examples.y)).to_numpy()
         return y, (), _scaler([domain], options)
     codes = _categories(examples, "the label", pd.Series(examples.y), domain).codes
@@ -114,7 +74,7 @@ def _labels(
 
 
 def _of_arrays(template: Scaler, examples: Examples, domain: Any, options: Options) -> Scaler:
-    if not isinstance(domain, _Range):
+    if not isinstance(domain, Range):
         raise UserError(f"{examples.source} has no named columns; add *=LOW:HIGH to `domains`.")
     if examples.kind == "images" and options.standardize:
         return dataclasses.replace(template, mean=(domain.low,), scale=(domain.high - domain.low,))
@@ -123,17 +83,17 @@ def _of_arrays(template: Scaler, examples: Examples, domain: Any, options: Optio
 
 
 def _of_table(
-    examples: Examples, domains: dict[str, _Domain], options: Options
+    examples: Examples, domains: Domains, options: Options
 ) -> tuple[pd.DataFrame, TableEncoder]:
-    found: dict[str, Any] = {name: domains.get(key(name), domains.get("*")) for name in examples.x}
+    found: dict[str, Any] = {name: domains.of(name) for name in examples.x}
     if lacking := [name for name, domain in found.items() if domain is None]:
         raise UserError(
-            f"`domains` lacks {listing(lacking, 40)}. Add {_FORMS}, with * as the name of all the "
+            f"`domains` lacks {listing(lacking, 40)}. Add {FORMS}, with * as the name of all the "
             f"rest; or use `drop_columns`."
         )
     if not found:
         raise UserError(f"{examples.source} has no features; change `drop_columns`.")
-    ranges = {name: domain for name, domain in found.items() if isinstance(domain, _Range)}
+    ranges = {name: domain for name, domain in found.items() if isinstance(domain, Range)}
     categories = {name: tuple(domain) for name, domain in found.items() if name not in ranges}
     table = {
         name: _numbers(examples, f"column {name!r}", column)
@@ -146,14 +106,14 @@ def _of_table(
     # For privacy, the exported model keeps nothing that a single row could have decided.
     reading = Reading(
         dates=dict.fromkeys(examples.reading.dates, options.date_order or ""),
-        units={name: unit for name, unit in examples.reading.units.items() if unit == "%"},
         header=examples.reading.header,
+        any_unit=True,
     )
     encoder = TableEncoder(tuple(ranges), scaler, categories, sentinels, reading=reading)
     return pd.DataFrame(table), encoder
 
 
-def _scaler(ranges: list[_Range], options: Options) -> Scaler:
+def _scaler(ranges: list[Range], options: Options) -> Scaler:
     """Maps each range to [-2, 2], like standardized values. A missing value gets its middle."""
     shape, middles = (len(ranges),), tuple(low / 2 + high / 2 for low, high in ranges)
     if not options.standardize:

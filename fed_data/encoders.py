@@ -102,6 +102,7 @@ class Reading:
     units: dict[str, str] = dataclasses.field(default_factory=dict)  # As % or $.
     header: list[str] = dataclasses.field(default_factory=list)  # If the file itself had none.
     decimal_comma: bool = False
+    any_unit: bool = False  # Whether `units` were not recorded, as they follow the rows.
 
 
 @dataclasses.dataclass(frozen=True)

@@ -16,6 +16,12 @@ def listing(items: Any, limit: int = 8) -> str:
     return ", ".join(items[:limit]) + rest
 
 
+def are_quotable(values: Iterable[Any]) -> bool:
+    """Whether all are as short as the names of categories. No summary may quote free text."""
+    texts = map(str, values)
+    return all(len(text.split()) <= 4 and len(text.encode()) <= 40 for text in texts)
+
+
 def counted(count: Any, noun: str) -> str:
     """Returns "1 row" or "1,200 rows"."""
     return f"{count:,} {noun}{'' if count == 1 else 's'}"

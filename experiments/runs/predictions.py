@@ -49,6 +49,7 @@ def read(
     meaning = keras_files.recorded_meaning(model)
     roles = ("label_column", "client_column", "drop_columns", "categorical_columns")
     options: dict[str, Any] = {name: trained.get(name) for name in roles} | dict(given)
+    options["legacy_reading"] = trained.get("legacy_reading")
     form = meaning.get("form", {})
     if form.get("window"):
         options |= {"window": form["window"][0], "alike_clients": trained.get("alike_clients")}

@@ -13,7 +13,7 @@ from fed_data import words
 from fed_data.encoders import Encoder, Scaler, TableEncoder
 from fed_data.images.cache import CachedImages
 from fed_data.options import Options
-from fed_data.phrases import as_text, counted, listing, sentences
+from fed_data.phrases import are_quotable, as_text, counted, listing, sentences
 from fed_data.preprocessing import outliers, sum_order
 from fed_data.preprocessing.standardization import build_standardization
 from fed_data.raw_examples import Examples
@@ -149,7 +149,11 @@ def _table(
         elif isinstance(column.dtype, pd.CategoricalDtype):
             seen = column.take(rows).cat.remove_unused_categories().cat.categories
             categories[name] = tuple(seen.tolist())
-            unseen += [f"{name}={as_text(v)}" for v in column.cat.categories.difference(seen)]
+            new = column.cat.categories.difference(seen)
+            if name not in examples.reading.embedded and are_quotable(column.cat.categories):
+                unseen += [f"{name}={as_text(value)}" for value in new]
+            elif len(new):
+                unseen.append(f"{counted(len(new), 'value')} of {name}")
         else:
             numeric.append(name)
     embedded = {n: categories.pop(n) for n in examples.reading.embedded if n in categories}

@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 
 from fed_core.errors import UserError
-from fed_data.ambiguity import AmbiguityError
+from fed_data.ambiguity import AmbiguityError, are_few
 from fed_data.options import Options
 from fed_data.phrases import as_text, listing
 from fed_data.raw_examples import Examples
@@ -41,6 +41,8 @@ def encode(examples: Examples, options: Options) -> tuple[np.ndarray, tuple[str,
             "`label_threshold`.",
             task="classification" if len(values) <= 10 else "regression",
         )
+    if task is None and not (is_text or whole or len(values) == 2 or options.legacy_reading):
+        _refuse_odd_amounts(examples, codes)
     if task == "regression" or (task is None and not (is_text or whole or len(values) == 2)):
         return y.astype(np.float64), ()
     if len(values) > MAX_CLASSES or len(values) > max(100, len(y) / 2):
@@ -52,3 +54,18 @@ def encode(examples: Examples, options: Options) -> tuple[np.ndarray, tuple[str,
         # These are class numbers already, of which a sample may lack a few.
         return y.astype(np.int32), tuple(map(str, range(int(values[-1]) + 1)))
     return codes.astype(np.int32), tuple(map(as_text, values.tolist()))
+
+
+def _refuse_odd_amounts(examples: Examples, codes: np.ndarray) -> None:
+    """Raises if the labels would be classes but for a few, which would make this a regression."""
+    counts = np.bincount(codes)
+    is_common = counts >= np.sort(counts)[-2]
+    beside_two = ~is_common[codes] & (is_common.sum() == 2)
+    for odd in (examples.y % 1 != 0, beside_two):
+        if are_few(odd):
+            row = int(odd.argmax())
+            raise AmbiguityError(
+                f"{examples.locate(row)}: the label {examples.y[row]:g} is unlike the others, "
+                "which may be classes. Correct it, or give `task`.",
+                task="regression",
+            )

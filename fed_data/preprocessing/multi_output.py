@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 
 from fed_core.errors import UserError
-from fed_data.ambiguity import AmbiguityError
+from fed_data.ambiguity import AmbiguityError, are_few
 from fed_data.encoders import Scaler
 from fed_data.options import Options
 from fed_data.phrases import as_text
@@ -46,6 +46,12 @@ def encode(examples: Examples, options: Options) -> tuple[np.ndarray, tuple[str,
         raise UserError(
             f"{what} has {y.shape[1]} values a row, which as labels must each be 0 or 1. Give "
             "`label_threshold`, or `task='regression'`."
+        )
+    if task is None and not options.legacy_reading and are_few(odd := ~np.isin(y, (0, 1)).all(1)):
+        raise AmbiguityError(
+            f"{what} is 0 or 1, except in {examples.locate(int(odd.argmax()))}. Correct that, or "
+            "give `task='regression'`.",
+            task="regression",
         )
     if task is None and not (y % 1).any():
         raise AmbiguityError(

@@ -10,12 +10,15 @@ import pandas as pd
 
 from fed_core.errors import UserError
 from fed_data import lazy_images
+from fed_data.ambiguity import AmbiguityError, are_few
 from fed_data.encoders import Scaler
 from fed_data.options import Options
 from fed_data.phrases import as_text, counted, listing
 from fed_data.raw_examples import Examples
 from fed_data.readers import pictures, separate_clients, texts
 from fed_data.tables import sheets, table_examples
+from fed_data.tables.column_keys import LABEL_NAMES
+from fed_data.tables.domain_entries import NONE_LEFT_OUT, Domains, Range
 
 CLIENT_NAMES = ("client", "clients", "client_id", "client_ids")
 
@@ -78,9 +81,7 @@ def examples(
     for name in (*roles, *options.drop_columns):
         if name and name not in fields:
             raise UserError(f"{source} has no array {name!r}; it has {listing(fields)}.")
-    label = options.label_column or next(
-        (n for n in fields if n.lower() in sheets.LABEL_NAMES), None
-    )
+    label = options.label_column or next((n for n in fields if n.lower() in LABEL_NAMES), None)
     if options.weight_column and options.weight_column == label:
         raise UserError(f"{label!r} is the label; it cannot be the weight too.")
     if options.window and label:
@@ -126,6 +127,8 @@ def examples(
     if absent.any():
         if absent.all():
             raise UserError(f"{source} has no rows with a label.")
+        if options.reads_by_domains:
+            raise UserError(f"{source}, row {absent.argmax()} has no label. {NONE_LEFT_OUT}")
         notes.append(f"Left out {counted(absent.sum(), 'row')} with no label.")
         rows = [None if each is None else each[~absent] for each in rows]
     x, y, owners, is_test, blocks, weights, groups = rows
@@ -138,7 +141,7 @@ def examples(
         return pictures.named(found, shape, options)
     if is_text:
         return texts.labelled(found)
-    found = _numeric(found, feature)
+    found = _numeric(found, feature, options)
     if options.partition not in (None, "natural"):  # The source's clients are not used.
         return found
     if own_test_clients or separate_clients.is_tff_cifar(found, "coarse_label" in fields):
@@ -256,20 +259,26 @@ def _labels(source: str, name: str, y: np.ndarray, options: Options) -> np.ndarr
             "vector of numbers, is needed."
         )
     known = ~np.isnan(y).any(1)
-    is_one_hot = np.isin(y[known], (0, 1)).all() and (y[known].sum(1) == 1).all()
-    if is_one_hot and options.task != "multilabel":
+    odd = known & ~(np.isin(y, (0, 1)).all(1) & (y.sum(1) == 1))
+    if are_few(odd) and options.task is None and not options.legacy_reading:
+        raise AmbiguityError(
+            f"{source}: {name!r} is one-hot, except in row {odd.argmax()}. Correct that, or give "
+            "`task`.",
+            task="multilabel" if np.isin(y[known], (0, 1)).all() else "regression",
+        )
+    if not odd.any() and options.task != "multilabel":
         return y.argmax(1) if known.all() else np.where(known, y.argmax(1), np.nan)
     return y
 
 
-def _numeric(found: Examples, name: str) -> Examples:
+def _numeric(found: Examples, name: str, options: Options) -> Examples:
     """Tells images from other numbers, by their shape and range."""
     x, what = found.x, f"{found.source}: {name!r}"
     if x.dtype.kind not in "biuf" or not x.size:
         raise UserError(f"{what} must hold numbers, not {x.size:,} values of type {x.dtype}.")
-    low, high, shape = x.min(), x.max(), x.shape[1:]
-    is_image = len(shape) == 3 or ((len(shape) == 2 or shape == (784,)) and 0 <= low <= high <= 255)
-    finite = np.isfinite([low, high]).all()
+    shape, finite = x.shape[1:], np.isfinite([x.min(), x.max()]).all()
+    may_be_grey = len(shape) == 2 or shape == (784,)
+    is_image = len(shape) == 3 or (may_be_grey and _are_pixels(x, what, options))
     if not finite and len(bad := np.argwhere(~np.isfinite(x) if is_image else np.isinf(x))):
         raise UserError(f"{what} is not finite in row {bad[0, 0]}, at {bad[0, 1:].tolist()}.")
     if not is_image:
@@ -278,3 +287,19 @@ def _numeric(found: Examples, name: str) -> Examples:
     if image[0] <= 4 < image[2]:
         raise UserError(f"{what} has shape {x.shape}; put the channels last, not first.")
     return dataclasses.replace(found, kind="images", encoder=Scaler(shape, image))
+
+
+def _are_pixels(x: np.ndarray, what: str, options: Options) -> bool:
+    """Whether the declared range, or else every value, lies from 0 to 255."""
+    if options.reads_by_domains:
+        domain = Domains(options).of("*")
+        return isinstance(domain, Range) and domain.low >= 0 and domain.high <= 255
+    axes = tuple(range(1, x.ndim))
+    odd = ~((x.min(axes) >= 0) & (x.max(axes) <= 255))
+    if are_few(odd) and not options.legacy_reading:
+        raise UserError(
+            f"{what} has values from 0 to 255, as pictures do, except in row {odd.argmax()}. "
+            "Correct that; or give pictures an axis of channels, and other numbers a wider range "
+            "in `domains`."
+        )
+    return not odd.any()

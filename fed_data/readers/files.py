@@ -53,6 +53,7 @@ _DAMAGE = (
     LookupError,
     TypeError,
     AttributeError,
+    RecursionError,
     zlib.error,
     zipfile.BadZipFile,
     sqlite3.Error,

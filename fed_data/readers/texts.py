@@ -14,7 +14,7 @@ from fed_data import text_files
 from fed_data.encoders import Tokenizer
 from fed_data.phrases import counted, key
 from fed_data.raw_examples import Examples
-from fed_data.tables.sheets import LABEL_NAMES
+from fed_data.tables.column_keys import LABEL_NAMES
 from fed_data.words import WordTokenizer
 
 WINDOW = 80

@@ -13,7 +13,8 @@ import pandas as pd
 
 from fed_core.errors import UserError
 from fed_data.ambiguity import AmbiguityError
-from fed_data.phrases import as_text, key
+from fed_data.options import Options
+from fed_data.phrases import are_quotable, as_text, key
 from fed_data.tables import amounts
 
 MISSING = ("", "?", "NA", "N/A", "n/a", "NaN", "nan", "null", "NULL", "#N/A")
@@ -25,6 +26,7 @@ _SERIAL = re.compile(r"[A-Z][^a-z].*\d")  # As the tickets PC 17599 and A/5 2117
 _BITS = {"True": "1", "TRUE": "1", "true": "1", "False": "0", "FALSE": "0", "false": "0"}
 _SWAP_MARKS = str.maketrans(",.", ".,")
 _FEW, _SOME = 5, 30
+_SPELLINGS = "One value, however it is spelled"
 
 Facts = collections.defaultdict[str, list[str]]  # For the summary: what was done, and to what.
 
@@ -53,6 +55,7 @@ class TableColumn:
     decimals: Sequence[str | None]  # Each file's decimal mark, where that is known.
     is_test: np.ndarray
     facts: Facts
+    options: Options
     missing: tuple[str, ...] = ()  # Marks of a missing value, beyond `MISSING`.
     is_needed: bool = False  # Whether it cannot be dropped, as the label cannot.
 
@@ -60,6 +63,11 @@ class TableColumn:
     def sentinels(self) -> tuple[float, ...]:
         """The marks of a missing value that are numbers."""
         return tuple(float(number) for number in self._marked_numbers if np.isfinite(number))
+
+    @property
+    def most_one_hot(self) -> int:
+        """The most distinct words that are read as categories with a feature each."""
+        return min(MAX_ONE_HOT, max(_SOME, len(self.cells) // 2))
 
     @property
     def codes(self) -> np.ndarray:
@@ -143,7 +151,8 @@ class TableColumn:
         unit = self._one_unit(units, numbers)
         self.facts["Read as numbers"].append(f"{self.name} ({self.words[next(iter(found))]})")
         values = np.append(numbers, np.nan)[self.codes]
-        return Numbers(values if unit == "%" else self._finite(values), unit)  # 30% is never a gap.
+        has_gaps = unit != "%" or self.options.reads_by_domains  # 30% is not the mark 0.3.
+        return Numbers(self._finite(values) if has_gaps else values, unit)
 
     def categories(self, same: Callable[[str], str] = key) -> pd.Categorical:
         """Returns categories. Spellings with equal `same(word)` merge into the commonest one."""
@@ -154,12 +163,13 @@ class TableColumn:
         words = np.array(self.words, object)
         if spelled := [group for group in groups.values() if len(set(words[group])) > 1]:
             counts = np.bincount(self.codes[~self.is_test] + 1, minlength=len(words) + 1)[1:]
+            is_quoted = len(groups) <= self.most_one_hot and are_quotable(filter(None, words))
             for group in spelled:
                 usual, *others = words[sorted(group, key=lambda i: (-counts[i], words[i]))]
                 merged = [
                     f"{word!r} as {usual!r} in {self.name}" for word in others if word != usual
                 ]
-                self.facts["One category, however it is spelled"] += merged
+                self.facts[_SPELLINGS] += merged if is_quoted else [f"some in {self.name}"]
                 words[group] = usual
         names = sorted({words[group[0]] for group in groups.values()})
         places = {name: place for place, name in enumerate(names)}
@@ -169,8 +179,11 @@ class TableColumn:
     def as_written(self) -> np.ndarray | pd.Categorical:
         """Returns categories that the user named as such: numbers, or text whose case counts."""
         numbers = self.plain_numbers(coded=True)
-        composed = functools.partial(unicodedata.normalize, "NFC")
-        return self.categories(composed) if numbers is None else numbers
+        return self.as_words() if numbers is None else numbers
+
+    def as_words(self) -> pd.Categorical:
+        """Returns the cells as text, in which case counts."""
+        return self.categories(functools.partial(unicodedata.normalize, "NFC"))
 
     @functools.cached_property
     def _distinct(self) -> _Distinct:
@@ -236,7 +249,9 @@ class TableColumn:
         if wrong:
             mark = decimals[wrong[0]] or "."
             problem, other = f"is no number with the decimal mark {mark!r}.", ".,"[mark == "."]
-            if all(other in amounts.marks(word) for word in self.words if word):
+            marked = sum("," in word or "." in word for word in self.words if word)
+            are_typos = len(wrong) <= _FEW and marked > 2 * len(wrong)
+            if not are_typos and all(other in amounts.marks(word) for word in self.words if word):
                 raise self.ambiguity_error(rows(wrong), problem, decimal=other)
             raise self.odd_cells_error(rows(wrong), problem)
         if None in decimals:
@@ -252,6 +267,8 @@ class TableColumn:
         unit = max(counts, key=counts.__getitem__, default="")
         bare = (units == "") & (np.nan_to_num(numbers) != 0)
         spelled = np.array([bool(other) and not amounts.same_unit(other, unit) for other in units])
+        if unit == "%" and self.rows(bare).sum() > (marked := self.rows(units == unit)).sum():
+            raise self.odd_cells_error(marked, "is a percentage among plain numbers.")
         if (unlike := spelled | (bare & (unit == "%"))).any():
             raise self.odd_cells_error(self.rows(unlike), f"is not in {unit}, as other cells are.")
         return unit

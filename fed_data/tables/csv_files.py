@@ -6,7 +6,7 @@ import dataclasses
 import io
 import itertools
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,7 @@ from fed_data.ambiguity import AmbiguityError
 from fed_data.options import Options
 from fed_data.phrases import key, listing
 from fed_data.tables import amounts, columns, features, row_roles
+from fed_data.tables.domain_entries import NONE_LEFT_OUT, Domains, is_text
 from fed_data.tables.row_roles import Record
 from fed_data.tables.sheets import Sheet, TrainingTable, expected_keys, label_key
 
@@ -25,15 +26,15 @@ _HEAD = 1000  # The rows that decide the header and the decimal mark.
 _CELLS_AT_ONCE = 2**19  # Bounds the memory that the parser needs.
 _SEPARATOR_LINE = re.compile(rb'"?sep=(.)"?[ ,;\t]*\n', re.IGNORECASE)  # As Excel reads it.
 _GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")  # As 1,234 and 1.234: either mark may group.
+_QUOTED_STARTS = re.compile(rb'".*\n"')
 _MARKED = re.compile(r"\d[.,]\d")
 _DECIMAL = re.compile(r"^ *([-+]?\d*[.,]\d+(?:[eE][-+]?\d+)?) *$", re.MULTILINE)
 
 
 def read(path: Path, options: Options, trained_on: TrainingTable | None = None) -> Sheet:
     """Returns the rows, indexed by their numbers in the file. Only plain numbers are converted."""
-    text, notes = text_files.read(
-        path, options.encoding, trained_on.encoding if trained_on else None
-    )
+    encoding = options.encoding or ("utf-8" if options.reads_by_domains else None)
+    text, notes = text_files.read(path, encoding, trained_on.encoding if trained_on else None)
     content, skip = text.encode(), options.skip_rows or 0
     del text
     if stated := _SEPARATOR_LINE.match(content):
@@ -62,6 +63,8 @@ def parse(
     if trained_on and not options.column_names and not row_roles.names_all(head, expected):
         options = dataclasses.replace(options, column_names=tuple(trained_on.header))
     top = row_roles.top(head, options, expected)
+    if _has_row_names(content, top):
+        top = top._replace(names=["", *top.names])
     names, start = top.names, top.start
     # A separator before a space is punctuation, unless the file's own separators have one too.
     is_spaced = f"{separator} ".encode() in content[: content.find(b"\n")]
@@ -69,6 +72,9 @@ def parse(
     check = lambda rows: _check_rows(path, rows, len(names), divider)
     remarks = check(top.body)
     decimal = options.decimal or _decimal(path, top, separator, options, trained_on)
+    if decimal == "," and not options.decimal and options.reads_by_domains:
+        problem = "seems to have decimal commas, and `domains` takes nothing from the rows."
+        raise AmbiguityError(f"{path} {problem}", decimal=",")
 
     rest = lambda: (record for record in records() if record[0] >= start)
     try:
@@ -100,8 +106,12 @@ def parse(
     frame = without(remarks)
     frame = without(headers := row_roles.repeated_headers(frame, names))
     frame = without(totals := row_roles.totals(path, frame))
+    if options.reads_by_domains and (strays := [*top.units, *headers, *totals]):
+        raise UserError(
+            f"{path}, row {strays[0]} seems to hold units, a header or totals. {NONE_LEFT_OUT}"
+        )
     skipped = {
-        "titles or notes": top.skipped + remarks,
+        "titles or notes": top.skipped + top.units + remarks,
         "repeated headers": headers,
         "totals": totals,
     }
@@ -112,6 +122,15 @@ def parse(
     ]
     frame.columns = pd.Index(names)
     return Sheet(str(path), frame, None, decimal, top.has_header, tuple(notes))
+
+
+def _has_row_names(content: bytes, top: row_roles.Top) -> bool:
+    """Whether each row begins with a quoted name that the header lacks, as R writes a table."""
+    rows = [cells for _, cells in top.body]
+    if not top.has_header or {len(cells) for cells in rows} != {len(top.names) + 1}:
+        return False
+    are_distinct = len({cells[0] for cells in rows}) == len(rows)
+    return are_distinct and any(cells[-1] for cells in rows) and bool(_QUOTED_STARTS.match(content))
 
 
 def _conversions(top: row_roles.Top, options: Options) -> dict[str, Any]:
@@ -130,6 +149,11 @@ def _conversions(top: row_roles.Top, options: Options) -> dict[str, Any]:
         spellings = {cells[place] for _, cells in top.body if len(cells) > place}
         if options.task == "classification" or len(spellings) <= 4:  # It may be classes.
             as_written.add(label)
+    if options.reads_by_domains:  # Whether 01 is 1 must not depend on the other cells.
+        others = [name for name in top.names if key(name) != label]
+        domains = Domains(options, others)
+        as_written |= {key(name) for name in others if is_text(domains.of(name))}
+        as_written |= {label} if is_text(domains.of_label) else set()
     gaps: Any = [*columns.MISSING, *options.missing]
     if ids and ids in keys:  # NA is an id like any other.
         gaps = {i: [""] if name == ids else gaps for i, name in enumerate(keys)}
@@ -201,18 +225,20 @@ def _decimal(
     options: Options,
     trained_on: TrainingTable | None,
 ) -> str | None:
-    """Returns the decimal mark, or None if no number shows it. Raises if it is ambiguous."""
+    """Returns the decimal mark, or None if too few numbers show it. Raises if it is ambiguous."""
     joined = "\n".join(cell for _, cells in top.body for cell in cells)
     plain = _DECIMAL.findall(joined)
-    for mark in "." if separator == "," else ".,":
-        if any(mark in number and not _GROUPED.fullmatch(number) for number in plain):
-            return mark
+    shown = collections.Counter(
+        ".," if _GROUPED.fullmatch(number) else ".,"["," in number] for number in plain
+    )
+    if (mark := _settled(shown, options)) and mark != separator:
+        return mark
     # Then numbers in any form, such as 1.234,5 or 12,5%, in the columns that are read as numbers.
     unread = {
         *map(key, (options.client_column, *options.drop_columns, *options.categorical_columns))
     }
     places = [index for index, name in enumerate(top.names) if key(name) not in unread]
-    shown = set()
+    shown.clear()
     for column_cells in zip(
         *([cells[i] for i in places] for _, cells in top.body if len(cells) > 1)
     ):
@@ -221,11 +247,13 @@ def _decimal(
         parsed = {cell: amounts.parse(cell, ".") for cell in {*map(str.strip, column_cells)}}
         numbers = [cell for cell, amount in parsed.items() if amount and not amount.is_lettered]
         if len(numbers) >= len(parsed.keys() - {*columns.MISSING}) - 1:
-            shown |= {amounts.marks(cell) for cell in numbers}
-    if marks := [mark for mark in ".," if mark in shown]:
-        return marks[0]
-    doubtful = next((number for number in plain if "," in number or separator == ";"), None)
-    if doubtful and trained_on and trained_on.decimal:
+            marks = {cell: amounts.marks(cell) for cell in numbers if "." in cell or "," in cell}
+            shown.update(marks.get(cell.strip(), "") for cell in column_cells)
+    if mark := _settled(shown, options):
+        return mark
+    grouped = filter(_GROUPED.fullmatch, plain)
+    doubtful = next((number for number in grouped if "," in number or separator == ";"), None)
+    if trained_on and trained_on.decimal and (doubtful or shown[trained_on.decimal]):
         return trained_on.decimal
     if doubtful and separator != ",":
         row, cells = next(record for record in top.body if doubtful in "".join(record[1]))
@@ -236,3 +264,14 @@ def _decimal(
             decimal="," if separator == ";" else ".",
         )
     return "." if separator == "," else None
+
+
+def _settled(shown: Mapping[str, int], options: Options) -> str | None:
+    """Returns the decimal mark that more numbers show than a few typos could.
+
+    `shown` counts the numbers that are such only under ".", only under ",", and under both.
+    """
+    if options.legacy_reading:
+        return next((mark for mark in ".," if shown[mark]), None)
+    lead = shown["."] - shown[","]
+    return ".,"[lead < 0] if abs(lead) >= max(2, shown[".,"] / 50) else None

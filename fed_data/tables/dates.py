@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from fed_data.ambiguity import are_few
 from fed_data.tables.columns import TableColumn
 
 FEATURES = ("days", "month", "weekday", "hour")
@@ -61,14 +62,17 @@ def holds_compact_dates(column: TableColumn) -> bool:
 
 
 def _most_match(column: TableColumn, form: re.Pattern) -> bool:
-    words = [word for word in column.words[:_SAMPLE] if word is not None]
-    return 2 * sum(bool(form.fullmatch(word)) for word in words) > len(words)
+    """Whether most of the first distinct values have this form, or most of their rows do."""
+    votes = [bool(word) and (1 if form.fullmatch(word) else -1) for word in column.words[:_SAMPLE]]
+    counts = np.bincount(column.codes + 1)[1 : len(votes) + 1]
+    return sum(votes) > 0 or (not column.options.legacy_reading and counts @ votes > 0)
 
 
 def read(column: TableColumn, order: str | None) -> tuple[pd.DatetimeIndex, str]:
     """Returns each row's local time, and the field order used: "dmy", "mdy", "ymd" or "" if clear.
 
-    `order` decides where several fit. A time with no date is on 1 January 1970.
+    Dates that do not show their order, as 2024-01-31 does, must be in `order` if that is given.
+    A time with no date is on 1 January 1970.
     """
     if column.cells.dtype.kind == "M":
         return pd.DatetimeIndex(column.cells).tz_localize(None), ""
@@ -78,26 +82,51 @@ def read(column: TableColumn, order: str | None) -> tuple[pd.DatetimeIndex, str]
     present = np.array([word is not None for word in column.words], bool)
 
     readings = {name: _days(days, formats)[places] for name, formats in _FORMATS.items()}
-    unread = {
-        name: present & (found.isna() | np.isnan(seconds)) for name, found in readings.items()
-    }
-    fitting = [name for name in readings if not unread[name].any()]
-    if not fitting:
-        strays = column.rows(min(unread.values(), key=np.count_nonzero))
-        raise column.odd_cells_error(
-            strays, "is not a date or a time in a form that the whole column has."
-        )
-    name = order if order in fitting else fitting[0]
-    swapped = [column.rows(present & (readings[other] != readings[name])) for other in fitting]
-    if name != order and np.any(swapped):
-        raise column.ambiguity_error(
-            np.any(swapped, 0),
-            f"is a date whose day and month could be swapped. Give `date_order`: "
-            f"{' or '.join(fitting)}.",
-            date_order=name,
-        )
+    is_read = {name: found.notna() & ~np.isnan(seconds) for name, found in readings.items()}
+    misfits = {name: column.rows(present & ~own) for name, own in is_read.items()}
+    name = _order(column, order, misfits)
+    if name != order:
+        _check_rivals(column, name, readings, misfits)
     times = readings[name] + pd.to_timedelta(seconds, "s")
     return times.take(column.codes, allow_fill=True, fill_value=pd.NaT), name
+
+
+def _order(column: TableColumn, given: str | None, misfits: dict[str, np.ndarray]) -> str:
+    """Returns an order that fits every row. `misfits` marks the rows that each does not fit."""
+    fitting = [name for name, rows in misfits.items() if not rows.any()]
+    is_binding = given and not column.options.legacy_reading
+    allowed = [given or "", ""] if is_binding else list(misfits)
+    nearest = min(allowed, key=lambda name: (misfits[name].sum(), name != given))
+    if nearest in fitting:
+        return nearest
+    rows, problem = misfits[nearest], "is not a date or a time in a form that the whole column has."
+    if fitting:
+        problem = f"is not a date in the order {given}."
+        if not are_few(rows):
+            raise column.ambiguity_error(rows, problem, date_order=fitting[0])
+    raise column.odd_cells_error(rows, problem)
+
+
+def _check_rivals(
+    column: TableColumn,
+    name: str,
+    readings: dict[str, pd.DatetimeIndex],
+    misfits: dict[str, np.ndarray],
+) -> None:
+    """Refuses an order that the user did not give, unless the cells leave no doubt of it."""
+    options = column.options
+    for other, rows in misfits.items():
+        swapped = column.rows(readings[other].notna() & (readings[other] != readings[name]))
+        choice = f"Give `date_order`: {name} or {other}."
+        if swapped.any() and not rows.any():
+            problem = f"is a date whose day and month could be swapped. {choice}"
+            raise column.ambiguity_error(swapped, problem, date_order=name)
+        if swapped.any() and are_few(rows) and not options.legacy_reading:
+            problem = f"is a date in the order {name}, which hardly another row shows. {choice}"
+            raise column.ambiguity_error(rows, problem, date_order=name)
+    if name and options.reads_by_domains:
+        problem = "is a date whose order `domains` does not take from the rows; give `date_order`."
+        raise column.ambiguity_error(column.cells.notna().to_numpy(), problem, date_order=name)
 
 
 def varying_parts(times: pd.DatetimeIndex) -> list[str]:

@@ -8,11 +8,13 @@ import numpy as np
 import pandas as pd
 
 from fed_core.errors import UserError
+from fed_data.ambiguity import are_few
 from fed_data.encoders import Reading
 from fed_data.options import Options
 from fed_data.phrases import as_text, id_key, key
-from fed_data.tables import dates
-from fed_data.tables.columns import MAX_ONE_HOT, TableColumn
+from fed_data.tables import dates, gap_codes
+from fed_data.tables.columns import Numbers, TableColumn
+from fed_data.tables.domain_entries import Domains, is_text
 
 MAX_DECLARED_ONE_HOT = 10_000
 _ID_NAME = re.compile(
@@ -50,12 +52,18 @@ def _detects_codes(options: Options) -> bool:
     return options.numeric_ids != "amounts" and not options.domains
 
 
-def read(column: TableColumn, declared: bool, options: Options, reading: Reading) -> dict[str, Any]:
+def read(column: TableColumn, declared: bool, domains: Domains, reading: Reading) -> dict[str, Any]:
     """Returns a column's features by name, as float64 or categories, and adds to `reading`.
 
     The user has `declared` some columns categorical, whatever they hold.
     """
-    name = column.name
+    name, options, domain = column.name, column.options, domains.of(column.name)
+    if options.reads_by_domains:  # What is found of the cells below can only lead to a refusal.
+        if not declared and any(f"{name}.{part}" in domains for part in dates.FEATURES):
+            return _dates(column, reading)
+        if is_text(domain):
+            return {name: column.as_words()}
+        declared = declared and not isinstance(domain, list)
     if declared:
         values = pd.Categorical(column.as_written())
         if len(set(map(key, values.categories))) < len(values.categories):
@@ -65,27 +73,21 @@ def read(column: TableColumn, declared: bool, options: Options, reading: Reading
             values = values.rename_categories(as_text)
         return {name: values}
     if dates.holds_dates(column) or (_detects_codes(options) and dates.holds_compact_dates(column)):
-        times, order = dates.read(column, options.date_order)
-        reading.dates[name] = order
-        column.facts["Dates"].append(f"{name} ({_ORDERS[order]})" if order else name)
-        parts = dates.FEATURES if options.domains else dates.varying_parts(times)
-        return {f"{name}.{part}": dates.part(times, part) for part in parts}
+        return _dates(column, reading)
     numbers = column.numbers()
     if numbers is None and options.domains:  # They, and not the rows, say what it holds.
         return {name: column.as_written()}
     if numbers is None:
         return _text(column, column.categories(), reading)
-    is_written = column.cells.dtype.kind not in "biuf" and not numbers.unit
-    are_ids = names_ids(name, options) or _names_postcodes(name, options)
-    are_ids = are_ids or (is_written and has_leading_zeros(column.words, options))
-    known = numbers.values[~np.isnan(numbers.values)] if are_ids else np.zeros(0)
-    if (count := len(pd.unique(known))) > 2 and not (known % 1).any():
-        if count == len(known):
+    if _are_ids(column, numbers):
+        known = numbers.values[~np.isnan(numbers.values)]
+        if len(pd.unique(known)) == len(known):
             return _left_out(column)
         column.facts["Ids and not amounts, unless `numeric_ids='amounts'`"].append(name)
         ids = column.categories(id_key)
         ids[np.isnan(numbers.values)] = np.nan
         return _text(column, ids.remove_unused_categories(), reading)
+    gap_codes.check(column, numbers, domain)
     if numbers.unit:
         reading.units[name] = numbers.unit
     return {name: numbers.values}
@@ -98,10 +100,41 @@ def add(features: dict[str, Any], more: dict[str, Any]) -> None:
     features.update(more)
 
 
+def _dates(column: TableColumn, reading: Reading) -> dict[str, Any]:
+    name, options = column.name, column.options
+    times, order = dates.read(column, options.date_order)
+    reading.dates[name] = order
+    column.facts["Dates"].append(f"{name} ({_ORDERS[order]})" if order else name)
+    parts = dates.FEATURES if options.domains else dates.varying_parts(times)
+    return {f"{name}.{part}": dates.part(times, part) for part in parts}
+
+
+def _are_ids(column: TableColumn, numbers: Numbers) -> bool:
+    """Whether these are whole numbers with the name of ids, or with leading zeros."""
+    options = column.options
+    is_named = names_ids(column.name, options) or _names_postcodes(column.name, options)
+    is_written = column.cells.dtype.kind not in "biuf" and not numbers.unit
+    if not (is_named or (is_written and has_leading_zeros(column.words, options))):
+        return False
+    fractions = np.nan_to_num(numbers.values) % 1 != 0
+    if pd.Series(numbers.values).nunique() <= 2:
+        return False
+    if are_few(fractions) and not options.legacy_reading:
+        raise column.odd_cells_error(fractions, "is a fraction among ids or codes.")
+    if not (is_named or fractions.any() or options.legacy_reading):
+        padded = column.rows([has_leading_zeros([word], options) for word in column.words])
+        if are_few(padded):
+            problem = "has a leading zero, as a code would, and hardly another cell has one."
+            if len({len(word) for word in column.words if word}) == 1:
+                raise column.ambiguity_error(padded, problem, categorical_columns=[column.name])
+            raise column.ambiguity_error(padded, problem, numeric_ids="amounts")
+    return not fractions.any()
+
+
 def _text(column: TableColumn, values: pd.Categorical, reading: Reading) -> dict[str, Any]:
     """Reads text as categories (one-hot or embedded) or free text, or leaves it out as ids."""
     count = len(values.categories)
-    if count > min(MAX_ONE_HOT, max(30, len(values) // 2)):
+    if count > column.most_one_hot:
         repeats = 2 * count <= np.count_nonzero(values.codes >= 0)
         sample = values.categories[:: 1 + count // _SAMPLE]
         words = np.mean([len(_WORD.findall(text)) for text in sample])

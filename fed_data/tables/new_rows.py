@@ -1,7 +1,6 @@
 """Reads new rows for a trained model, interpreting each column as it was in training."""
 
 import collections
-import unicodedata
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -12,8 +11,9 @@ from fed_core.errors import UserError
 from fed_data import ambiguity, windows
 from fed_data.encoders import Reading, composed
 from fed_data.options import Options
-from fed_data.phrases import as_text, counted, id_key, key, listing, sentences
+from fed_data.phrases import are_quotable, as_text, counted, id_key, listing, sentences
 from fed_data.tables import amounts, dates, series
+from fed_data.tables.column_keys import ColumnKeys
 from fed_data.tables.columns import TableColumn
 from fed_data.tables.sheets import Sheet, Table, label_key
 
@@ -46,13 +46,13 @@ class NewRows(NamedTuple):
 
 def read(sheets: list[Sheet], inputs: Inputs, options: Options) -> NewRows:
     """Returns every row. Columns that the model does not take may be there or not."""
-    table = Table(sheets, len(sheets), options)
     by_column = collections.defaultdict(list)
     for name in inputs.is_text:
         by_column[inputs.source(name)[0]].append(name)
+    table = Table(sheets, len(sheets), options, by_column)
     for sheet in table.sheets:
-        present = set(map(key, sheet.frame.columns))
-        if lacking := [repr(name) for name in by_column if key(name) not in present]:
+        present = set(map(table.key, sheet.frame.columns))
+        if lacking := [repr(name) for name in by_column if table.key(name) not in present]:
             raise UserError(
                 f"{sheet.name} lacks the column {listing(lacking, 40)}, which the model takes. It "
                 f"has {listing(sheet.frame.columns, 40)}."
@@ -64,7 +64,7 @@ def read(sheets: list[Sheet], inputs: Inputs, options: Options) -> NewRows:
     found: list[ambiguity.AmbiguityError] = []
     values, unseen = {}, {}
     for source, names in by_column.items():
-        column = table.column(key(source), is_needed=True)
+        column = table.column(table.key(source), is_needed=True)
         try:
             each = _read(column, source, names, inputs, options)
         except ambiguity.AmbiguityError as error:
@@ -87,11 +87,11 @@ def read(sheets: list[Sheet], inputs: Inputs, options: Options) -> NewRows:
 def _series(table: Table, inputs: Inputs, options: Options) -> np.ndarray:
     """Numbers each row's series: by the run's client column if it is there, or else by file."""
     owners = table.files
-    if options.client_column and (client := key(options.client_column)) in table.names:
+    if options.client_column and (client := table.key(options.client_column)) in table.names:
         owners = table.column(client).ids()
         owners = np.array([*map(id_key, owners)]) if options.alike_clients == "merge" else owners
     numbers = windows.series(len(owners), owners)
-    dated = [(key(name), order) for name, order in inputs.reading.dates.items()]
+    dated = [(table.key(name), order) for name, order in inputs.reading.dates.items()]
     columns = [(table.column(n), options.date_order or o) for n, o in dated if n in table.names]
     if options.client_column and client not in table.names and len(table.sheets) == 1:
         if series.times_repeat(columns):
@@ -106,8 +106,9 @@ def _series(table: Table, inputs: Inputs, options: Options) -> np.ndarray:
 
 def _labelled(values: Mapping[str, np.ndarray], options: Options) -> np.ndarray:
     """Marks the rows that have a label; all, if the model does not take it."""
-    keyed = {key(name): own for name, own in values.items()}
-    if (label := keyed.get(label_key(keyed, options))) is None:
+    keys = ColumnKeys(values)
+    keyed = {keys(name): own for name, own in values.items()}
+    if (label := keyed.get(keys(options.label_column or label_key(keyed, options)))) is None:
         return np.ones(len(next(iter(values.values()))), bool)
     return label != "" if label.dtype == object else ~np.isnan(label)
 
@@ -122,9 +123,11 @@ def _read(
             column.facts["The model takes the hour, and every row is at midnight"].append(source)
         return {name: dates.part(times, str(inputs.source(name)[1])) for name in names}
     if inputs.is_text[source]:
-        return {source: column.categories(lambda word: unicodedata.normalize("NFC", word))}
+        return {source: column.as_words()}
     numbers = column.numbers(needed=True)
     assert numbers
+    if inputs.reading.any_unit:
+        return {source: numbers.values}
     trained, given = inputs.reading.units.get(source, ""), np.nan_to_num(numbers.values) != 0
     # 20 where training had 20% may be a hundred times too much, and 20% where it had 20 too little.
     fractions = numbers.unit == "" and trained == "%" and not (np.abs(numbers.values) > 1).any()
@@ -159,6 +162,8 @@ def _matched(values: Any, name: str, inputs: Inputs) -> tuple[np.ndarray, list[s
     counts = np.bincount(values.codes[values.codes >= 0], minlength=len(words))
     new = sorted((-count, word) for word, count in zip(words, counts) if word not in known)
     unseen = [f"{word!r} ({counted(-count, 'row')})" for count, word in new]
+    if new and not are_quotable(word for _, word in new):
+        unseen = [counted(len(new), "value")]
     return (_strings(values, words) if inputs.is_text[name] else np.asarray(values, float)), unseen
 
 

@@ -33,7 +33,8 @@ class Top(NamedTuple):
     names: list[str]
     body: list[Record]  # The first rows of data.
     start: int  # The number of the first.
-    skipped: list[int]  # The rows above it, besides the header.
+    skipped: list[int]  # The rows above it, besides the header and the units.
+    units: list[int]  # The row of units below the header, if there is one.
     has_header: bool
 
 
@@ -53,13 +54,18 @@ def top(head: list[Record], options: Options, expected: Collection[str]) -> Top:
         first, has_header = wide[0], False
         names = [str(number + 1) for number in range(len(head[first][1]))]
     else:
+        place = options.label_column or ""
+        if options.reads_by_domains and place.isdecimal() and int(place) <= usual:
+            raise UserError(
+                f"`label_column={place!r}` may be a name or a place, and `domains` takes nothing "
+                "from the rows. Give `column_names`."
+            )
         named = (i for i in wide[:_NEAR] if any(key(cell) in expected for cell in head[i][1]))
         first = next((i for i in named if i == wide[0] or _are_names(head[i][1])), wide[0])
         names, has_header = [cell.strip() for cell in head[first][1]], True
     skipped, body = [number for number, _ in head[:first]], head[first + has_header :]
-    if _are_units(body[:_NEAR], names, options):
-        skipped.append(body.pop(0)[0])
-    return Top(names, body, body[0][0] if body else head[-1][0] + 1, skipped, has_header)
+    units = [body.pop(0)[0]] if _are_units(body[:_NEAR], names, options) else []
+    return Top(names, body, body[0][0] if body else head[-1][0] + 1, skipped, units, has_header)
 
 
 def names_all(head: list[Record], expected: Collection[str]) -> bool:

@@ -2,7 +2,7 @@
 
 import collections
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -11,9 +11,9 @@ import pandas as pd
 from fed_core.errors import UserError
 from fed_data.options import Options
 from fed_data.phrases import key, listing
+from fed_data.tables.column_keys import LABEL_NAMES, ColumnKeys
 from fed_data.tables.columns import Facts, TableColumn
 
-LABEL_NAMES = ("label", "labels", "target", "y")
 _UNNAMED = re.compile(r"unnamed: [\d.]+")  # What pandas calls a nameless column that it has read.
 
 
@@ -53,16 +53,22 @@ class Table:
     """Sheets concatenated into one table. Columns are matched by name, in any order and case.
 
     Attributes:
+        key: Gives the key of a column's name.
         names: Each column's name as it is first written, by its key.
         facts: What reading the columns has decided so far.
     """
 
-    def __init__(self, sheets: Sequence[Sheet], num_train: int, options: Options) -> None:
+    def __init__(
+        self, sheets: Sequence[Sheet], num_train: int, options: Options, wanted: Iterable[str] = ()
+    ) -> None:
+        """`wanted` are the columns that a trained model takes."""
+        self.key = ColumnKeys(wanted, *(sheet.frame.columns for sheet in sheets))
+        self._options = options
         self.notes = [note for sheet in sheets for note in sheet.notes]
         self.facts: Facts = collections.defaultdict(list)
         self.sheets = [_named(sheet, options, self.notes) for sheet in sheets]
-        self.names = {key(name): str(name) for s in self.sheets[::-1] for name in s.frame.columns}
-        self._keys = [list(map(key, sheet.frame.columns)) for sheet in self.sheets]
+        self.names = {self.key(n): str(n) for s in self.sheets[::-1] for n in s.frame.columns}
+        self._keys = [list(map(self.key, sheet.frame.columns)) for sheet in self.sheets]
         pairs = zip(self.sheets, self._keys)
         frames = [sheet.frame.set_axis(keys, axis=1, copy=False) for sheet, keys in pairs]
         filled = [frame for frame in frames if len(frame)] or frames
@@ -72,12 +78,12 @@ class Table:
         self._marks: dict[str, list[str]] = collections.defaultdict(list)
         for entry in options.missing:
             owner, _, mark = entry.rpartition("=")
-            self._marks[key(owner)].append(mark)
+            self._marks[self.key(owner)].append(mark)
 
     def find(self, option: str, name: str | None) -> str:
         """Returns the key of the column that an option names."""
-        if name is not None and key(name) in self.names:
-            return key(name)
+        if name is not None and self.key(name) in self.names:
+            return self.key(name)
         problem = "is needed" if name is None else f"names {name!r}, which is no column"
         first = self.sheets[0]
         raise UserError(
@@ -115,7 +121,8 @@ class Table:
         """Returns the column of this key."""
         gaps = (*self._marks[""], *self._marks[name])
         where = (self.locate, self.files, self._decimals, self.is_test)
-        return TableColumn(self.names[name], self.frame[name], *where, self.facts, gaps, is_needed)
+        how = (self.facts, self._options, gaps, is_needed)
+        return TableColumn(self.names[name], self.frame[name], *where, *how)
 
     def keep(self, rows: np.ndarray) -> None:
         """Leaves out all but the marked rows."""
@@ -135,9 +142,8 @@ def _named(sheet: Sheet, options: Options, notes: list[str]) -> Sheet:
     flagged = (options.label_column, options.client_column, options.block_column)
     wanted = set(map(key, (*flagged, *options.drop_columns, *options.categorical_columns)))
     keys = ["" if _UNNAMED.fullmatch(k) and k not in wanted else k for k in map(key, frame.columns)]
-    if repeated := [
-        name for name, count in collections.Counter(keys).items() if count > 1 and name
-    ]:
+    counts = collections.Counter(str(n).strip() for n, k in zip(frame.columns, keys) if k)
+    if repeated := [name for name, count in counts.items() if count > 1]:
         raise UserError(
             f"{sheet.name} has several columns named {repeated[0]!r}; rename them. If the file has "
             "no header, give `column_names`."

@@ -14,8 +14,9 @@ from fed_data.encoders import Reading
 from fed_data.options import Options
 from fed_data.phrases import counted, id_key, key, listing, sentences
 from fed_data.raw_examples import Examples
-from fed_data.tables import dates, features, row_roles, series
+from fed_data.tables import dates, features, gap_codes, row_roles, series
 from fed_data.tables.columns import TableColumn
+from fed_data.tables.domain_entries import NONE_LEFT_OUT, Domain, Domains, is_text
 from fed_data.tables.sheets import Sheet, Table, label_key
 
 
@@ -33,7 +34,7 @@ def examples(source: str, train: list[Sheet], test: list[Sheet], options: Option
     block, block_part = _block_column(table, options)
     dropped = [table.find("drop_columns", name) for name in options.drop_columns]
     declared = {table.find("categorical_columns", name) for name in options.categorical_columns}
-    declared |= {key(name) for name in first.frame.select_dtypes("category")}
+    declared |= {table.key(name) for name in first.frame.select_dtypes("category")}
     if label == client or label in dropped:
         raise UserError(f"{names[label]!r} is the label; it cannot be the client, or be dropped.")
     weight = options.weight_column and table.find("weight_column", options.weight_column)
@@ -46,7 +47,10 @@ def examples(source: str, train: list[Sheet], test: list[Sheet], options: Option
         table.find("missing", owner)
     table.check_alike({*dropped, weight or "", group or ""} - {client, block}, client)
 
-    y = _labels(table.column(label, is_needed=True), label in declared, options)
+    domains = Domains(options, [names[name] for name in names if name != label])
+    y = _labels(table.column(label, is_needed=True), label in declared, domains.of_label)
+    if options.reads_by_domains and (unlabelled := np.asarray(pd.isna(y))).any():
+        raise table.column(label).error(unlabelled, f"is no label. {NONE_LEFT_OUT}")
     if options.window and options.horizon == 0 and (unlabelled := np.asarray(pd.isna(y))).any():
         raise table.column(label).error(
             unlabelled,
@@ -73,16 +77,17 @@ def examples(source: str, train: list[Sheet], test: list[Sheet], options: Option
     for name in (name for name in table.frame if name not in unread):
         column = table.column(name, is_needed=name == block)
         with _collected(found):
-            features.add(x, features.read(column, name in declared, options, reading))
+            features.add(x, features.read(column, name in declared, domains, reading))
         if name not in declared and _holds_ids(column, x, options):
             ids[column.name] = pd.factorize(_groups(column))[0]
-        if column.missing and column.sentinels and reading.units.get(column.name) != "%":
+        has_gaps = reading.units.get(column.name) != "%" or options.reads_by_domains
+        if column.missing and column.sentinels and has_gaps:
             sentinels[column.name] = column.sentinels
     ambiguity.raise_all(found)
     if options.window:
         if owners is not None and pd.isna(owners).any():
             raise UserError(f"`window` needs the client of every test row of {source}; add it.")
-        dated = [(table.column(key(name)), order) for name, order in reading.dates.items()]
+        dated = [(table.column(table.key(name)), order) for name, order in reading.dates.items()]
         series.check_order(dated, windows.series(len(y), owners, table.is_test))
         if owners is None and series.times_repeat(dated):
             table.notes.insert(
@@ -134,8 +139,9 @@ def _block_column(table: Table, options: Options) -> tuple[str | None, str | Non
     """Returns the key of the block column, and the part of it if it is named as `day.weekday`."""
     if not options.block_column:
         return None, None
-    name, _, part = key(options.block_column).rpartition(".")
-    if key(options.block_column) not in table.names and name in table.names:
+    column, _, part = options.block_column.rpartition(".")
+    name, part = table.key(column), key(part)
+    if table.key(options.block_column) not in table.names and name in table.names:
         if part not in dates.PARTS:
             raise UserError(
                 f"`block_column` names {options.block_column!r}, which is no column, nor a date's "
@@ -145,7 +151,12 @@ def _block_column(table: Table, options: Options) -> tuple[str | None, str | Non
     return table.find("block_column", options.block_column), None
 
 
-def _labels(column: TableColumn, declared: bool, options: Options) -> np.ndarray | pd.Categorical:
+def _labels(
+    column: TableColumn, declared: bool, domain: Domain | None
+) -> np.ndarray | pd.Categorical:
+    options = column.options
+    if options.reads_by_domains and is_text(domain):
+        return column.as_words()
     if declared:
         numbers = column.plain_numbers()
         if numbers is None:
@@ -159,6 +170,8 @@ def _labels(column: TableColumn, declared: bool, options: Options) -> np.ndarray
         return column.as_written() if options.domains else column.categories()
     else:
         numbers = found.values
+        if options.task != "classification":
+            gap_codes.check(column, found, domain)
     binary = options.task is None and pd.Series(numbers).nunique() <= 2
     if options.label_threshold is None and (binary or options.task == "classification"):
         return column.as_written()

@@ -132,7 +132,7 @@ MOMENTS = st.datetimes(datetime.datetime(1900, 1, 1), datetime.datetime(2100, 1,
 
 @given(MOMENTS, st.sampled_from([*FORMS, None]))
 def test_a_date_in_any_form_gives_the_same_features(moment, form):
-    times = [moment.replace(second=0, microsecond=0), datetime.datetime(2024, 1, 31, 23, 5)]
+    times = [moment.replace(second=0, microsecond=0), *[datetime.datetime(2024, 1, 31, 23, 5)] * 2]
     x = examples({"t": [time.strftime(form) if form else time for time in times] + [None]}).x
     days = [(time - datetime.datetime(1970, 1, 1)) / datetime.timedelta(1) for time in times]
     np.testing.assert_allclose(x["t.days"], [*days, NAN], atol=1e-9)

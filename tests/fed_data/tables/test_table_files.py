@@ -1,5 +1,7 @@
 """Tables as they are saved: encodings, titles, packed files, workbooks and Parquet."""
 
+import csv
+import datetime
 import gzip
 import io
 import lzma
@@ -33,28 +35,38 @@ def read(tmp_path):
     return read
 
 
-def workbook(**sheets):
-    """Returns an .xlsx file. A sheet is rows of values, or XML."""
+def workbook(merged=(), settings="", **sheets):
+    """Returns an .xlsx file. A sheet is rows of values, or XML. A cell of bytes is XML too."""
     space = 'xmlns="http://schemas.openxmlformats.org/spreadsheetml/2006/main"'
     links = "http://schemas.openxmlformats.org/officeDocument/2006/relationships"
 
     def xml(rows):
-        text = lambda value: f' t="inlineStr"><is><t>{value}</t></is>'
-        body = lambda value: text(value) if isinstance(value, str) else f"><v>{value}</v>"
+        def body(value):
+            if isinstance(value, datetime.timedelta):
+                return f' s="1"><v>{value / datetime.timedelta(1)}</v>'
+            if isinstance(value, bytes):
+                return value.decode()
+            is_text = isinstance(value, str)
+            return f' t="inlineStr"><is><t>{value}</t></is>' if is_text else f"><v>{value}</v>"
+
         cells = lambda n, row: "".join(f'<c r="{c}{n}"{body(v)}</c>' for c, v in zip("ABCD", row))
         return "".join(f'<row r="{n}">{cells(n, row)}</row>' for n, row in enumerate(rows, 1))
 
     with zipfile.ZipFile(content := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
         listed = "".join(f'<sheet name="{name}" r:id="{name}"/>' for name in sheets)
-        book = f'<workbook {space} xmlns:r="{links}"><sheets>{listed}</sheets></workbook>'
+        book = f'<workbook {space} xmlns:r="{links}"><sheets>{listed}</sheets>{settings}</workbook>'
         archive.writestr("xl/workbook.xml", book)
         link = f'<Relationship Id="{{}}" Type="{links}/{{}}" Target="{{}}.xml"/>'.format
         linked = "".join(link(name, "worksheet", f"worksheets/{name}") for name in sheets)
         archive.writestr("xl/_rels/workbook.xml.rels", f"<Relationships>{linked}</Relationships>")
         root = link("book", "officeDocument", "xl/workbook")
+        styles = '<cellXfs><xf numFmtId="0"/><xf numFmtId="46"/></cellXfs>'  # 46 is [h]:mm:ss.
+        archive.writestr("xl/styles.xml", f"<styleSheet {space}>{styles}</styleSheet>")
+        ranges = "".join(f'<mergeCell ref="{cells}"/>' for cells in merged)
         archive.writestr("_rels/.rels", f"<Relationships>{root}</Relationships>")
         for name, rows in sheets.items():
             data = f"<sheetData>{rows if isinstance(rows, str) else xml(rows)}</sheetData>"
+            data += f"<mergeCells>{ranges}</mergeCells>"
             archive.writestr(f"xl/worksheets/{name}.xml", f"<worksheet {space}>{data}</worksheet>")
     return content.getvalue()
 
@@ -79,6 +91,14 @@ SAVED = {
     "joined.csv": (TABLE.replace("Genève,50", f"\ufeff{HEADER}Genève,50"), "repeated headers"),
     "totals.csv": (TABLE + "Total,1580,,\nMean,39.5,,\n", "totals: totals.csv, row 42, 43"),
     "a.xlsx": (workbook(About=[["Ours"]], Data=[["Trial 7"], *ROWS]), "Data; not read: About"),
+    "described.xlsx": (
+        workbook(Notes=[[name, "Its meaning"] for name in FRAME], Data=ROWS),
+        "Notes",
+    ),
+    "from_r.csv": (
+        FRAME.to_csv(quoting=csv.QUOTE_NONNUMERIC, index_label=False).replace("\n0,", '\n"0",'),
+        "Left out the nameless first column",
+    ),
     "a.parquet": (parquet(FRAME), ""),
 }
 
@@ -96,11 +116,11 @@ def test_a_table_saved_another_way_is_the_same_and_the_summary_says_how(read, na
     "content, numbers",
     [
         ('z,y\n"1,234",n\n5,y\n', [1234, 5]),
-        ('z,w,y\n"1,234","0,5",n\n5,1,y\n', [1.234, 5]),
-        ("z;w;y\n1.234;12,5%;n\n5;1%;y\n", [1234, 5]),
+        ('z,w,y\n"1,234","0,5",n\n5,"1,5",y\n', [1.234, 5]),
+        ("z;w;y\n1.234;12,5%;n\n5;1,5%;y\n", [1234, 5]),
     ],
 )
-def test_one_number_settles_the_file_s_decimal_mark(read, content, numbers):
+def test_two_numbers_settle_the_file_s_decimal_mark(read, content, numbers):
     assert read("a.csv", content).x.z.tolist() == numbers
 
 
@@ -120,6 +140,45 @@ def test_the_sheet_is_asked_for_where_several_have_the_label(read):
     assert len(read("a.xlsx", book, sheet="old").y) == 8
     with pytest.raises(UserError, match="`sheet` has no effect"):
         read("a.csv", TABLE, sheet="Old")
+
+
+def test_a_workbook_s_durations_are_seconds_and_merged_cells_share_their_value(read):
+    rows = [["AB"[i // 3] * (i % 3 == 0), datetime.timedelta(hours=9 * i), "n"] for i in range(6)]
+    book = workbook(["A1:C1", "A3:A5", "A6:A8"], Data=[["Title"], ["ward", "stay", "y"], *rows])
+    x = read("a.xlsx", book).x
+    assert x.to_dict("list") == {"ward": [*"AAABBB"], "stay": [9 * 3600 * i for i in range(6)]}
+    assert read("a.xlsx", book, legacy_reading=True).x.ward.isna().sum() == 4
+
+
+@pytest.mark.parametrize("saved", ["", "<v/>", "<v></v>", "<v>0</v>"])
+def test_a_formula_that_was_never_calculated_is_refused(read, saved):
+    def book(*values, settings='<calcPr fullCalcOnLoad="1"/>'):
+        rows = [[1, f"><f>A2-1</f>{value}".encode(), "n"] for value in values]
+        return workbook((), settings, About=[["Ours"]], Data=[["kg", "bmi", "y"], *rows])
+
+    with pytest.raises(UserError, match="row 2, column 'bmi' has a formula that was never"):
+        read("a.xlsx", book(saved, saved))
+    assert list(read("a.xlsx", book(saved, saved), drop_columns="bmi").x) == ["kg"]
+    assert read("a.xlsx", book("<v>0</v>", "<v>2</v>")).x.bmi.tolist() == [0, 2]
+    assert read("a.xlsx", book("<v>0</v>", settings="")).x.bmi.tolist() == [0]
+
+
+def test_names_that_differ_only_in_case_are_two_columns(read):
+    content = "b,B,c,y\n1,2,5,n\n3,4,6,y\n"
+    assert read("a.csv", content).x.to_dict("list") == {"b": [1, 3], "B": [2, 4], "c": [5, 6]}
+    found = read("a.csv", content, label_column="B", drop_columns="C", missing="b=3")
+    assert found.y.tolist() == [2, 4] and list(found.x) == ["b", "y"] and found.x.b.isna()[1]
+
+
+def test_rows_that_are_wider_than_the_header_are_not_shifted(read):
+    for content in ("id,y\n1,n,5\n2,y,6\n", '"id","y"\n"1","n",\n"2","y",\n'):
+        with pytest.raises(UserError, match="row 2 has 3 columns"):
+            read("a.csv", content)
+
+
+def test_deep_json_is_refused_in_a_line(read):
+    with pytest.raises(UserError, match="a.json is not LEAF's JSON"):
+        read("a.json", "[" * 2000 + "]" * 2000)
 
 
 def test_a_census_pair_needs_only_its_label(tmp_path):

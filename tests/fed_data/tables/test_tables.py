@@ -96,7 +96,7 @@ REFUSED = {
     r"row 1202 has 3 columns": HEADER + "".join(ROWS) * 60 + "A,31,2",
     r"row 1202 has 6 columns": HEADER + "".join(ROWS) * 60 + "A,31,2,5,fish,y\n",
     r"row 2, column 2: '1,234' may be a fraction or thousands": "site;n;outcome\nA;1,234;y\n",
-    r"several columns named 'age'": TABLE.replace("dose", "Age"),
+    r"several columns named 'age'": TABLE.replace("dose", " age"),
     r"column 3 has values but no name": TABLE.replace("dose", ""),
     r"names 'outcome', which is no column.*`column_names`": "".join(ROWS),
     r"t.csv is empty": "\n",
