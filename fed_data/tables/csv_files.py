@@ -73,8 +73,8 @@ def parse(
     remarks = check(top.body)
     decimal = options.decimal or _decimal(path, top, separator, options, trained_on)
     if decimal == "," and not options.decimal and options.reads_by_domains:
-        problem = "seems to have decimal commas, and `domains` takes nothing from the rows."
-        raise AmbiguityError(f"{path} {problem}", decimal=",")
+        problem = "seems to have decimal commas, and `domains` takes nothing from the rows"
+        raise AmbiguityError(f"{path} {problem}; give the `decimal` mark.", decimal=",")
 
     rest = lambda: (record for record in records() if record[0] >= start)
     try:
