@@ -135,7 +135,7 @@ def federate(
         window=window,
         reconstructs=reconstructs,
         has_domains=declared is not None,
-        from_pictures=isinstance(examples.x, CachedImages),
+        picture_levels=examples.x.levels if isinstance(examples.x, CachedImages) else None,
         image_digest=fingerprints.of_images(examples, order),
         setup_bytes=0 if declared else fitted_bytes.count(encoder, target, class_names),
     )

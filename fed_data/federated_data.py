@@ -80,7 +80,7 @@ class FederatedData:
         window: How windows were cut, if they were. `encoder` is then for one row of a window.
         reconstructs: Whether the targets are the features themselves, flattened.
         has_domains: Whether `domains` gave the encoding, so that nothing was fitted to the rows.
-        from_pictures: Whether the images were decoded from files.
+        picture_levels: What files of pictures were decoded to, such as "16-bit"; else None.
         image_digest: If not empty, `digest` uses it and does not read the images.
         setup_bytes: What a client must be sent once to encode its rows: the statistics,
             vocabularies and classes that were fitted to all clients' rows.
@@ -107,9 +107,14 @@ class FederatedData:
     window: Window | None = None
     reconstructs: bool = False
     has_domains: bool = False
-    from_pictures: bool = False
+    picture_levels: str | None = None
     image_digest: str = ""
     setup_bytes: int = 0
+
+    @property
+    def from_pictures(self) -> bool:
+        """Whether the images were decoded from files."""
+        return self.picture_levels is not None
 
     @property
     def is_lazy(self) -> bool:

@@ -1,4 +1,4 @@
-"""Images that stay 8-bit, on disk or in memory, until their rows are asked for."""
+"""Images that stay whole numbers, on disk or in memory, until their rows are asked for."""
 
 import dataclasses
 import math
@@ -16,7 +16,7 @@ class LazyImages:
     """A float32 array of images that is read lazily, when it is indexed or given to `np.asarray`.
 
     Args:
-        raw: Gives uint8 images for an array of row numbers.
+        raw: Gives uint8 or uint16 images for an array of row numbers.
         rows: Which of its rows these are.
         scaler: Scales the pixels, and has the shape of an example.
     """
@@ -27,7 +27,7 @@ class LazyImages:
         self._raw, self._rows, self._scaler = raw, rows, scaler
         self.shape = (len(rows), *scaler.shape)
         self.ndim, self.size = len(self.shape), math.prod(self.shape)
-        self.nbytes = self.size * self.dtype.itemsize
+        self.nbytes, self.bits = self.size * self.dtype.itemsize, 8 * raw.dtype.itemsize
 
     def __len__(self) -> int:
         return len(self._rows)

@@ -24,7 +24,7 @@ def refuse_unused(examples: Examples, options: Options) -> None:
     source = examples.source
     if not isinstance(examples.x, CachedImages):
         options.refuse("image_size", "cache_dir", because=f"on {source}, which is not pictures")
-    if examples.kind != "images" or examples.x.dtype != np.uint8:
+    if examples.kind != "images" or not _is_compact(examples.x):
         options.refuse("image_memory", because=f"on {source}, which is not 8-bit images")
     if not isinstance(examples.x, pd.DataFrame):
         options.refuse("window", because=f"on {source}, which is not rows with a label each")
@@ -70,7 +70,7 @@ def encoded(
             )
         _check_size(len(order), history.shape[1], encoder.width)
         return _in_pieces(encoder, raw, np.arange(len(raw)))[history[order]]
-    if isinstance(encoder, Scaler) and raw.dtype == np.uint8 and len(encoder.mean) == 1:
+    if isinstance(encoder, Scaler) and _is_compact(raw) and len(encoder.mean) == 1:
         lazy, megabytes = LazyImages(raw, order, encoder), options.image_memory
         if lazy.ndim == 4 and lazy.nbytes > 1e6 * (
             _IMAGE_MEGABYTES if megabytes is None else megabytes
@@ -89,7 +89,12 @@ def notes(x: Any) -> list[str]:
     """Returns a sentence on images that are not held as floats."""
     if not isinstance(x, LazyImages):
         return []
-    return [f"The images ({x.size / 1e6:,.0f} MB) stay 8-bit, and are read as they are drawn."]
+    megabytes = x.size * x.bits / 8e6
+    return [f"The images ({megabytes:,.0f} MB) stay {x.bits}-bit, and are read as they are drawn."]
+
+
+def _is_compact(images: np.ndarray | CachedImages) -> bool:
+    return isinstance(images, CachedImages) or images.dtype == np.uint8
 
 
 def _check_size(rows: int, length: int, features: int) -> None:

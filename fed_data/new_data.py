@@ -8,6 +8,7 @@ import pandas as pd
 
 from fed_core.errors import UserError
 from fed_data import ambiguity, new_pictures
+from fed_data.images.decoding import Levels
 from fed_data.options import Options
 from fed_data.phrases import listing
 from fed_data.readers import arrays, files
@@ -32,14 +33,18 @@ def table(path: Path, inputs: Inputs, options: Options, trained_on: TrainingTabl
 
 
 def array(
-    path: Path, shape: tuple[int, ...] | None, options: Options, *, from_pictures: bool = False
+    path: Path,
+    shape: tuple[int, ...] | None,
+    options: Options,
+    *,
+    picture_levels: Levels | None = None,
 ) -> NewRows:
     """Returns the rows for a model that takes examples of this shape, or with no shape, strings.
 
-    A model that was trained `from_pictures` takes files of them too.
+    A model that was trained on files of pictures takes those too, decoded to `picture_levels`.
     """
     unused = ("column_names", "missing", "decimal", "encoding", "skip_rows", "date_order")
-    if shape and from_pictures and (rows := new_pictures.read(path, shape)):
+    if shape and picture_levels and (rows := new_pictures.read(path, shape, picture_levels)):
         options.refuse(*unused, "sheet", because=f"on {path}, which has pictures")
         return rows
     found, notes = _read(path, options, TrainingTable(()))
@@ -47,9 +52,10 @@ def array(
     if isinstance(found[0], Sheet):
         raise UserError(f"The model takes an array of {wanted}; save {path} as .npz.")
     options.refuse(*unused, because=f"on {path}, which has arrays")
-    if shape and from_pictures and any(part.picture_shape for part in found):
+    if shape and picture_levels and any(part.picture_shape for part in found):
         named = pd.concat(_as_sheet(part).frame for part in found)
-        return NewRows(new_pictures.Pictures(named["x"].tolist(), shape), named, notes, {})
+        pictures = new_pictures.Pictures(named["x"].tolist(), shape, picture_levels)
+        return NewRows(pictures, named, notes, {})
     examples, cells = [], []
     for part in (part for part in found if len(next(iter(part.fields.values())))):
         others = (options.label_column, options.client_column, *options.drop_columns)

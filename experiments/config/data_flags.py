@@ -61,7 +61,8 @@ _FLAGS: dict[str, tuple[Any, ...]] = {
     "numeric_ids": (
         _TEXT,
         "ids (the default) reads a column such as user_id or zip, and codes such as 01234, as "
-        "categories, and 20240320 as a date. amounts reads them all as numbers.",
+        "categories, and 20240320 as a date. amounts reads them all as numbers. Given ids, an "
+        "array [rows, length] holds tokens.",
         lambda run: "amounts" if run["flags"]["data"] else None,
     ),
     "legacy_reading": (

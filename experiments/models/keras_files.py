@@ -15,6 +15,7 @@ from fed_core.imports import tf
 from fed_data import FederatedData
 from fed_data.encoders import TableEncoder, Tokenizer
 from fed_data.phrases import as_text, key
+from fed_data.token_ids import TokenIds
 from simple_fedavg.keras_model import keras_loss
 
 _TRAINED = "fedlean_trained"  # The name of the trained model inside an exported one.
@@ -36,6 +37,7 @@ def exportable(model: tf.keras.Model, data: FederatedData) -> tf.keras.Model:
         "multilabel": data.is_multilabel,
         "reconstructs": data.reconstructs,
         "from_pictures": data.from_pictures,
+        "picture_levels": data.picture_levels,
         "window": data.window,
     }
     record = tf.keras.layers.Identity(name=_MEANING + json.dumps(meaning).encode().hex())
@@ -113,6 +115,6 @@ def _meaning(data: FederatedData) -> dict[str, list[str]]:
         known = (encoder.categories | encoder.embedded).items()
         categories = [f"{name}={as_text(value)}" for name, values in known for value in values]
         inputs = [*encoder.numeric, *categories, *encoder.texts]
-    elif isinstance(encoder, Tokenizer):
+    elif isinstance(encoder, Tokenizer) and not isinstance(encoder, TokenIds):
         inputs = list(encoder.characters)
     return {"input": inputs, "class": list(data.class_names)}

@@ -59,9 +59,8 @@ def read(
                 "This model continues running text; it has no one prediction for a row."
             )
         shape = None if model.input.dtype == tf.string else tuple(model.input.shape[1:])
-        return new_data.array(
-            data, shape, Options(**options), from_pictures=form.get("from_pictures", False)
-        )
+        levels = form.get("picture_levels", "legacy") if form.get("from_pictures") else None
+        return new_data.array(data, shape, Options(**options), picture_levels=levels)
 
     reading = Reading(**meaning.get("reading", {}))  # A model of release 0.1.0 has none.
     is_text = {name: tensor.dtype == tf.string for name, tensor in model.input.items()}

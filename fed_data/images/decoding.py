@@ -1,12 +1,13 @@
-"""Decodes files of pictures into 8-bit arrays of one shape, upright as a viewer shows them."""
+"""Decodes files of pictures into arrays of one shape, upright as a viewer shows them."""
 
 import collections
 import contextlib
+import functools
 import os
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 import numpy as np
 import PIL.ExifTags
@@ -15,6 +16,7 @@ import PIL.ImageOps
 import tqdm
 
 from fed_core.errors import UserError, cause
+from fed_data.images import sixteen_bits
 from fed_data.phrases import counted, listing
 
 _SUFFIXES = ".jpg .jpeg .jfif .png .bmp .gif .tif .tiff .webp .ppm .pgm .pbm"
@@ -25,6 +27,9 @@ _KEPT_SIDE, _USUAL_SIDE = 128, 64
 _THREADS, _CHUNK_BYTES, _CHUNK_FILES = 8, 2**22, 64
 _T = TypeVar("_T")
 Shape = tuple[int, ...]  # Height, width and channels.
+# What pixels are decoded to. "legacy" is 8 bits, of which earlier releases took the upper 8 of any
+# 16, in the file's own sense of black. Their runs and models go on so.
+Levels = Literal["8-bit", "16-bit", "legacy"]
 
 
 def common_shape(paths: Sequence[str], asked: Shape) -> tuple[Shape, list[str]]:
@@ -44,10 +49,23 @@ def common_shape(paths: Sequence[str], asked: Shape) -> tuple[Shape, list[str]]:
     return (*size, *channels), [note] if resized else []
 
 
-def decoded(paths: Sequence[str], shape: Shape) -> Iterator[np.ndarray]:
-    """Yields the pictures in order, some at a time, as uint8 `[n, height, width, channels]`."""
+def common_levels(paths: Sequence[str]) -> Levels:
+    """Returns 16 bits if every picture has them. Then 10 or 12 of those are kept as they are."""
+    for path in paths:
+        with (
+            warnings.catch_warnings(action="ignore"),
+            _opened(path, (_USUAL_SIDE,)) as (picture, _),
+        ):
+            if not sixteen_bits.has_them(picture):
+                return "8-bit"
+    return "16-bit"
+
+
+def decoded(paths: Sequence[str], shape: Shape, levels: Levels = "8-bit") -> Iterator[np.ndarray]:
+    """Yields the pictures in order, some at a time, as `[n, height, width, channels]`."""
     step = min(_CHUNK_FILES, 1 + _CHUNK_BYTES // int(np.prod(shape)))
-    for chunk in _in_chunks(lambda path: _pixels(path, shape), paths, step, "Reading pictures"):
+    read = functools.partial(_pixels, shape=shape, levels=levels)
+    for chunk in _in_chunks(read, paths, step, "Reading pictures"):
         if chunk:
             yield np.stack(chunk)
 
@@ -118,19 +136,29 @@ def _header(path: str) -> tuple[tuple[int, int], bool]:
         return ((width, height) if is_turned else (height, width)), is_gray
 
 
-def _pixels(path: str, shape: Shape) -> np.ndarray:
+def _pixels(path: str, shape: Shape, levels: Levels) -> np.ndarray:
     height, width, channels = shape
     with _opened(path, shape) as (picture, _):
-        picture = PIL.ImageOps.exif_transpose(picture)
-    if picture.mode.startswith("I"):  # Pillow's own conversion would cut 16 bits off at 255.
-        values = np.asarray(picture)
-        low, high = values.min(), values.max()
-        if low < 0 or high >= 2**16 or 0 < high < 2**8:
+        is_deep = levels != "legacy" and sixteen_bits.has_them(picture)
+        picture = picture if is_deep else PIL.ImageOps.exif_transpose(picture)
+    if is_deep:
+        values = sixteen_bits.read(path, functools.partial(_opened, path, shape))
+        if levels == "16-bit":
+            return sixteen_bits.fitted(values, shape)
+        if 0 < values.max() < 2**12:
             raise UserError(
-                f"{path} holds values from {low} to {high}, which the upper 8 of 16 bits cannot "
-                "show. Save such pictures with 8 bits, or give them as arrays."
+                f"{path} holds values from {values.min():.0f} to {values.max():.0f}, which the "
+                "upper 8 of its 16 bits cannot show. Save all pictures with the same depth, and "
+                "give any `domains` their range."
             )
-        picture = PIL.Image.fromarray((values >> 8).astype(np.uint8))
+        upper = (values // 256).astype(np.uint8)
+        picture = PIL.Image.fromarray(upper if upper.shape[-1] == 3 else upper[..., 0])
+    elif levels == "16-bit":
+        raise UserError(
+            f"{path} has 8 bits a channel, and levels of 16 bits are expected; save it so."
+        )
+    elif picture.mode.startswith("I"):
+        picture = PIL.Image.fromarray((np.asarray(picture) >> 8).astype(np.uint8))
     elif "transparency" in picture.info or picture.mode in ("RGBA", "LA", "PA"):
         white = PIL.Image.new("RGBA", picture.size, "white")
         picture = PIL.Image.alpha_composite(white, picture.convert("RGBA"))

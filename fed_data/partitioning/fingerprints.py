@@ -40,7 +40,7 @@ def held_out(examples: Examples, y: np.ndarray, *parts: np.ndarray, window: Any 
         yield from (names, np.array(window or (), np.int64))
         for rows in map(np.sort, parts):
             if examples.encoder is None:
-                yield x.take(rows)[names]
+                yield x.take(rows)[names] if len(names) else rows[:0]
             else:  # Images may not fit in memory.
                 step = lazy_images.piece_rows(x)
                 yield from (x[rows[start : start + step]] for start in range(0, len(rows), step))

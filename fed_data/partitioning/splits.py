@@ -10,6 +10,7 @@ from fed_data.options import Options
 from fed_data.partitioning import groups, partitions
 from fed_data.phrases import counted
 from fed_data.raw_examples import Examples
+from fed_data.token_ids import TokenIds
 
 TRAIN, VALIDATION, TEST, LEFT_OUT = range(4)
 _SPARE = 0.1
@@ -118,7 +119,8 @@ def _split(
         parts[examples.is_test], test = TEST, 0.0
     if test + validation >= 1:
         raise UserError("`test_fraction` and `validation_fraction` must add up to less than 1.")
-    split = options.split or ("ordered" if examples.kind == "text" or options.window else "random")
+    is_text = examples.kind == "text" and not isinstance(examples.encoder, TokenIds)
+    split = options.split or ("ordered" if is_text or options.window else "random")
     units = together.copies if together.named is None else together.named
     chances = None
     if options.domains and split == "random" and together.named is not None:

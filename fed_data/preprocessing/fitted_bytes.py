@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 
 from fed_data.encoders import Encoder, Scaler, Tokenizer
+from fed_data.token_ids import TokenIds
 
 _NUMBER_BYTES = 8  # Statistics are float64.
 
@@ -24,6 +25,8 @@ def _size(value: object) -> int:
             return _size(
                 [own for own, plain in zip(_fields(value), _fields(unfitted)) if own != plain]
             )
+        case TokenIds():
+            return 0
         case Tokenizer():
             return _size(_fields(value))
         case Mapping():

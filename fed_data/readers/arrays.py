@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from fed_core.errors import UserError
-from fed_data import lazy_images
+from fed_data import lazy_images, token_ids
 from fed_data.ambiguity import AmbiguityError, are_few
 from fed_data.encoders import Scaler
 from fed_data.options import Options
@@ -101,7 +101,8 @@ def examples(
             "needs none: give `task='reconstruction'`, and one array with a row for each example."
         )
     if label is None or wide or is_text:
-        options.refuse_table_options(f"on {source}, which has no columns")
+        of_tables = dataclasses.replace(options, numeric_ids=None) if wide else options
+        of_tables.refuse_table_options(f"on {source}, which has no columns")
     if label is None and is_text:
         options.refuse("block_column", "categorical_columns", "missing", because="on running text")
         options.refuse("weight_column", because="on running text")
@@ -141,7 +142,7 @@ def examples(
         return pictures.named(found, shape, options)
     if is_text:
         return texts.labelled(found)
-    found = _numeric(found, feature, options)
+    found = token_ids.examples(found, feature, options) or _numeric(found, feature, options)
     if options.partition not in (None, "natural"):  # The source's clients are not used.
         return found
     if own_test_clients or separate_clients.is_tff_cifar(found, "coarse_label" in fields):

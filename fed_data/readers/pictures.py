@@ -14,6 +14,7 @@ from fed_data.images import cache, decoding, layouts
 from fed_data.options import Options
 from fed_data.phrases import counted, listing
 from fed_data.raw_examples import Examples
+from fed_data.tables.domain_entries import Domains, Range
 
 _MANY = 10
 _UNUSED = """
@@ -108,4 +109,14 @@ def _cached(
             "With `domains` nothing is taken from the pictures, not even their size and colors. "
             "Give `image_size` with the channels, as in `image_size='64x64x3'`."
         )
-    return cache.of_files(paths, asked, source, options.cache_dir)
+    return cache.of_files(paths, asked, source, options.cache_dir, _levels(options))
+
+
+def _levels(options: Options) -> decoding.Levels | None:
+    """Returns the levels that the options decide. A declared range does so, and not the files."""
+    if options.legacy_reading:
+        return "legacy"
+    if not options.domains:
+        return None
+    domain = Domains(options).of("*")
+    return "16-bit" if isinstance(domain, Range) and domain.high > 256 else "8-bit"

@@ -73,8 +73,9 @@ def examples(source: str, train: list[Sheet], test: list[Sheet], options: Option
     x: dict[str, Any] = {}
     sentinels, ids = {}, {}
     hidden = None if options.window and options.horizon != 0 else label  # Its past is a feature.
-    unread = (hidden, client, weight, group, *dropped)
-    for name in (name for name in table.frame if name not in unread):
+    read = [name for name in table.frame if name not in (hidden, client, weight, *dropped)]
+    # No test row's group is trained on, so it is a feature only where there is no other.
+    for name in [name for name in read if name != group] or read:
         column = table.column(name, is_needed=name == block)
         with _collected(found):
             features.add(x, features.read(column, name in declared, domains, reading))

@@ -144,3 +144,11 @@ def test_a_group_column_that_cannot_act_is_refused():
     ):
         with pytest.raises(UserError, match=message):
             load()
+
+
+def test_both_commands_load_where_the_id_is_the_only_feature():
+    ratings = visits().drop(columns="number")
+    with pytest.raises(UserError, match="It loads with `group_column='patient_id'`"):
+        fed_data.load(ratings, client_column="site")
+    with pytest.raises(UserError, match="rows of 0 features"):
+        fed_data.load(ratings, client_column="site", drop_columns="patient_id")
