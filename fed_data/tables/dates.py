@@ -42,6 +42,7 @@ _SPLIT = re.compile(
 _COMPACT = re.compile(
     r"((?:19|20)\d\d)(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])(?:T?([01]\d|2[0-3])([0-5]\d)([0-5]\d)?)?"
 )
+_NO_DATE = "1970-1-1"
 _SAMPLE = 200
 
 
@@ -87,6 +88,11 @@ def read(column: TableColumn, order: str | None) -> tuple[pd.DatetimeIndex, str]
     name = _order(column, order, misfits)
     if name != order:
         _check_rivals(column, name, readings, misfits)
+    if not column.options.legacy_reading:
+        known, bare = column.rows(present), column.rows([day == _NO_DATE for day, _ in fields])
+        for rows, what in ((bare, "a time among dates"), (known & ~bare, "a date among times")):
+            if are_few(rows[known]):
+                raise column.odd_cells_error(rows, f"is {what}.")
     times = readings[name] + pd.to_timedelta(seconds, "s")
     return times.take(column.codes, allow_fill=True, fill_value=pd.NaT), name
 
@@ -158,7 +164,7 @@ def _fields(word: str | None) -> tuple[str, float]:
     if found["half"]:
         hour = hour % 12 + 12 * (found["half"].lower() == "pm")
     seconds = 3600 * hour + 60 * int(found["m"] or 0) + float(found["s"] or 0)
-    return found["date"] or "1970-01-01", seconds
+    return found["date"] or _NO_DATE, seconds
 
 
 def _days(days: np.ndarray, formats: Sequence[str]) -> pd.DatetimeIndex:

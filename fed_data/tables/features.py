@@ -113,8 +113,12 @@ def _are_ids(column: TableColumn, numbers: Numbers) -> bool:
     """Whether these are whole numbers with the name of ids, or with leading zeros."""
     options = column.options
     is_named = names_ids(column.name, options) or _names_postcodes(column.name, options)
-    is_written = column.cells.dtype.kind not in "biuf" and not numbers.unit
-    if not (is_named or (is_written and has_leading_zeros(column.words, options))):
+    is_padded = column.cells.dtype.kind not in "biuf" and has_leading_zeros(column.words, options)
+    if is_padded and numbers.unit and not options.legacy_reading:
+        with_unit = column.rows([not (word or "0").isdecimal() for word in column.words])
+        if are_few(with_unit):
+            raise column.odd_cells_error(with_unit, "is an amount among codes.")
+    if not (is_named or (is_padded and not numbers.unit)):
         return False
     fractions = np.nan_to_num(numbers.values) % 1 != 0
     if pd.Series(numbers.values).nunique() <= 2:

@@ -1,5 +1,7 @@
 """One cell never decides how the others are read, and a code for a gap is never an amount."""
 
+import re
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -39,7 +41,9 @@ def with_cell(cells, odd):
         ("cost", THOUSANDS, "1,23", {}),
         ("day", DAYS, "13/1/2020", {"date_order": "mdy"}),
         ("day", ["2020-01-05"] * 200, "soon", {}),
+        ("day", [f"2020-01-{1 + i % 28}" for i in ROWS], "12:30", {}),
         ("age", AMOUNTS, "5%", {}),
+        ("code", [f"{i % 20:03}" for i in ROWS], "$5", {}),
         ("zip", [98000 + i % 9 for i in ROWS], "9800.5", {}),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -47,7 +51,7 @@ def with_cell(cells, odd):
 def test_an_odd_cell_is_named_and_the_others_are_read_as_without_it(
     read, name, cells, odd, options
 ):
-    with pytest.raises(UserError, match=f"row 22, column '{name}': '{odd}'") as raised:
+    with pytest.raises(UserError, match=re.escape(f"row 22, column '{name}': '{odd}'")) as raised:
         read({name: with_cell(cells, odd)}, **options)
     assert raised.value.fix == {"missing": [f"{name}={odd}"]}
     mended = read({name: with_cell(cells, odd)}, **options, **raised.value.fix).x
