@@ -17,7 +17,7 @@ import fed_data
 import fed_runtime
 import simple_fedavg
 from experiments.models import zoo
-from fed_core.imports import tf, tff
+from fed_core.imports import keras, tf, tff
 
 Arrays = list[np.ndarray]
 SGD, ADAM = tff.learning.optimizers.build_sgdm, tff.learning.optimizers.build_adam
@@ -25,24 +25,22 @@ WORDS, CLASSES, CHARACTERS = 4000, 100, 128
 
 
 class Case(NamedTuple):
-    model_fn: Callable[[], tf.keras.Model]
+    model_fn: Callable[[], keras.Model]
     data: str = "images"
     optimizer: tff.learning.optimizers.Optimizer = SGD(0.05)
     examples: int = 100
     rounds: int = 3
 
 
-def on_images(model: Callable) -> Callable[[], tf.keras.Model]:
+def on_images(model: Callable) -> Callable[[], keras.Model]:
     return lambda: model((28, 28, 1), 10)
 
 
-def word_model() -> tf.keras.Model:
+def word_model() -> keras.Model:
     """Predicts a frequent word from the four before it; 91% of the weights are the embedding."""
-    layers = tf.keras.layers
-    embedding = layers.Embedding(
-        WORDS, 32, tf.keras.initializers.RandomUniform(-1, 1), input_length=4
-    )
-    return tf.keras.Sequential([embedding, layers.Flatten(), layers.Dense(CLASSES)])
+    layers = keras.layers
+    embedding = layers.Embedding(WORDS, 32, keras.initializers.RandomUniform(-1, 1), input_length=4)
+    return keras.Sequential([embedding, layers.Flatten(), layers.Dense(CLASSES)])
 
 
 CASES = {
@@ -78,7 +76,7 @@ def load(kind: str, args: argparse.Namespace) -> tuple[np.ndarray, np.ndarray]:
 def updates(case: Case, x: np.ndarray, y: np.ndarray) -> Iterator[Arrays]:
     process = simple_fedavg.build_fed_avg(
         case.model_fn,
-        tf.keras.losses.SparseCategoricalCrossentropy(from_logits=True),
+        keras.losses.SparseCategoricalCrossentropy(from_logits=True),
         tuple(tf.TensorSpec([None, *part.shape[1:]], part.dtype) for part in (x, y)),
         client_optimizer=case.optimizer,
         seed=0,

@@ -1,33 +1,16 @@
-"""Codecs that make real bytes, the aggregators and distributor that use them, weights as bytes."""
+"""Codecs that make real bytes, the aggregators and distributor that use them, weights as bytes.
 
-from compression.codec import Codec
-from compression.codecs.change_coder import ChangeCoder
-from compression.codecs.drive import Drive
-from compression.codecs.eden import Eden
-from compression.codecs.floats import Float
-from compression.codecs.low_rank import LowRank
-from compression.codecs.qsgd import Qsgd
-from compression.codecs.scaled_sign import ScaledSign
-from compression.codecs.sparse import RandK, TopK
-from compression.codecs.terngrad import TernGrad
-from compression.codecs.uniform import Binary, RotatedUniform, Uniform
-from compression.contract import check_codec
-from compression.processes.change_downlink import ChangeDistributor
-from compression.processes.declared_bytes import declare_bytes
-from compression.processes.downlink import CompressedDistributor
-from compression.processes.ef21 import Ef21Factory
-from compression.processes.error_feedback import ErrorFeedbackFactory
-from compression.processes.power_sgd import PowerSgdFactory
-from compression.processes.shared_step import SharedStepFactory
-from compression.processes.uplink import CompressedMeanFactory
-from compression.table import METHODS, build_aggregator, build_downlink
-from compression.vectors import flatten, split
-from compression.weight_bytes import RunningSum, from_bytes, to_bytes
-from compression.wire.entropy import arithmetic_coding_bound
-from compression.wire.packing import pack, unpack
-from compression.wire.positions import read_positions, write_positions
-from fed_core import weights
+JAX and urllib3 try `from compression import zstd`, for Python 3.14's package of this name, in the
+middle of `import tensorflow`. So this one loads nothing until one of its names is used.
+"""
 
+import importlib
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from compression.public import *  # noqa: F403
+
+# ruff: noqa: F405
 __all__ = [
     "Binary",
     "ChangeCoder",
@@ -67,3 +50,13 @@ __all__ = [
     "weights",
     "write_positions",
 ]
+
+
+def __getattr__(name: str) -> object:
+    if name not in __all__:
+        raise AttributeError(f"module 'compression' has no attribute {name!r}")
+    return getattr(importlib.import_module("compression.public"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -6,7 +6,7 @@ import sklearn.datasets
 import block_replay
 import fed_runtime
 import simple_fedavg
-from fed_core.imports import tf, tff
+from fed_core.imports import keras, tf, tff
 
 ROUNDS_PER_BLOCK, VISITS, TRAINING_ROWS = 20, 4, 1400
 
@@ -18,8 +18,8 @@ blocks = [np.flatnonzero(labels[:TRAINING_ROWS] // 5 == block) for block in (0, 
 def train(replay: block_replay.CovarianceReplay | None) -> tff.learning.models.ModelWeights:
     """Returns the weights at the end of the second night."""
     process = simple_fedavg.build_fed_avg(
-        lambda: tf.keras.Sequential([tf.keras.layers.Dense(10, input_shape=[64])]),
-        tf.keras.losses.SparseCategoricalCrossentropy(from_logits=True),
+        lambda: keras.Sequential([keras.layers.Dense(10, input_shape=[64])]),
+        keras.losses.SparseCategoricalCrossentropy(from_logits=True),
         (tf.TensorSpec([None, 64]), tf.TensorSpec([None], tf.int32)),
         client_optimizer=tff.learning.optimizers.build_sgdm(0.5),
         server_optimizer=replay,

@@ -10,12 +10,12 @@ from sklearn.neural_network import MLPClassifier
 import fed_data
 import fed_runtime
 import simple_fedavg
-from fed_core.imports import tf, tff
+from fed_core.imports import keras, tf, tff
 
 RANK, ROUNDS = 4, 40
 
 
-class LoraDense(tf.keras.layers.Layer):
+class LoraDense(keras.layers.Layer):
     """Computes x(W + AB) + b, and trains A and B alone. B starts at 0, which gives the base."""
 
     def __init__(self, kernel, bias):
@@ -38,8 +38,8 @@ base.fit(x.reshape(-1, 64), y)
 
 def model_fn():
     first, second, last = map(LoraDense, base.coefs_, base.intercepts_)
-    flatten, relu = tf.keras.layers.Flatten(input_shape=(8, 8, 1)), tf.keras.layers.ReLU
-    return tf.keras.Sequential([flatten, first, relu(), second, relu(), last])
+    flatten, relu = keras.layers.Flatten(input_shape=(8, 8, 1)), keras.layers.ReLU
+    return keras.Sequential([flatten, first, relu(), second, relu(), last])
 
 
 def mirrored(rows):
@@ -53,7 +53,7 @@ def accuracy(model):
 
 process = simple_fedavg.build_fed_avg(
     model_fn,
-    tf.keras.losses.SparseCategoricalCrossentropy(from_logits=True),
+    keras.losses.SparseCategoricalCrossentropy(from_logits=True),
     data.input_spec,
     client_optimizer=tff.learning.optimizers.build_adam(0.01),
     seed=0,

@@ -6,7 +6,7 @@ import compression
 import fed_data
 import fed_runtime
 import simple_fedavg
-from fed_core.imports import tf, tff
+from fed_core.imports import keras, tff
 
 ROUNDS, COHORT = 40, 80
 
@@ -19,8 +19,8 @@ account = simple_fedavg.PrivacyAccount.of_clients(
 
 
 def model_fn():
-    layers = tf.keras.layers
-    return tf.keras.Sequential([layers.Flatten(input_shape=(8, 8, 1)), layers.Dense(10)])
+    layers = keras.layers
+    return keras.Sequential([layers.Flatten(input_shape=(8, 8, 1)), layers.Dense(10)])
 
 
 def cohort(round_number):
@@ -30,7 +30,7 @@ def cohort(round_number):
 
 process = simple_fedavg.build_fed_avg(
     model_fn,
-    tf.keras.losses.SparseCategoricalCrossentropy(from_logits=True),
+    keras.losses.SparseCategoricalCrossentropy(from_logits=True),
     data.input_spec,
     client_optimizer=tff.learning.optimizers.build_sgdm(1.0),
     aggregator=simple_fedavg.PrivateMeanFactory(

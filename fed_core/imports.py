@@ -1,4 +1,4 @@
-"""Imports TensorFlow and TFF without their spurious warnings. Take `tf` and `tff` from here.
+"""Imports TensorFlow, Keras and TFF without their spurious warnings. Take the three from here.
 
 Nothing here changes how TensorFlow computes, so the order of imports cannot change a result.
 The local runtime becomes the default context; see `compat.default_context`.
@@ -12,7 +12,14 @@ import tempfile
 from collections.abc import Iterator
 
 from fed_core import collector, support
-from fed_core.compat import tensor_leak
+from fed_core.compat import tff_bridge
+
+# Their own requirements are years old, so pip cannot install them with fedlean: see BUILD.md.
+_PINNED = (
+    "tensorflow_federated==0.87.0",
+    "tensorflow_privacy==0.9.0",
+    "tensorflow_model_optimization==0.8.1",
+)
 
 
 @contextlib.contextmanager
@@ -33,19 +40,26 @@ def _stderr_shown_only_on_failure() -> Iterator[None]:
 
 if reason := support.unsupported():
     raise ImportError(reason)
-if importlib.util.find_spec("tensorflow_federated") is None:
-    raise ImportError("pip install --no-deps tensorflow-federated==0.87.0")
+if not all(importlib.util.find_spec(each.partition("=")[0]) for each in _PINNED):
+    raise ImportError(f"pip install --no-deps --ignore-requires-python {' '.join(_PINNED)}")
+if importlib.util.find_spec("jax_plugins"):
+    # TensorFlow would find the same CUDA libraries, and take all of the XLA worker's memory.
+    os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
 
-os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
-os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")  # Not all of a GPU's memory at once.
+tff_bridge.install()  # An editable install has no fedlean.pth.
 with _stderr_shown_only_on_failure(), collector.lasting():
+    import keras
     import tensorflow as tf
     import tensorflow_federated as tff
 
-from fed_core.compat import default_context, fast_tracing  # noqa: E402
+if keras.backend.backend() != "tensorflow":
+    raise ImportError(
+        f"fedlean trains on Keras's TensorFlow back end, and this process has chosen "
+        f"{keras.backend.backend()}. Set KERAS_BACKEND=tensorflow."
+    )
 
-tensor_leak.stop(tf)
+from fed_core.compat import default_context  # noqa: E402
+
 default_context.install()
-fast_tracing.install()
 
-__all__ = ["tf", "tff"]
+__all__ = ["keras", "tf", "tff"]

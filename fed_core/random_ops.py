@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -148,26 +149,30 @@ def draw(op: str, seed: tf.Tensor, attrs: Attrs, inputs: Sequence[tf.Tensor]) ->
 
 
 @contextlib.contextmanager
-def seeded(seed: tf.Tensor) -> Iterator[None]:
-    """Within the block, a traced random op draws from `seed`, its index and the loops around it."""
-    count = 0
+def seeded(seed: tf.Tensor) -> Iterator[Callable[[], tf.Tensor]]:
+    """Within the block, a traced random op draws from `seed`, its index and the loops around it.
+
+    Yields the function that gives the next such seed, for code that takes seeds of its own.
+    """
+    indices = itertools.count(1)
+
+    def next_seed() -> tf.Tensor:
+        own = seed
+        for key in (next(indices), *_loop_counters()):
+            own = tf.random.experimental.stateless_fold_in(own, tf.cast(key, tf.int64), "philox")
+        return own
 
     def replace(op: str, inputs: Any, attrs: Any, outputs: Any, *_: Any, **__: Any) -> Any:
-        nonlocal count
         if not outputs or tf.executing_eagerly() or not is_random(op):
             return outputs  # Not None, which the next callback would be given as the outputs.
-        count += 1
-        own = seed
-        for key in (count, *_loop_counters()):
-            own = tf.random.experimental.stateless_fold_in(own, tf.cast(key, tf.int64), "philox")
-        drawn = draw(op, own, outputs[0].op.node_def.attr, inputs)
+        drawn = draw(op, next_seed(), outputs[0].op.node_def.attr, inputs)
         for new, old in zip(drawn, outputs, strict=True):
             new.set_shape(old.shape)
         return drawn
 
     private.op_callbacks.add_op_callback(replace)
     try:
-        yield
+        yield next_seed
     finally:
         private.op_callbacks.remove_op_callback(replace)
 

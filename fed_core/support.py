@@ -1,4 +1,4 @@
-"""Refuses platforms that TFF has no release for. The Makefile runs this with any Python 3."""
+"""Refuses platforms that fedlean cannot run on. The Makefile runs this with any Python 3."""
 
 import platform
 import sys
@@ -12,10 +12,10 @@ def unsupported() -> str:
             f"fedlean needs Linux on x86-64, the only platform of TensorFlow Federated 0.87; this "
             f"is {system[0]} on {system[1]}. Use WSL 2, a container or a virtual machine."
         )
-    if sys.version_info[:2] != (3, 11):
+    if not (3, 11) <= sys.version_info[:2] <= (3, 13):
         return (
-            f"fedlean needs Python 3.11, the newest that TensorFlow Federated 0.87 supports; this "
-            f"is {platform.python_version()}. Run make with PYTHON=python3.11."
+            f"fedlean needs Python 3.11, 3.12 or 3.13; this is {platform.python_version()}. Run "
+            f"make with PYTHON=python3.13."
         )
     return ""
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from fed_core.imports import tf
+from fed_core.imports import keras, tf
 
 _CHUNK = 1 << 16  # Values converted to float64 at a time; they stay in the cache.
 TEXT_FEATURES = 512  # The buckets into which a column's words are hashed.
@@ -68,13 +68,13 @@ class Scaler:
 
     def layers(self) -> tuple[Any, Any]:
         """Returns a Keras input for raw features, and the tensor of encoded features."""
-        raw = tf.keras.Input(self.raw_shape, dtype=tf.float64)
-        flat = self.scaled(tf.keras.layers.Flatten(dtype=tf.float64)(raw))
-        return raw, tf.keras.layers.Reshape(self.shape)(flat)
+        raw = keras.Input(self.raw_shape, dtype=tf.float64)
+        flat = self.scaled(keras.layers.Flatten(dtype=tf.float64)(raw))
+        return raw, keras.layers.Reshape(self.shape)(flat)
 
     def scaled(self, raw: Any) -> Any:
         """Applies the layers to a float64 Keras tensor of `[batch, features]`."""
-        layers = tf.keras.layers
+        layers = keras.layers
         result = layers.Rescaling([1 / scale for scale in self.scale])(_minus(raw, self.mean))
         zeros = tf.zeros_like(result)
         constant = lambda values: layers.Rescaling(1.0, list(values))(zeros)
@@ -159,7 +159,7 @@ class TableEncoder:
         known = {**self.categories, **self.embedded}
         strings = {*self.texts, *(n for n, values in known.items() if isinstance(values[0], str))}
         inputs = {
-            name: tf.keras.Input((1,), dtype=tf.string if name in strings else tf.float64)
+            name: keras.Input((1,), dtype=tf.string if name in strings else tf.float64)
             for name in (*self.numeric, *known, *self.texts)
         }
         columns = {name: inputs[name] for name in self.numeric}
@@ -182,7 +182,7 @@ class TableEncoder:
 
     def _looked_up(self, inputs: Any, columns: Mapping[str, Sequence[str]], mode: str) -> Any:
         """Looks up these columns' categories, numbered from 1. It ignores case if it can."""
-        layers = tf.keras.layers
+        layers = keras.layers
         raw = tf.strings.strip(tf.concat([inputs[name] for name in columns], -1))
         places = np.repeat(np.arange(len(columns)), list(map(len, columns.values()))).tolist()
         words = list(itertools.chain(*columns.values()))
@@ -220,8 +220,8 @@ class Tokenizer:
 
     def layers(self) -> tuple[Any, Any]:
         """Returns a Keras input for raw strings, and the tensor of tokens."""
-        raw = tf.keras.Input((1,), dtype=tf.string)
-        tokenize = tf.keras.layers.TextVectorization(
+        raw = keras.Input((1,), dtype=tf.string)
+        tokenize = keras.layers.TextVectorization(
             standardize=None, split="character", vocabulary=list(self.characters)
         )
         return raw, tokenize(raw)
@@ -244,14 +244,14 @@ def _hashed(strings: Any) -> Any:
     """Returns the features of a vector of texts, for a tensor and for a Keras input alike."""
     text = tf.strings.regex_replace(tf.strings.lower(strings, "utf-8"), r"[^\pL\pM\pN]+", " ")
     words = tf.strings.split(tf.strings.regex_replace(text, _UNSPACED, r" \1 "))
-    present = tf.keras.layers.Hashing(TEXT_FEATURES, output_mode="multi_hot")(words)
+    present = keras.layers.Hashing(TEXT_FEATURES, output_mode="multi_hot")(words)
     return tf.math.l2_normalize(present, -1)
 
 
 def _minus(raw: Any, values: tuple[float, ...]) -> Any:
     """Subtracts in float64, by `Normalization`: no other stock layer saves float64 constants."""
     ones = [1.0] * len(values)
-    return tf.keras.layers.Normalization(mean=list(values), variance=ones, dtype=tf.float64)(raw)
+    return keras.layers.Normalization(mean=list(values), variance=ones, dtype=tf.float64)(raw)
 
 
 def _equals(raw: Any, values: tuple[float, ...]) -> Any:

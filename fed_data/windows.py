@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from fed_core.imports import tf
+from fed_core.imports import keras, tf
 
 
 class Window(NamedTuple):
@@ -29,9 +29,9 @@ class Window(NamedTuple):
 
     def layers(self, inputs: dict[str, Any], features: Any) -> tuple[dict[str, Any], Any]:
         """Turns the Keras inputs and features of one row into those of a whole window."""
-        columns = {n: tf.keras.Input((self.length,), dtype=one.dtype) for n, one in inputs.items()}
+        columns = {n: keras.Input((self.length,), dtype=one.dtype) for n, one in inputs.items()}
         rows = {name: tf.reshape(column, [-1, 1]) for name, column in columns.items()}
-        encoded = tf.keras.Model(inputs, features)(rows)
+        encoded = keras.Model(inputs, features)(rows)
         return columns, tf.reshape(encoded, [-1, self.length, features.shape[-1]])
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from fed_core.imports import tf
+from fed_core.imports import keras, tf
 from fed_data.encoders import Tokenizer
 
 VOCABULARY, MAX_LENGTH = 10_000, 200
@@ -35,11 +35,11 @@ class WordTokenizer(Tokenizer):
         return self._tokens(tf.constant(texts, tf.string)).numpy()
 
     def layers(self) -> tuple[Any, Any]:
-        raw = tf.keras.Input((1,), dtype=tf.string)
+        raw = keras.Input((1,), dtype=tf.string)
         return raw, self._tokens(raw)
 
     def _tokens(self, texts: Any) -> Any:
-        tokens = tf.keras.layers.TextVectorization(
+        tokens = keras.layers.TextVectorization(
             standardize=None, vocabulary=list(self.characters), output_sequence_length=self.length
         )(_spaced(texts))
         words = tf.math.count_nonzero(tokens, 1)

@@ -2,6 +2,7 @@
 
 import os
 import subprocess
+import sys
 import tempfile
 import weakref
 from collections.abc import Callable, Sequence
@@ -41,7 +42,6 @@ class Worker:
     """A running worker.
 
     Args:
-        python: An interpreter that has JAX.
         gpu: Its entry for CUDA_VISIBLE_DEVICES, or None for the processor.
         tf32: Whether float32 products may round their inputs to TF32, on a GPU.
         cache_bytes: The room for clients' data; by default it follows the device's memory.
@@ -53,13 +53,15 @@ class Worker:
     """
 
     def __init__(
-        self, python: str | Path, gpu: str | None, *, tf32: bool, cache_bytes: int | None = None
+        self, gpu: str | None, *, tf32: bool, cache_bytes: int | None = None
     ) -> None:
         flags = _ON_PROCESSOR if gpu is None else _REPEATABLE
         environment = {
             **os.environ,
+            "CUDA_DEVICE_ORDER": os.environ.get("CUDA_DEVICE_ORDER", "PCI_BUS_ID"),  # nvidia-smi's.
             "CUDA_VISIBLE_DEVICES": gpu or "",
             "JAX_PLATFORMS": "cpu" if gpu is None else "cuda",
+            "PYTHONPATH": os.pathsep.join([str(Path(__file__).parents[1]), *filter(None, sys.path)]),
             "XLA_FLAGS": f"{flags} {os.environ.get('XLA_FLAGS', '')}",
             "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
         }
@@ -67,7 +69,7 @@ class Worker:
         memory = os.memfd_create("fedlean")
         self._channel = Channel(from_worker, to_worker, memory)
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
-        command = [python, "-I", Path(__file__).with_name("__main__.py")]
+        command = [sys.executable, "-P", "-m", "fed_xla"]
         try:
             self.process = subprocess.Popen(
                 [*command, *map(str, (os.getpid(), requests, replies, memory))],

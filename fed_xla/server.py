@@ -30,6 +30,15 @@ def _row(records: jax.Array, index: jax.Array) -> jax.Array:
     return jax.lax.dynamic_index_in_dim(records, index, keepdims=False)
 
 
+def _try_convolution(device: jax.Device) -> None:
+    """Fails now, and not in mid-run, on a card that the installed cuDNN no longer supports."""
+    ones = np.ones((1, 2, 3, 3), np.float32)
+    try:
+        jax.lax.conv(ones, ones, (1, 1), "SAME").block_until_ready()
+    except jax.errors.JaxRuntimeError as error:
+        raise RuntimeError(f"{device.device_kind} cannot run a convolution: {error}") from None
+
+
 class Server:
     """Holds the clients' data, the programs, and the values that clients keep on the device."""
 
@@ -46,6 +55,7 @@ class Server:
             device = jax.devices()[0]
         except AssertionError:  # This is all that JAX says.
             raise RuntimeError("CUDA finds no device") from None
+        _try_convolution(device)
         is_gpu = device.platform == "gpu"
         memory = device.memory_stats()["bytes_limit"] if is_gpu else _PROCESSOR_BYTES
         words = min((cache_bytes or memory // 8) // WORD_BYTES, _MAX_CACHE_WORDS)

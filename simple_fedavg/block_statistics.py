@@ -9,7 +9,7 @@ import collections
 from typing import Any, NamedTuple
 
 from fed_core.compat import private
-from fed_core.imports import tf, tff
+from fed_core.imports import keras, tf, tff
 from simple_fedavg.keras_model.mixed_norm import MixedNormModel, Moments
 from simple_fedavg.keras_model.pure_model import PureModel
 from simple_fedavg.keras_model.shared_weights import SharedWeights
@@ -127,12 +127,12 @@ class BlockStatistics(Statistics):
 
 def choose(model: PureModel, shared: SharedWeights, server_optimizer: Any) -> Statistics:
     """Returns `BlockStatistics` if a replay meets shared, trainable BatchNorm; else the default."""
-    whole = model.keras.trainable_weights, model.keras.non_trainable_weights
+    whole = model.keras_model.trainable_weights, model.keras_model.non_trainable_weights
     travelling = set(map(id, shared.of(whole).non_trainable))
     layers = [
         layer
-        for layer in private.layers_of(model.keras)
-        if isinstance(layer, private.BatchNormalizationBase)
+        for layer in private.layers_of(model.keras_model)
+        if isinstance(layer, keras.layers.BatchNormalization)
         and layer.built
         and layer.trainable
         and id(layer.moving_mean) in travelling

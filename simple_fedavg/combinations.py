@@ -72,7 +72,7 @@ def check(
             "the subspace, and send the change instead.",
         ),
         (
-            in_subspace and any(w.constraint for w in parts.model.keras.trainable_weights),
+            in_subspace and any(w.constraint for w in parts.model.keras_model.trainable_weights),
             "The model's weights have constraints, which a step in a subspace would break. Remove "
             "the subspace, or the constraints.",
         ),

@@ -8,14 +8,14 @@ import numpy as np
 
 from fed_core import collector, measurements
 from fed_core.errors import UserError
-from fed_core.imports import tf, tff
+from fed_core.imports import keras, tf, tff
 from simple_fedavg.clients import personal
 from simple_fedavg.keras_model.pure_model import ModelWeights, PureModel
 
 
 @collector.paused()
 def build_fed_eval(
-    model_fn: Callable[[], tf.keras.Model],
+    model_fn: Callable[[], keras.Model],
     loss: Any,
     input_spec: Any,
     *,
@@ -41,7 +41,7 @@ def build_fed_eval(
 
 @collector.paused()
 def build_personal_eval(
-    model_fn: Callable[[], tf.keras.Model],
+    model_fn: Callable[[], keras.Model],
     loss: Any,
     input_spec: Any,
     *,
@@ -65,7 +65,7 @@ def build_personal_eval(
 
 @collector.paused()
 def build_streamed_eval(
-    model_fn: Callable[[], tf.keras.Model],
+    model_fn: Callable[[], keras.Model],
     loss: Any,
     input_spec: Any,
     *,

@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 from fed_core import collector, distribution, optimizers, seeds
 from fed_core.checks import check_positive
 from fed_core.errors import UserError
-from fed_core.imports import tf, tff
+from fed_core.imports import keras, tff
 from simple_fedavg import block_statistics, combinations, downlink, process
 from simple_fedavg.aggregation import tff_adapter
 from simple_fedavg.aggregation.mean import MeanFactory
@@ -36,7 +36,7 @@ _WEIGHTINGS = {"examples": True, "num_examples": True, "uniform": False}
 
 @collector.paused()
 def build_fed_avg(
-    model_fn: Callable[[], tf.keras.Model],
+    model_fn: Callable[[], keras.Model],
     loss: Any,
     input_spec: Any,
     *,

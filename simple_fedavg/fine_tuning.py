@@ -5,7 +5,7 @@ from typing import Any
 
 from fed_core import optimizers, seeds
 from fed_core.checks import check_positive
-from fed_core.imports import tf, tff
+from fed_core.imports import keras, tf, tff
 from simple_fedavg.clients import personal
 from simple_fedavg.clients.local_training import Instructions
 from simple_fedavg.clients.own_training import OwnTraining
@@ -13,7 +13,7 @@ from simple_fedavg.keras_model.pure_model import ModelWeights, PureModel
 
 
 def build_fine_tuning(
-    model_fn: Callable[[], tf.keras.Model],
+    model_fn: Callable[[], keras.Model],
     loss: Any,
     input_spec: Any,
     *,

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fed_core import collector
-from fed_core.compat import fast_tracing
 from fed_core.imports import tf, tff
 from simple_fedavg import combinations
 from simple_fedavg.clients.personal import Personal
@@ -123,7 +122,6 @@ def build(parts: Round) -> StatelessProcess | StatefulProcess:
     return process
 
 
-@fast_tracing.one_traceback()  # TFF keeps no op's traceback.
 def _trace(parts: Round, state_type: tff.Type, *, attended: bool) -> tff.Computation:
     """Returns a round of (state, client_data), then any client_states, then any attendance."""
     specs = parts.client_specs

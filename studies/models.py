@@ -1,12 +1,12 @@
 """The small network that keeps the Fashion-MNIST studies to minutes."""
 
-from fed_core.imports import tf
+from fed_core.imports import keras
 
 
-def small() -> tf.keras.Model:
+def small() -> keras.Model:
     """One hidden layer of 64: 50,890 weights."""
-    layers = tf.keras.layers
-    return tf.keras.Sequential(
+    layers = keras.layers
+    return keras.Sequential(
         [
             layers.Flatten(input_shape=(28, 28, 1)),
             layers.Dense(64, activation="relu"),

@@ -11,7 +11,6 @@ import pytest
 
 import fed_runtime
 from fed_core.imports import tff
-from fed_runtime.backends.xla import environment
 
 RUN_USER_CODE = [sys.executable, Path(__file__).with_name("run_user_code.py")]
 # The slowest files come first, and the quickest last, so that the workers end together.
@@ -116,14 +115,7 @@ def on_each_runtime(request):
 
 
 @pytest.fixture(scope="session")
-def xla_python():
-    if not environment.has_package("jax"):
-        pytest.skip("needs the XLA worker: make xla")
-    return environment.folder() / "bin" / "python"
-
-
-@pytest.fixture(scope="session")
-def xla(xla_python):
+def xla():
     context = fed_runtime.LocalContext("XLA_CPU:0")
     yield context
     context.close()
@@ -136,17 +128,15 @@ def on_xla(xla):
 
 
 @pytest.fixture
-def gpu_stand_in(tmp_path, xla_python):
+def gpu_stand_in(tmp_path):
     """Environment variables under which there seem to be two GPUs; their workers use the CPU."""
-    scripts = {
-        "tools/nvidia-smi": "echo 'GPU 0: A (UUID: GPU-aa)'; echo 'GPU 1: B (UUID: GPU-bb)'",
-        "bin/python": f'JAX_PLATFORMS=cpu exec {xla_python} "$@"',
+    tool = tmp_path / "nvidia-smi"
+    tool.write_text("#!/bin/sh\necho 'GPU 0: A (UUID: GPU-aa)'; echo 'GPU 1: B (UUID: GPU-bb)'\n")
+    tool.chmod(0o755)
+    (tmp_path / "jax_cuda12_plugin.py").touch()
+    (tmp_path / "sitecustomize.py").write_text("import os\nos.environ['JAX_PLATFORMS'] = 'cpu'\n")
+    return {
+        "PATH": f"{tmp_path}:{os.environ['PATH']}",
+        "PYTHONPATH": os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("PYTHONPATH")])),
+        "CUDA_VISIBLE_DEVICES": "0,1",
     }
-    for name, script in scripts.items():
-        (tmp_path / name).parent.mkdir()
-        (tmp_path / name).write_text(f"#!/bin/sh\n{script}\n")
-        (tmp_path / name).chmod(0o755)
-    for package in ("jax", "jax_cuda12_plugin"):
-        (tmp_path / f"lib/python3.11/site-packages/{package}-1.dist-info").mkdir(parents=True)
-    path = f"{tmp_path}/tools:{os.environ['PATH']}"
-    return {"FEDLEAN_XLA_ENV": str(tmp_path), "PATH": path, "CUDA_VISIBLE_DEVICES": "0,1"}

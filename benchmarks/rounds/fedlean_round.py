@@ -4,7 +4,7 @@ from typing import Any
 
 import fed_runtime
 import simple_fedavg
-from fed_core.imports import tf, tff
+from fed_core.imports import keras, tf, tff
 
 # isort: split
 import keras_cases
@@ -36,7 +36,7 @@ def main() -> None:
     watch = measure.Stopwatch()
     case = keras_cases.load(args.workload)
     if args.bfloat16:
-        tf.keras.mixed_precision.set_global_policy("mixed_bfloat16")
+        keras.mixed_precision.set_global_policy("mixed_bfloat16")
 
     with fed_runtime.set_ray_context() if args.ray else fed_runtime.set_local_context():
         if args.stock:

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import keras
 import numpy as np
 import tensorflow as tf
 
@@ -15,14 +16,14 @@ import measure
 import workloads
 
 Arrays = tuple[np.ndarray, np.ndarray]
-layers = tf.keras.layers
+layers = keras.layers
 
 
 class Case(NamedTuple):
     """A workload with its model and data. Models output logits."""
 
     workload: workloads.Workload
-    model_fn: Callable[[], tf.keras.Model]
+    model_fn: Callable[[], keras.Model]
     clients: list[Arrays]
     test: Callable[[], Arrays] = lambda: workloads.fashion_mnist("t10k")
     optimizer: str = "sgdm"
@@ -51,12 +52,12 @@ class Case(NamedTuple):
         return float(np.mean(model.predict(features, 100, verbose=0).argmax(-1) == labels))
 
 
-def loss() -> tf.keras.losses.Loss:
+def loss() -> keras.losses.Loss:
     """Returns the loss of every workload."""
-    return tf.keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+    return keras.losses.SparseCategoricalCrossentropy(from_logits=True)
 
 
-def shared_model(name: str, classes: int = 10) -> tf.keras.Model:
+def shared_model(name: str, classes: int = 10) -> keras.Model:
     """Returns a model with the starting weights that every system shares."""
     stack, dense = [layers.InputLayer((28, 28, 1))], []
     *hidden, (last, _) = measure.initial_layers(name)
@@ -69,13 +70,13 @@ def shared_model(name: str, classes: int = 10) -> tf.keras.Model:
             dense += [layers.Dense(kernel.shape[-1], **options)]
     start = tf.constant_initializer(np.resize(last, (len(last), classes)))
     dense += [layers.Dense(classes, kernel_initializer=start, dtype="float32")]
-    return tf.keras.Sequential([*stack, layers.Flatten(), *dense])
+    return keras.Sequential([*stack, layers.Flatten(), *dense])
 
 
-def _seeded(build: Callable[[], list[Any]]) -> Callable[[], tf.keras.Model]:
-    def model_fn() -> tf.keras.Model:
-        tf.keras.utils.set_random_seed(0)
-        return tf.keras.Sequential(build())
+def _seeded(build: Callable[[], list[Any]]) -> Callable[[], keras.Model]:
+    def model_fn() -> keras.Model:
+        keras.utils.set_random_seed(0)
+        return keras.Sequential(build())
 
     return model_fn
 

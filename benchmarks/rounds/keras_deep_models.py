@@ -6,12 +6,13 @@ Both draw their kernels from one series in the same order, so they start from th
 from collections.abc import Callable
 from typing import Any
 
+import keras
 import tensorflow as tf
 
 import measure
 import workloads
 
-layers = tf.keras.layers
+layers = keras.layers
 Draw = Callable[..., Any]
 
 
@@ -29,17 +30,17 @@ def _embedding(draw: Draw, count: int, width: int) -> layers.Embedding:
     return layers.Embedding(count, width, tf.constant_initializer(10 * draw(count, width)))
 
 
-def pfl_cifar() -> tf.keras.Model:
+def pfl_cifar() -> keras.Model:
     """The CNN of pfl-research's CIFAR-10 benchmark."""
     draw, images = measure.kernel_source(), layers.Input((32, 32, 3))
     x = _convolved(draw, images, 32, 3, activation="relu")
     x = _convolved(draw, x, 64, 3, activation="relu")
     x = layers.Flatten()(layers.Dropout(0.25)(layers.MaxPool2D()(x)))
     x = layers.Dropout(0.5)(_dense(draw, x, 128, "relu"))
-    return tf.keras.Model(images, _dense(draw, x, 10))
+    return keras.Model(images, _dense(draw, x, 10))
 
 
-def resnet() -> tf.keras.Model:
+def resnet() -> keras.Model:
     """ResNet-20 with GroupNorm of 2 groups, and a 1x1 convolution where a shortcut narrows."""
     draw, images = measure.kernel_source(), layers.Input((32, 32, 3))
 
@@ -55,7 +56,7 @@ def resnet() -> tf.keras.Model:
         stride = width // x.shape[-1]
         y = normalized(layers.ReLU()(normalized(x, width, 3, stride)), width, 3)
         x = layers.ReLU()(layers.Add()([y, normalized(x, width, 1, stride) if stride > 1 else x]))
-    return tf.keras.Model(images, _dense(draw, layers.GlobalAveragePooling2D()(x), 10))
+    return keras.Model(images, _dense(draw, layers.GlobalAveragePooling2D()(x), 10))
 
 
 class _Positions(layers.Layer):
@@ -69,7 +70,7 @@ class _Positions(layers.Layer):
         return x + self.table
 
 
-class _Projections(tf.keras.initializers.Initializer):
+class _Projections(keras.initializers.Initializer):
     """Draws attention's kernels in turn: those of the queries, keys, values and outputs."""
 
     def __init__(self, draw: Draw) -> None:
@@ -82,7 +83,7 @@ class _Projections(tf.keras.initializers.Initializer):
         return {"draw": self._draw}
 
 
-def transformer() -> tf.keras.Model:
+def transformer() -> keras.Model:
     """Two causal blocks of width 128 with 4 heads, with the norms before the sublayers."""
     tokens, length = workloads.TEXTS["transformer"]
     draw, text = measure.kernel_source(), layers.Input((length,), dtype=tf.int32)
@@ -94,10 +95,10 @@ def transformer() -> tf.keras.Model:
         x = layers.Add()([x, attention(y, y, use_causal_mask=True)])
         y = _dense(draw, layers.LayerNormalization()(x), 512, "relu")
         x = layers.Add()([x, _dense(draw, y, 128)])
-    return tf.keras.Model(text, _dense(draw, layers.LayerNormalization()(x), tokens))
+    return keras.Model(text, _dense(draw, layers.LayerNormalization()(x), tokens))
 
 
-def lstm() -> tf.keras.Model:
+def lstm() -> keras.Model:
     """An embedding of 8 and two LSTMs of 256, which predict at each position."""
     tokens, length = workloads.TEXTS["lstm"]
     draw, text = measure.kernel_source(), layers.Input((length,), dtype=tf.int32)
@@ -110,7 +111,7 @@ def lstm() -> tf.keras.Model:
             unit_forget_bias=False,
             return_sequences=True,
         )(x)
-    return tf.keras.Model(text, _dense(draw, x, tokens))
+    return keras.Model(text, _dense(draw, x, tokens))
 
 
 MODELS = {model.__name__: model for model in (pfl_cifar, resnet, transformer, lstm)}

@@ -1,6 +1,6 @@
 """Times Keras's own `fit`, an epoch to a round, on a workload's first client."""
 
-import tensorflow as tf
+import keras
 import tensorflow_federated as tff
 
 import keras_cases
@@ -12,8 +12,8 @@ def main() -> None:
     watch = measure.Stopwatch()
     case = keras_cases.load(args.workload)
     model = case.model_fn()
-    model.compile(tf.keras.optimizers.SGD(case.workload.learning_rate), keras_cases.loss())
-    clock = tf.keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: watch.end_round())
+    model.compile(keras.optimizers.SGD(case.workload.learning_rate), keras_cases.loss())
+    clock = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: watch.end_round())
     options = {"epochs": args.rounds + 1, "shuffle": False, "verbose": 0, "callbacks": [clock]}
     model.fit(*case.clients[0], case.workload.batch_size, **options)
     watch.stop()

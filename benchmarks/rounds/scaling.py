@@ -42,14 +42,14 @@ def _rounds(model: str, sampling: bool = False) -> Callable[[list[int]], float]:
     """Returns a function that runs a round on clients of the given sizes, and returns its time."""
     import fed_runtime
     import simple_fedavg
-    from fed_core.imports import tf
+    from fed_core.imports import keras, tf
 
     # isort: split
     import keras_cases
 
     fed_runtime.set_local_context()
     shape = (4,) if model == "tiny" else (28, 28, 1)
-    tiny = lambda: tf.keras.Sequential([tf.keras.layers.Dense(10)])
+    tiny = lambda: keras.Sequential([keras.layers.Dense(10)])
     process = simple_fedavg.build_fed_avg(
         tiny if model == "tiny" else lambda: keras_cases.shared_model(model),
         keras_cases.loss(),
@@ -94,19 +94,18 @@ def long_run() -> str:
 
 def stack(input_shape: tuple[int, ...], num_outputs: int, name: str) -> Any:
     """Returns one of the `STACKS`; it is also a model for `fedlean-train`."""
-    from fed_core.imports import tf
 
-    layers = tf.keras.layers
+    layers = keras.layers
     hidden = [layers.Dense(width, "tanh") for width in STACKS[name]]
     first, last = layers.Flatten(input_shape=input_shape), layers.Dense(num_outputs)
-    return tf.keras.Sequential([first, *hidden, last])
+    return keras.Sequential([first, *hidden, last])
 
 
 def _process(name: str, **parts: Any) -> Any:
     import simple_fedavg
     from fed_core.imports import tf
 
-    loss = tf.keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+    loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
     spec = tf.TensorSpec([None, 28, 28, 1]), tf.TensorSpec([None], tf.int32)
     return simple_fedavg.build_fed_avg(partial(stack, (28, 28, 1), 10, name), loss, spec, **parts)
 

@@ -10,7 +10,7 @@ import numpy as np
 from experiments.config import plugins
 from experiments.models import keras_files, objectives, user_losses, user_models, zoo
 from fed_core.errors import UserError
-from fed_core.imports import tf
+from fed_core.imports import keras, tf
 from fed_data import FederatedData
 from fed_data.encoders import TableEncoder, Tokenizer
 from simple_fedavg.keras_model import keras_loss
@@ -37,8 +37,8 @@ class Choice:
     """
 
     name: str
-    model_fn: Callable[[], tf.keras.Model]
-    loss: tf.keras.losses.Loss
+    model_fn: Callable[[], keras.Model]
+    loss: keras.losses.Loss
     probabilities: Callable[[tf.Tensor], tf.Tensor]
     learning_rate: float
     batch_size: int
@@ -104,7 +104,7 @@ def _stable_rate(data: FederatedData) -> float:
     return float(f"{0.5 / max(worst, 50):.1g}")
 
 
-def _built_in(name: str, data: FederatedData) -> Callable[[], tf.keras.Model]:
+def _built_in(name: str, data: FederatedData) -> Callable[[], keras.Model]:
     build, rates = zoo.MODELS[name]
     shape = data.test[0].shape[1:]
     if data.kind not in rates or (name in ("cnn", "lenet") and min(shape[:2]) < 4):

@@ -2,14 +2,14 @@
 
 from typing import Any
 
-from fed_core.imports import tf
+from fed_core.imports import keras, tf
 
-layers = tf.keras.layers
+layers = keras.layers
 _GROUPS = 2
 _WIDTH, _HEADS, _BLOCKS, _REACH = 64, 4, 2, 4
 
 
-def resnet(shape: tuple[int, ...], outputs: int) -> tf.keras.Model:
+def resnet(shape: tuple[int, ...], outputs: int) -> keras.Model:
     """A residual block at each of the widths 16, 32 and 64, with GroupNorm: ResNet-8.
 
     He et al., Deep Residual Learning for Image Recognition, 2016. BatchNorm's statistics would
@@ -25,17 +25,17 @@ def resnet(shape: tuple[int, ...], outputs: int) -> tf.keras.Model:
     for width, stride in ((16, 1), (32, 2), (64, 2)):
         y = convolved(layers.ReLU()(convolved(x, width, 3, stride)), width, 3)
         x = layers.ReLU()(layers.Add()([y, convolved(x, width, 1, stride) if stride > 1 else x]))
-    return tf.keras.Model(images, layers.Dense(outputs)(layers.GlobalAveragePooling2D()(x)))
+    return keras.Model(images, layers.Dense(outputs)(layers.GlobalAveragePooling2D()(x)))
 
 
-def transformer(tokens: int, outputs: int, every_position: bool) -> tf.keras.Model:
+def transformer(tokens: int, outputs: int, every_position: bool) -> keras.Model:
     """Two causal blocks of width 64 with 4 heads, which predict at each position or at the last.
 
     Vaswani et al., Attention Is All You Need, 2017, with the norms before the sublayers. A causal
     convolution stands in for the table of positions, so a text may have any length.
     """
     text = layers.Input((None,), dtype=tf.int32)
-    x = layers.Embedding(tokens, _WIDTH, tf.keras.initializers.RandomUniform(-1, 1))(text)
+    x = layers.Embedding(tokens, _WIDTH, keras.initializers.RandomUniform(-1, 1))(text)
     x = layers.Add()([x, layers.Conv1D(_WIDTH, _REACH, padding="causal", activation="relu")(x)])
     for _ in range(_BLOCKS):
         y = layers.LayerNormalization()(x)
@@ -44,4 +44,4 @@ def transformer(tokens: int, outputs: int, every_position: bool) -> tf.keras.Mod
         y = layers.Dense(4 * _WIDTH, "relu")(layers.LayerNormalization()(x))
         x = layers.Add()([x, layers.Dense(_WIDTH)(y)])
     x = layers.LayerNormalization()(x if every_position else x[:, -1])
-    return tf.keras.Model(text, layers.Dense(outputs)(x))
+    return keras.Model(text, layers.Dense(outputs)(x))

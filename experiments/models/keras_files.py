@@ -11,7 +11,7 @@ import numpy as np
 from experiments.models import objectives
 from fed_core.compat import private
 from fed_core.errors import UserError
-from fed_core.imports import tf
+from fed_core.imports import keras, tf
 from fed_data import FederatedData
 from fed_data.encoders import TableEncoder, Tokenizer
 from fed_data.phrases import as_text, key
@@ -23,11 +23,11 @@ _TRAINED = "fedlean_trained"  # The name of the trained model inside an exported
 _MEANING = "meaning_v1_"
 
 
-def exportable(model: tf.keras.Model, data: FederatedData) -> tf.keras.Model:
+def exportable(model: keras.Model, data: FederatedData) -> keras.Model:
     """Wraps a trained model in stock layers: raw features in, probabilities or raw targets out."""
     # A loss, metric or optimizer of the user's own would keep stock Keras from loading the file.
     for part in private.layers_of(model):
-        if isinstance(part, tf.keras.Model):
+        if isinstance(part, keras.Model):
             part.get_compile_config = lambda: None
     meaning: dict[str, Any] = _meaning(data)
     if isinstance(data.encoder, TableEncoder):
@@ -38,26 +38,26 @@ def exportable(model: tf.keras.Model, data: FederatedData) -> tf.keras.Model:
         "from_pictures": data.from_pictures,
         "window": data.window,
     }
-    record = tf.keras.layers.Identity(name=_MEANING + json.dumps(meaning).encode().hex())
-    trained = tf.keras.Sequential([model, record], name=_TRAINED)
+    record = keras.layers.Identity(name=_MEANING + json.dumps(meaning).encode().hex())
+    trained = keras.Sequential([model, record], name=_TRAINED)
     raw, features = data.encoder.layers()
     if data.window:
         raw, features = data.window.layers(raw, features)
     outputs = trained(features)
     if data.task == "regression":
         mean, scale = (np.asarray(each).tolist() for each in (data.target_mean, data.target_scale))
-        unscale = tf.keras.layers.Normalization(
+        unscale = keras.layers.Normalization(
             mean=mean, variance=np.ones_like(mean).tolist(), invert=True, dtype=tf.float64
         )
-        outputs = unscale(tf.keras.layers.Flatten()(tf.keras.layers.Rescaling(scale)(outputs)))
+        outputs = unscale(keras.layers.Flatten()(keras.layers.Rescaling(scale)(outputs)))
         if data.reconstructs:
-            outputs = tf.keras.layers.Reshape(raw.shape[1:], dtype=tf.float64)(outputs)
-        return tf.keras.Model(raw, outputs)
+            outputs = keras.layers.Reshape(raw.shape[1:], dtype=tf.float64)(outputs)
+        return keras.Model(raw, outputs)
     probabilities = objectives.of_model(model, data)[1](outputs)
-    return tf.keras.Model(raw, probabilities[:, :, 1] if data.is_multilabel else probabilities)
+    return keras.Model(raw, probabilities[:, :, 1] if data.is_multilabel else probabilities)
 
 
-def load(path: str, data: FederatedData) -> tf.keras.Model:
+def load(path: str, data: FederatedData) -> keras.Model:
     """Loads a model; of one that `exportable` made, the part inside its preprocessing."""
     model = _with_loss(path)
     inner = next((layer.layers for layer in model.layers if layer.name == _TRAINED), None)
@@ -79,25 +79,25 @@ def load(path: str, data: FederatedData) -> tf.keras.Model:
     return inner[0]
 
 
-def recorded_meaning(exported: tf.keras.Model) -> dict[str, Any]:
+def recorded_meaning(exported: keras.Model) -> dict[str, Any]:
     """Returns the names of each `input` and `class`, and perhaps a `reading` and a `form`."""
     name = exported.get_layer(_TRAINED).layers[-1].name
     return json.loads(bytes.fromhex(name.removeprefix(_MEANING)))
 
 
-def _with_loss(path: str) -> tf.keras.Model:
+def _with_loss(path: str) -> keras.Model:
     """Loads a model with its loss, but not its optimizer and metrics, which need not be known."""
     if not zipfile.is_zipfile(path):  # Before version 2.13, Keras wrote HDF5 under this name.
-        return tf.keras.models.load_model(path)
-    model = tf.keras.models.load_model(path, compile=False)
+        return keras.models.load_model(path)
+    model = keras.models.load_model(path, compile=False)
     with zipfile.ZipFile(path) as archive:
         saved = json.loads(archive.read("config.json")).get("compile_config") or {}
     keras_loss.check_optimizer(json.dumps(saved.get("optimizer")))
     if saved.get("loss"):
         try:
             parts = {name: saved.get(name) for name in ("loss", "loss_weights")}
-            model.compile(**tf.keras.saving.deserialize_keras_object(parts))
-            tf.nest.map_structure(tf.keras.losses.get, model.loss)
+            model.compile(**keras.saving.deserialize_keras_object(parts))
+            tf.nest.map_structure(keras.losses.get, model.loss)
         except (TypeError, ValueError) as error:
             raise UserError(
                 f"--model={path} is compiled with a loss that Keras cannot load. Load and compile "

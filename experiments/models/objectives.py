@@ -4,11 +4,11 @@ from collections.abc import Callable
 from typing import Any
 
 from fed_core.errors import UserError
-from fed_core.imports import tf
+from fed_core.imports import keras, tf
 from fed_data import FederatedData
 
 
-class _BinaryCrossentropy(tf.keras.losses.BinaryCrossentropy):
+class _BinaryCrossentropy(keras.losses.BinaryCrossentropy):
     """Reshapes labels `[n]`, which Keras's own loss would broadcast against `[n, 1]`."""
 
     row_by_row = True  # So DP-SGD need not run one example at a time.
@@ -22,12 +22,12 @@ def of_logits(data: FederatedData) -> tuple[Any, Callable]:
     return _objective("", data.num_classes, data)
 
 
-def of_model(model: tf.keras.Model, data: FederatedData) -> tuple[Any, Callable]:
+def of_model(model: keras.Model, data: FederatedData) -> tuple[Any, Callable]:
     """Returns the loss, and the function to probabilities, that match the last activation."""
     return _objective(ending(model, data), model(data.test[0][:1]).shape[-1], data)
 
 
-def ending(model: tf.keras.Model, data: FederatedData) -> str:
+def ending(model: keras.Model, data: FederatedData) -> str:
     """Returns the type of the model's last op that changes values, such as "Softmax"."""
     traced = tf.function(lambda x: model(x, training=False), autograph=False)
     operation = traced.get_concrete_function(data.input_spec[0]).outputs[0].op
@@ -37,7 +37,7 @@ def ending(model: tf.keras.Model, data: FederatedData) -> str:
 
 
 def _objective(ending: str, width: int, data: FederatedData) -> tuple[Any, Callable]:
-    losses = tf.keras.losses
+    losses = keras.losses
     if data.task == "regression":
         standardized = data.has_standardized_targets
         if ending == "Softmax" or (standardized and ending in ("Sigmoid", "Relu", "Softplus")):
@@ -77,4 +77,4 @@ def _of_several_labels(ending: str) -> tuple[Any, Callable]:
         positive = outputs if ending == "Sigmoid" else tf.sigmoid(outputs)
         return tf.stack([1 - positive, positive], -1)
 
-    return tf.keras.losses.BinaryCrossentropy(ending != "Sigmoid"), both_classes
+    return keras.losses.BinaryCrossentropy(ending != "Sigmoid"), both_classes

@@ -4,13 +4,13 @@ import types
 from collections.abc import Callable
 from typing import Any
 
-from fed_core.compat import keras_losses
+from fed_core.compat import keras_internals
 from fed_core.errors import UserError, cause
-from fed_core.imports import tf
+from fed_core.imports import keras, tf
 from fed_data import FederatedData
 from simple_fedavg.keras_model import keras_loss
 
-losses = tf.keras.losses
+losses = keras.losses
 _NEED_RAW_TARGETS = (
     losses.binary_crossentropy,
     losses.kl_divergence,
@@ -20,10 +20,10 @@ _NEED_RAW_TARGETS = (
 )
 
 
-class _OnConvertedLabels(tf.keras.losses.Loss):
+class _OnConvertedLabels(keras.losses.Loss):
     """Gives a loss the class numbers as floats for one output, and as one-hot rows for several."""
 
-    def __init__(self, loss: tf.keras.losses.Loss, width: int) -> None:
+    def __init__(self, loss: keras.losses.Loss, width: int) -> None:
         super().__init__(loss.reduction, loss.name)
         self._loss, self._width = loss, width
 
@@ -39,14 +39,14 @@ class _OnConvertedLabels(tf.keras.losses.Loss):
         return tf.reshape(tf.cast(y_true, y_pred.dtype), tf.shape(y_pred))
 
 
-def of_model(name: str, model: tf.keras.Model, data: FederatedData) -> tf.keras.losses.Loss | None:
+def of_model(name: str, model: keras.Model, data: FederatedData) -> keras.losses.Loss | None:
     """Returns the loss given to `compile`, if any. Refuses one that does not fit the data."""
-    if not keras_losses.compiled(model)[0]:
+    if not keras_internals.compiled_loss(model)[0]:
         return None
     return fitted(None, model, data, f"--model={name} is compiled with")
 
 
-def fitted(given: Any, model: tf.keras.Model, data: FederatedData, origin: str) -> Any:
+def fitted(given: Any, model: keras.Model, data: FederatedData, origin: str) -> Any:
     """Returns a loss that takes the data's labels, or refuses one that does not fit them.
 
     Args:
@@ -85,13 +85,13 @@ def fitted(given: Any, model: tf.keras.Model, data: FederatedData, origin: str) 
     return loss
 
 
-def removed(model_fn: Callable[[], tf.keras.Model]) -> Callable[[], tf.keras.Model]:
+def removed(model_fn: Callable[[], keras.Model]) -> Callable[[], keras.Model]:
     """Returns a function that builds the model without its compiled loss and `compute_loss`."""
 
-    def build() -> tf.keras.Model:
+    def build() -> keras.Model:
         model = model_fn()
         model.compiled_loss = None
-        model.compute_loss = types.MethodType(tf.keras.Model.compute_loss, model)
+        model.compute_loss = types.MethodType(keras.Model.compute_loss, model)
         return model
 
     return build

@@ -8,9 +8,9 @@ import numpy as np
 
 from experiments.config import plugins
 from experiments.models import zoo
-from fed_core.compat import keras_losses, private
+from fed_core.compat import keras_internals, private
 from fed_core.errors import UserError, cause
-from fed_core.imports import tf
+from fed_core.imports import keras, tf
 from fed_data import FederatedData
 from fed_data.encoders import Scaler, TableEncoder
 from simple_fedavg.keras_model import keras_loss
@@ -29,7 +29,7 @@ def from_function(plugin: plugins.Plugin, data: FederatedData) -> Callable[[], A
 
 def checked(
     name: str, make: Callable[[], Any], data: FederatedData
-) -> tuple[Callable[[], Any], tf.keras.Model]:
+) -> tuple[Callable[[], Any], keras.Model]:
     """Checks that the user's model fits the data.
 
     Returns a function that builds it, and one that is built: a deep model takes seconds each time.
@@ -40,8 +40,8 @@ def checked(
         raise
     except Exception as error:
         raise UserError(f"--model={name} cannot be built: {cause(error)}") from error
-    if not isinstance(model, tf.keras.Model):
-        raise UserError(f"--model={name} gave a {type(model).__name__}, not a tf.keras.Model.")
+    if not isinstance(model, keras.Model):
+        raise UserError(f"--model={name} gave a {type(model).__name__}, not a keras.Model.")
     x, y = (part[:2] for part in data.test)
     inputs = [tuple(tensor.shape[1:]) for tensor in getattr(model, "inputs", None) or ()]
     shape = x.shape[1:]
@@ -50,12 +50,12 @@ def checked(
     for training in (True, False):  # Here, because a model around it would hide its methods.
         keras_loss.check_step(model, training=training)
 
-    def fitted(built: tf.keras.Model) -> tf.keras.Model:
+    def fitted(built: keras.Model) -> keras.Model:
         if reshaped or flattened:
-            reshape = tf.keras.layers.Reshape(inputs[0] if reshaped else shape, input_shape=shape)
-            flatten = [tf.keras.layers.Flatten()] if flattened else []
-            whole = tf.keras.Sequential([reshape, built, *flatten])
-            loss, weights = keras_losses.compiled(built)
+            reshape = keras.layers.Reshape(inputs[0] if reshaped else shape, input_shape=shape)
+            flatten = [keras.layers.Flatten()] if flattened else []
+            whole = keras.Sequential([reshape, built, *flatten])
+            loss, weights = keras_internals.compiled_loss(built)
             if loss:
                 whole.compile(loss=tf.nest.flatten(loss), loss_weights=tf.nest.flatten(weights))
             return whole
@@ -89,7 +89,7 @@ def checked(
     return lambda: fitted(make()), model
 
 
-def _gives_images(model: tf.keras.Model, x: np.ndarray, taken: tuple) -> bool:
+def _gives_images(model: keras.Model, x: np.ndarray, taken: tuple) -> bool:
     """Whether an autoencoder's output has its examples' shape, where the targets are flat."""
     try:
         given = tuple(model(x.reshape(-1, *taken)).shape[1:])
@@ -110,10 +110,10 @@ def _takes(wanted: tuple, shape: zoo.Shape) -> bool:
     return tf.TensorShape(wanted).is_compatible_with(shape) or _only_reshaped(shape, wanted)
 
 
-def _check_embedding(name: str, model: tf.keras.Model, data: FederatedData) -> None:
+def _check_embedding(name: str, model: keras.Model, data: FederatedData) -> None:
     """Refuses a model that would take a category's number for an amount."""
     embedded = data.encoder.embedded if isinstance(data.encoder, TableEncoder) else {}
-    embeds = any(isinstance(each, tf.keras.layers.Embedding) for each in private.layers_of(model))
+    embeds = any(isinstance(each, keras.layers.Embedding) for each in private.layers_of(model))
     if embedded and not embeds:
         raise UserError(
             f"--model={name} has no Embedding layer, and the last features number the categories "
@@ -122,9 +122,9 @@ def _check_embedding(name: str, model: tf.keras.Model, data: FederatedData) -> N
         )
 
 
-def _check_scaling(name: str, model: tf.keras.Model, data: FederatedData) -> None:
+def _check_scaling(name: str, model: keras.Model, data: FederatedData) -> None:
     """Refuses a model that is plainly made for raw values, where the data has been scaled."""
-    layers = tf.keras.layers
+    layers = keras.layers
     scaled = isinstance(data.encoder, Scaler) and data.encoder.scale != (1.0,)
     for layer in private.layers_of(model) if scaled else ():
         rescales = isinstance(layer, layers.Rescaling) and np.max(layer.scale) < 0.1

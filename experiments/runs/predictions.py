@@ -15,7 +15,7 @@ from experiments.models import keras_files
 from experiments.runs import forecasts
 from fed_core import files, tables
 from fed_core.errors import UserError, cause
-from fed_core.imports import tf
+from fed_core.imports import keras, tf
 from fed_data import Options, lazy_images, new_data
 from fed_data.encoders import Reading
 from fed_data.phrases import key
@@ -28,11 +28,11 @@ _MAX_PROBABILITIES = 100  # Past this many classes, only the predicted one's is 
 _NUMBER = re.compile(r"[-+]?[\d.,]*\d([eE][-+]?\d+)?%?")
 
 
-def load(path: Path, custom_objects: Sequence[str]) -> tf.keras.Model:
+def load(path: Path, custom_objects: Sequence[str]) -> keras.Model:
     """Loads an exported model. Each of `custom_objects` is `module:name`."""
     objects = {name.rpartition(":")[2]: plugins.resolve(name) for name in custom_objects}
     try:
-        model = tf.keras.models.load_model(path, objects, compile=False)
+        model = keras.models.load_model(path, objects, compile=False)
         keras_files.recorded_meaning(model)
     except Exception as error:
         raise UserError(
@@ -43,7 +43,7 @@ def load(path: Path, custom_objects: Sequence[str]) -> tf.keras.Model:
 
 
 def read(
-    model: tf.keras.Model, data: Path, trained: Mapping[str, Any], given: Mapping[str, Any]
+    model: keras.Model, data: Path, trained: Mapping[str, Any], given: Mapping[str, Any]
 ) -> NewRows:
     """Reads new rows. `trained` has the run's flags, and `given` those for this file's format."""
     meaning = keras_files.recorded_meaning(model)
@@ -75,14 +75,14 @@ def read(
     return new_data.table(data, inputs, Options(**options), trained_on)
 
 
-def predict(model: tf.keras.Model, rows: NewRows) -> dict[str, np.ndarray]:
+def predict(model: keras.Model, rows: NewRows) -> dict[str, np.ndarray]:
     """Returns the column `prediction`, and for classes those of their probabilities."""
     if window := keras_files.recorded_meaning(model).get("form", {}).get("window"):
         return forecasts.of_rows(lambda cut: _of_examples(model, cut), rows, Window(*window))
     return _of_examples(model, rows)
 
 
-def _of_examples(model: tf.keras.Model, rows: NewRows) -> dict[str, np.ndarray]:
+def _of_examples(model: keras.Model, rows: NewRows) -> dict[str, np.ndarray]:
     form = keras_files.recorded_meaning(model).get("form", {})
     step = _TABLE_BATCH if isinstance(rows.inputs, dict) else _ARRAY_BATCH
     if form.get("from_pictures"):

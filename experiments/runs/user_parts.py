@@ -10,7 +10,7 @@ from experiments import contracts, models
 from experiments.config.plugins import Plugin
 from experiments.models import objectives, user_losses
 from fed_core.errors import UserError, cause
-from fed_core.imports import tf, tff
+from fed_core.imports import keras, tf, tff
 from fed_data import FederatedData
 from simple_fedavg.keras_model import keras_loss
 
@@ -53,7 +53,7 @@ def optimizer(plugin: Plugin, learning_rate: float) -> tff.learning.optimizers.O
     return made
 
 
-def loss(plugin: Plugin, data: FederatedData, choice: models.Choice) -> tf.keras.losses.Loss:
+def loss(plugin: Plugin, data: FederatedData, choice: models.Choice) -> keras.losses.Loss:
     """Returns the user's loss, fitted to the data's labels and the model's outputs."""
     model, (x, y) = choice.model_fn(), (part[:8] for part in data.test)
     outputs = model(x)

@@ -6,13 +6,12 @@ import operator
 import fed_core.imports
 
 # isort: split
-from keras.src.backend import _SEED_GENERATOR as KERAS_SEED_GENERATOR
-from keras.src.backend import PER_GRAPH_OBJECT_NAME_UIDS as KERAS_NAME_COUNTS
-from keras.src.engine import compile_utils as keras_compile_utils
-from keras.src.layers.normalization.batch_normalization import BatchNormalizationBase
+from keras.src.backend.common import global_state as keras_state
+from keras.src.losses.losses import LossFunctionWrapper
 from tensorflow.compiler.tf2xla.python import xla
 from tensorflow.compiler.xla.service.hlo_pb2 import HloModuleProto
 from tensorflow.core.framework.function_pb2 import FunctionDef
+from tensorflow.python.autograph.impl import api as autograph
 from tensorflow.python.data.ops.batch_op import _BatchDataset as BatchDataset
 from tensorflow.python.data.ops.from_tensor_slices_op import (
     _TensorSliceDataset as TensorSliceDataset,
@@ -21,10 +20,10 @@ from tensorflow.python.data.ops.shuffle_op import _ShuffleDataset as ShuffleData
 from tensorflow.python.eager import context as eager_context
 from tensorflow.python.eager.cancellation import CancellationManager
 from tensorflow.python.eager.execute import execute, execute_with_cancellation
+from tensorflow.python.eager.polymorphic_function import eager_function_run
 from tensorflow.python.framework import op_callbacks, op_def_registry
 from tensorflow.python.framework.ops import EagerTensor
 from tensorflow.python.ops.control_flow_v2_func_graphs import WhileBodyFuncGraph
-from tensorflow.python.ops.resource_variable_ops import ResourceVariable
 from tensorflow.python.util.nest import flatten_up_to, get_traverse_shallow_structure, list_to_tuple
 from tensorflow_federated.python.core.backends.native.compiler import (
     desugar_and_transform_to_native,
@@ -42,5 +41,5 @@ array_view = EagerTensor._numpy
 loop_body = operator.attrgetter("_body_graph")
 # The factory that `tff.aggregators.as_weighted_aggregator` was given.
 unweighted_factory = operator.attrgetter("_factory")
-# A model and all its layers. The public `submodules` fails on an RNN that has drawn dropout masks.
-layers_of = fed_core.imports.tf.keras.layers.Layer._flatten_layers
+# A model and all its layers, however deep.
+layers_of = fed_core.imports.keras.Layer._flatten_layers

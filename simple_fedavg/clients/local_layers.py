@@ -5,9 +5,9 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, TypeAlias
 
 from fed_core import weights
-from fed_core.compat import private
+from fed_core.compat import keras_internals
 from fed_core.errors import UserError
-from fed_core.imports import tf, tff
+from fed_core.imports import keras, tf, tff
 from simple_fedavg.clients import personal
 from simple_fedavg.clients.local_training import ClientOutput
 from simple_fedavg.keras_model.pure_model import ModelWeights, PureModel
@@ -29,7 +29,7 @@ class LocalLayers(personal.Personal):
     """
 
     def __init__(self, model: PureModel, layers: Layers, seed: int | None) -> None:
-        local = local_variables(model.keras, layers)
+        local = local_variables(model.keras_model, layers)
         self.shared = SharedWeights(model, local)
         if not self.shared.weight_specs.trainable:
             raise UserError(
@@ -73,7 +73,7 @@ class LocalLayers(personal.Personal):
         return self.shared.joined(self.shared.of(global_weights), kept.weights)
 
 
-def with_fresh_names(model_fn: Callable[[], tf.keras.Model]) -> Callable[[], tf.keras.Model]:
+def with_fresh_names(model_fn: Callable[[], keras.Model]) -> Callable[[], keras.Model]:
     """Returns a `model_fn` whose unnamed layers are dense, dense_1 and so on, in every call.
 
     Keras otherwise counts on from all the layers that the program has made.
@@ -82,27 +82,22 @@ def with_fresh_names(model_fn: Callable[[], tf.keras.Model]) -> Callable[[], tf.
     """
 
     @functools.wraps(model_fn)
-    def build() -> tf.keras.Model:
-        counts = private.KERAS_NAME_COUNTS
-        saved = dict(counts)
-        counts.clear()
-        try:
+    def build() -> keras.Model:
+        with keras_internals.fresh_names():
             return model_fn()
-        finally:
-            counts.update(saved)
 
     return build
 
 
-def local_variables(model: tf.keras.Model, layers: Layers) -> list[tf.Variable]:
+def local_variables(model: keras.Model, layers: Layers) -> list[keras.Variable]:
     """Returns the weights of the layers that stay with each client."""
     return [variable for layer in _chosen(model, layers) for variable in layer.weights]
 
 
-def _chosen(model: tf.keras.Model, layers: Any) -> list[tf.keras.layers.Layer]:
+def _chosen(model: keras.Model, layers: Any) -> list[keras.layers.Layer]:
     weighted = [layer for layer in _nested(model) if layer.weights]
     if type(layers) is int and layers > 0:
-        return [layer for layer in weighted if not isinstance(layer, tf.keras.Model)][-layers:]
+        return [layer for layer in weighted if not isinstance(layer, keras.Model)][-layers:]
     names = [layers] if isinstance(layers, str) else layers
     if not (isinstance(names, Sequence) and names and all(isinstance(n, str) for n in names)):
         raise UserError(f"local_layers is a whole number or layers' names, not {layers!r}.")
@@ -115,9 +110,9 @@ def _chosen(model: tf.keras.Model, layers: Any) -> list[tf.keras.layers.Layer]:
     return [layer for layer in weighted if layer.name in names]
 
 
-def _nested(model: tf.keras.Model) -> Iterator[tf.keras.layers.Layer]:
+def _nested(model: keras.Model) -> Iterator[keras.layers.Layer]:
     """Yields the layers in order, including those of nested models."""
     for layer in model.layers:
         yield layer
-        if isinstance(layer, tf.keras.Model):
+        if isinstance(layer, keras.Model):
             yield from _nested(layer)

@@ -8,7 +8,7 @@ import numpy as np
 
 from fed_core.checks import check_whole
 from fed_core.errors import UserError
-from fed_core.imports import tf
+from fed_core.imports import keras, tf
 
 
 def balanced_class_weights(labels: Iterable[Any], num_classes: int) -> np.ndarray:
@@ -32,7 +32,7 @@ def balanced_class_weights(labels: Iterable[Any], num_classes: int) -> np.ndarra
     return np.divide(share, counts, out=np.ones_like(counts), where=counts > 0)
 
 
-class ClassWeightedLoss(tf.keras.losses.Loss):
+class ClassWeightedLoss(keras.losses.Loss):
     """Multiplies each example's loss by its class's weight, as `class_weight` does in Keras's fit.
 
     Args:
@@ -40,10 +40,10 @@ class ClassWeightedLoss(tf.keras.losses.Loss):
         weights: One for each class.
     """
 
-    def __init__(self, loss: tf.keras.losses.Loss, weights: Sequence[float] | np.ndarray) -> None:
-        if not isinstance(loss, tf.keras.losses.Loss):
-            raise UserError(f"loss must be an instance of tf.keras.losses.Loss, not {loss!r}.")
-        super().__init__(loss.reduction, loss.name)
+    def __init__(self, loss: keras.losses.Loss, weights: Sequence[float] | np.ndarray) -> None:
+        if not isinstance(loss, keras.losses.Loss):
+            raise UserError(f"loss must be an instance of keras.losses.Loss, not {loss!r}.")
+        super().__init__(loss.name, loss.reduction)
         self._loss, self._weights = loss, _checked(weights)
 
     def __call__(self, y_true: Any, y_pred: tf.Tensor, sample_weight: Any = None) -> tf.Tensor:

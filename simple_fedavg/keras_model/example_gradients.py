@@ -12,14 +12,20 @@ from typing import Any
 
 from fed_core import weights
 from fed_core.compat import private
-from fed_core.imports import tf
-from simple_fedavg.keras_model import keras_loss
+from fed_core.imports import keras, tf
+from simple_fedavg.keras_model import keras_loss, keras_setup
 from simple_fedavg.keras_model.pure_model import ModelWeights, Pass, PureModel, Tally
 
 # Keras's own layers that treat each row alone. Those with trainable weights must be dense.
 _ROW_BY_ROW = """
     Activation Add Concatenate Dense Dropout ELU Flatten Functional GaussianNoise Identity
     InputLayer LeakyReLU Multiply Normalization ReLU Rescaling Reshape Sequential Softmax""".split()  # noqa: SIM905
+# Keras's own losses that have one term for each row. Others, such as Dice, pool the batch.
+_LOSSES_BY_ROW = """
+    binary_crossentropy binary_focal_crossentropy categorical_crossentropy
+    categorical_focal_crossentropy categorical_hinge hinge huber kl_divergence log_cosh
+    mean_absolute_error mean_absolute_percentage_error mean_squared_error
+    mean_squared_logarithmic_error poisson sparse_categorical_crossentropy squared_hinge""".split()  # noqa: SIM905
 
 
 class _NotDenseError(Exception):
@@ -44,29 +50,40 @@ def trace(model: PureModel, plain: Callable[..., Any], clip_norm: float) -> Call
 
 def _keeps_rows_apart(model: PureModel) -> bool:
     """Tells whether the loss is known to be a mean of terms that depend on one row each."""
-
-    def is_stock(function: Any) -> bool:
-        return getattr(function, "__module__", "").startswith(("keras.", "tensorflow."))
-
-    def layer_fits(layer: Any) -> bool:
-        return (
-            is_stock(type(layer))
-            and type(layer).__name__ in _ROW_BY_ROW
-            and is_stock(getattr(layer, "activation", tf.identity))
-            and getattr(layer, "axis", -1) in (-1, (-1,))
-            and layer.activity_regularizer is None
-        )
-
-    def loss_fits(loss: Any) -> bool:
-        known = is_stock(type(loss)) or vars(type(loss)).get("row_by_row", False)
-        is_mean = loss.reduction in ("auto", "sum_over_batch_size")
-        return known and is_mean and is_stock(getattr(loss, "fn", None))
-
+    keras_model = model.keras_model
+    layers = private.layers_of(keras_model)
+    # A functional model also has operations that are not layers, such as `keras.ops.mean`.
+    operations = [each for layer in layers for each in getattr(layer, "operations", ())]
     return (
-        all(map(layer_fits, private.layers_of(model.keras)))
-        and not keras_loss.overrides(model.keras, "compute_loss")
-        and all(map(loss_fits, filter(None, model.losses)))
+        all(map(_treats_rows_alone, [*layers, *operations]))
+        and not keras_loss.overrides(keras_model, "compute_loss")
+        and all(map(_is_mean_of_rows, model.losses))
     )
+
+
+def _treats_rows_alone(layer: keras.Operation) -> bool:
+    return (
+        type(layer).__module__.startswith("keras.src.")
+        and isinstance(layer, keras.Layer)
+        and type(layer).__name__ in _ROW_BY_ROW
+        and keras_setup.is_stock(getattr(layer, "activation", tf.identity))
+        and getattr(layer, "axis", -1) in (-1, (-1,))
+        and layer.activity_regularizer is None
+    )
+
+
+def _is_mean_of_rows(loss: keras.losses.Loss) -> bool:
+    if loss.reduction not in ("mean", "sum_over_batch_size"):
+        return False
+    if vars(type(loss)).get("row_by_row", False):
+        return True
+    function = getattr(loss, "fn", None)
+    known = [getattr(keras.losses, name) for name in _LOSSES_BY_ROW]
+    if not type(loss).__module__.startswith("keras.") or function not in known:
+        return False
+    # With `ignore_class`, each row's share of the mean depends on how many others are ignored.
+    settings = loss.get_config()
+    return settings.get("ignore_class") is None and settings.get("axis", -1) == -1
 
 
 def _dense_sum(

@@ -4,12 +4,13 @@ from collections.abc import Callable
 from typing import Any
 
 from fed_core.errors import UserError
-from fed_core.imports import tf
+from fed_core.imports import keras, tf
+from simple_fedavg.keras_model import keras_setup
 
 
 def to_keras_model(
-    model_fn: Callable[[], tf.keras.Model], state: Any, *, example: Any = None
-) -> tf.keras.Model:
+    model_fn: Callable[[], keras.Model], state: Any, *, example: Any = None
+) -> keras.Model:
     """Returns a new model from `model_fn` that has the trained weights.
 
     Args:
@@ -18,7 +19,7 @@ def to_keras_model(
         example: A batch of features; needed only by a model that has no weights until it is called.
     """
     trained = getattr(state, "global_model_weights", state)
-    model = model_fn()
+    model = keras_setup.checked(model_fn(), "model_fn")
     if example is not None:
         model(example, training=False)
     if not model.built:

@@ -1,25 +1,28 @@
 """A model's loss, computed as Keras's own `train_step` computes it, but with no variables."""
 
-import contextlib
-from collections.abc import Iterator
+import functools
+import inspect
+import operator
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from fed_core.compat import autograph, keras_losses
+from fed_core.compat import keras_internals
 from fed_core.errors import UserError
-from fed_core.imports import tf
+from fed_core.imports import keras, tf
+from simple_fedavg.keras_model import keras_setup
 
 _TRAINING_METHODS = ("train_step", "make_train_function")
 _TESTING_METHODS = ("test_step", "make_test_function")
 
 
-def overrides(model: tf.keras.Model, method: str) -> bool:
+def overrides(model: keras.Model, method: str) -> bool:
     """Tells whether the model's class, or the object itself, replaces one of Keras's methods."""
     found = getattr(model, method)
-    return getattr(found, "__func__", found) is not getattr(tf.keras.Model, method)
+    return getattr(found, "__func__", found) is not getattr(keras.Model, method)
 
 
-def check_step(model: tf.keras.Model, *, training: bool) -> None:
-    """Refuses a model with a custom `train_step` or `test_step`, or with a private optimizer."""
+def check_step(model: keras.Model, *, training: bool) -> None:
+    """Refuses a model with a custom `train_step` or `test_step`."""
     for method in _TRAINING_METHODS if training else _TESTING_METHODS:
         if overrides(model, method):
             raise UserError(
@@ -27,57 +30,131 @@ def check_step(model: tf.keras.Model, *, training: bool) -> None:
                 f"Move a custom loss to compute_loss or add_loss. For privacy, use a plain model "
                 f"and a tff.aggregators.DifferentiallyPrivateFactory."
             )
-    for optimizer in tf.nest.flatten(model.optimizer) if training else ():
-        check_optimizer(str(type(getattr(optimizer, "inner_optimizer", optimizer)).__mro__))
-
-
-def check_optimizer(classes: str) -> None:
-    """Refuses an optimizer of TensorFlow Privacy, given the full names of its classes."""
-    if "tensorflow_privacy" in classes:
-        raise UserError(
-            "The model is compiled with an optimizer of TensorFlow Privacy, which a federated "
-            "round cannot run, so no noise would be added. Compile it with a plain one, and use a "
-            "tff.aggregators.DifferentiallyPrivateFactory."
-        )
 
 
 class KerasLoss:
-    """Calls `model.compute_loss`, as if the model were compiled with `loss`."""
+    """Calls `model.compute_loss`, as if the model were compiled with `loss`.
 
-    def __init__(self, model: tf.keras.Model, loss: Any) -> None:
-        compiled_loss, loss_weights = keras_losses.compiled(model)
-        loss = compiled_loss if loss is None else loss
-        if loss is None and model.compiled_loss is None and not overrides(model, "compute_loss"):
+    Keras's own container of losses keeps running means in variables, and lets flat labels
+    broadcast against a column of outputs. This class takes its place during the call.
+    """
+
+    def __init__(self, model: keras.Model, loss: Any) -> None:
+        compiled, self._weights = keras_internals.compiled_loss(model)
+        loss = compiled if loss is None else loss
+        if loss is None and not model.compiled and not overrides(model, "compute_loss"):
             raise UserError("loss is None, and the model is not compiled with one.")
-        for each in tf.nest.flatten(loss):
-            _check_loss(each)
-        self._model = model
-        self._losses = keras_losses.Losses(loss, loss_weights, model.output_names)
-        self.of_outputs, self.by_output = self._losses.of_outputs, self._losses.by_output
+        self._model, self._losses = model, tf.nest.map_structure(_as_object, loss)
 
-    def __call__(self, features: Any, labels: Any, outputs: Any, weights: Any = None) -> tf.Tensor:
+    @property
+    def losses(self) -> list[keras.losses.Loss]:
+        """The losses, as objects."""
+        return [loss for loss in tf.nest.flatten(self._losses) if loss is not None]
+
+    def output_names(self, outputs: Any) -> Sequence[Any]:
+        """Returns a name for each of the flattened outputs."""
+        if isinstance(outputs, Mapping):
+            return sorted(outputs)
+        numbered = [f"output_{i + 1}" for i in range(len(tf.nest.flatten(outputs)))]
+        return getattr(self._model, "output_names", None) or numbered
+
+    def by_output(self, labels: Any, outputs: Any) -> list[tuple[tf.Tensor | None, tf.Tensor]]:
+        """Returns (labels, output) for each output. Flat labels for one column become a column."""
+        pairs = zip(self._for_each(outputs, labels), tf.nest.flatten(outputs))
+        return [(None if label is None else _like(label, out), out) for label, out in pairs]
+
+    def __call__(
+        self,
+        features: Any,
+        labels: Any,
+        outputs: Any,
+        weights: Any = None,
+        *,
+        training: bool = True,
+    ) -> tf.Tensor:
         """Returns the loss. If it is not reduced, Keras descends its sum and reports its mean."""
-        compute = autograph.converted_if_enabled(self._model.compute_loss)
-        with self._compiled():
-            loss = compute(features, labels, outputs, weights)
-        if loss is None:
+        model, compute = self._model, self._model.compute_loss
+        self._check_reductions()
+        if not (self.losses or model.losses or overrides(model, "compute_loss")):
             raise UserError("The model has no loss: give one, and labels for the same output.")
+        options = {"training": training} if "training" in _parameters(compute) else {}
+        if overrides(model, "compute_loss"):
+            compute = keras_setup.with_autograph(compute)
+        changes = keras_internals.with_loss(self._total) | {"compiled_loss": self._total}
+        with keras_setup.attributes(model, changes):
+            return compute(features, labels, outputs, weights, **options)
+
+    @tf.autograph.experimental.do_not_convert
+    def _total(
+        self, labels: Any, outputs: Any, sample_weight: Any = None, regularization_losses: Any = ()
+    ) -> tf.Tensor | None:
+        """Returns the weighted sum of the outputs' losses, or None if no output has one."""
+        given = self._losses, self._weights, sample_weight
+        parts = zip(self.by_output(labels, outputs), *(self._for_each(outputs, g) for g in given))
+        terms = []
+        for name, ((label, output), loss, factor, rows) in zip(self.output_names(outputs), parts):
+            if loss is None:
+                continue
+            if label is None:
+                raise UserError(f"The output {name!r} has a loss, and no labels.")
+            value = tf.cast(loss(label, output, rows), keras.config.floatx())
+            terms.append(value if factor is None else value * factor)
+        terms += regularization_losses or ()
+        return functools.reduce(operator.add, terms) if terms else None
+
+    def _for_each(self, outputs: Any, given: Any) -> list[Any]:
+        """Returns one of the labels, losses or weights for each output. One may serve them all."""
+        names = self.output_names(outputs)
+        flat, count = tf.nest.flatten(given), len(tf.nest.flatten(outputs))
+        if isinstance(given, Mapping) and set(given) <= set(names):
+            return [given.get(name) for name in names]
+        if len(flat) == 1 and (count == 1 or not isinstance(given, Mapping)):
+            return flat * count
+        if isinstance(given, Mapping) or len(flat) != count:
+            found = list(given) if isinstance(given, Mapping) else len(flat)
+            raise UserError(
+                f"The model's outputs are {names}. Give labels, losses and loss weights once, as "
+                f"one for each in that order, or by those names; found {found}."
+            )
+        return flat
+
+    def _check_reductions(self) -> None:
+        unreduced = {loss.reduction in (None, "none") for loss in self.losses}
+        if True in unreduced and (False in unreduced or self._model.losses):
+            raise UserError(
+                "Keras cannot add a loss with reduction='none' to a regularizer or to a reduced "
+                "loss. Use reduction='sum', which gives the same gradient."
+            )
+
+
+def _parameters(function: Any) -> Mapping[str, inspect.Parameter]:
+    return inspect.signature(function).parameters
+
+
+def _like(labels: Any, output: tf.Tensor) -> tf.Tensor:
+    labels = tf.convert_to_tensor(labels)
+    if labels.shape.rank == 1 and output.shape[1:] == [1]:
+        labels = labels[:, tf.newaxis]
+    both_float = labels.dtype.is_floating and output.dtype.is_floating
+    return tf.cast(labels, output.dtype) if both_float and output.dtype.size > 2 else labels
+
+
+def _as_object(loss: Any) -> keras.losses.Loss | None:
+    if loss is None or isinstance(loss, keras.losses.Loss):
         return loss
-
-    @contextlib.contextmanager
-    def _compiled(self) -> Iterator[None]:
-        before, self._model.compiled_loss = self._model.compiled_loss, self._losses
-        try:
-            yield
-        finally:
-            self._model.compiled_loss = before
-
-
-def _check_loss(loss: Any) -> None:
-    with contextlib.suppress(ValueError):
-        if not isinstance(tf.keras.losses.get(loss), type):
-            return
-    raise UserError(
-        f"loss must be an instance of tf.keras.losses.Loss, a function or a name that Keras "
-        f"knows, not {loss!r}."
-    )
+    if type(loss).__module__.startswith("tf_keras"):
+        raise UserError(
+            "The loss is from Keras 2. Take it from `keras.losses`, with `import keras`."
+        )
+    try:
+        found = None if isinstance(loss, type) else keras.losses.get(loss)
+    except ValueError:
+        found = None
+    if found is None:
+        raise UserError(
+            f"loss must be an instance of keras.losses.Loss, a function or a name that Keras "
+            f"knows, not {loss!r}."
+        )
+    if isinstance(found, keras.losses.Loss):
+        return found
+    return keras_internals.loss_of_function(found)

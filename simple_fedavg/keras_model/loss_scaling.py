@@ -8,13 +8,13 @@ from collections.abc import Callable
 from typing import Any
 
 from fed_core.compat import private
-from fed_core.imports import tf
+from fed_core.imports import keras, tf
 
 _FIRST_SCALE = 2.0**15
 _BACKOFF = 4
 
 
-def first_scale(model: tf.keras.Model) -> Any:
+def first_scale(model: keras.Model) -> Any:
     """Returns the scale of a client's first step, or `()` if no layer computes in float16."""
     layers = private.layers_of(model)
     needed = any(getattr(layer, "compute_dtype", None) == "float16" for layer in layers)

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from fed_core.checks import check_whole
-from fed_core.compat import autograph
-from fed_core.imports import tf
+from fed_core.imports import keras, tf
+from simple_fedavg.keras_model import keras_setup
 
 MAX_AUC_CLASSES = 100
 _BINS = 1024
@@ -16,16 +16,17 @@ _EDGE = 4.0  # Of asinh(log-odds): probabilities are told apart down to 1e-12.
 _Ratio = tuple[tf.Tensor, tf.Tensor, tf.Tensor]  # The first three arguments of `_mean_ratio`.
 
 
-class Sums(tf.keras.metrics.Metric):
+class Sums(keras.metrics.Metric):
     """A metric that sums `of_batch(labels, outputs, weights)`, and returns `score(total)`."""
 
     def __init__(self, name: str, shape: list[int], of_batch: Callable, score: Callable) -> None:
-        super().__init__(name=name, autocast=False)
+        super().__init__(name=name, dtype="float64")
         self._of_batch, self._score = of_batch, score
-        self._total = self.add_weight("total", shape, initializer="zeros", dtype=tf.float64)
+        self._total = self.add_variable(shape, "zeros", "float64", name="total")
 
     @tf.autograph.experimental.do_not_convert  # That would take half a second, and change nothing.
     def update_state(self, y_true: tf.Tensor, y_pred: tf.Tensor, sample_weight: Any = None) -> None:
+        y_true, y_pred = map(tf.convert_to_tensor, (y_true, y_pred))
         weights = tf.ones_like(y_true, tf.float64)
         if sample_weight is not None:  # A mask, which may lack the labels' last axes.
             extra = [tf.newaxis] * (y_true.shape.rank - sample_weight.shape.rank)
@@ -43,7 +44,7 @@ def classification_metrics(
     *,
     positive_class: int | None = None,
     confusion: bool = False,
-) -> list[tf.keras.metrics.Metric]:
+) -> list[keras.metrics.Metric]:
     """Returns the metrics `accuracy`, `precision`, `recall`, `f1`, `auc` and `pr_auc`.
 
     All but accuracy are one-vs-rest. `auc` is the mean over the classes that have both positive and
@@ -61,7 +62,7 @@ def classification_metrics(
         confusion: Adds the matrix `confusion`, for up to 100 classes, with a row for each true
             class and a column for each predicted one. An evaluation gives it pooled only.
     """
-    converted = autograph.converted(probabilities)
+    converted = keras_setup.with_autograph(probabilities)
     if positive_class is not None:
         check_whole("positive_class", positive_class, 0, num_classes - 1)
     elif num_classes == 2:
@@ -117,7 +118,7 @@ def classification_metrics(
     return metrics
 
 
-def regression_metrics(target_scale: float = 1.0) -> list[tf.keras.metrics.Metric]:
+def regression_metrics(target_scale: float = 1.0) -> list[keras.metrics.Metric]:
     """Returns `rmse`, `mae` and `r2`; the last is NaN where the targets do not vary.
 
     Args:
@@ -126,7 +127,7 @@ def regression_metrics(target_scale: float = 1.0) -> list[tf.keras.metrics.Metri
     return multi_target_metrics([target_scale])
 
 
-def multi_target_metrics(target_scales: Sequence[float]) -> list[tf.keras.metrics.Metric]:
+def multi_target_metrics(target_scales: Sequence[float]) -> list[keras.metrics.Metric]:
     """Returns `rmse`, `mae` and `r2` for a regression with several targets in each row.
 
     `rmse` and `mae` are over all the targets, in their raw units. `r2` is 1 minus the squared error

@@ -2,13 +2,13 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
-from unittest import mock
 
 from fed_core.compat import keras_internals
 from fed_core.errors import UserError
-from fed_core.imports import tf
+from fed_core.imports import keras, tf
+from simple_fedavg.keras_model import keras_setup
 from simple_fedavg.keras_model.pure_model import ModelWeights, PureModel, Tally
 
 
@@ -34,21 +34,23 @@ class MixedNormModel(PureModel):
         places: For each such layer, the indices of its statistics among the non-trainable weights.
     """
 
-    def __init__(self, model: PureModel, layers: Sequence[tf.keras.layers.Layer]) -> None:
+    def __init__(self, model: PureModel, layers: Sequence[keras.layers.Layer]) -> None:
         vars(self).update(vars(model))
         for layer in layers:
-            if layer.renorm or layer.virtual_batch_size:
+            if layer.renorm:
                 raise UserError(
                     f"A replay pools BatchNormalization's statistics over the blocks, which it "
-                    f"cannot do with renorm or virtual_batch_size. Remove that from {layer.name!r}."
+                    f"cannot do with renorm. Remove that from {layer.name!r}."
                 )
-        place = {id(variable): i for i, variable in enumerate(self.keras.non_trainable_weights)}
+        place = {
+            id(variable): i for i, variable in enumerate(self.keras_model.non_trainable_weights)
+        }
         statistics = [Moments(layer.moving_mean, layer.moving_variance) for layer in layers]
         self.places = tf.nest.map_structure(lambda variable: place[id(variable)], statistics)
         self._layers = layers
         # The layers' extra state is carried from step to step in the tally, like a metric's.
-        self._share, self._rows = tf.Variable(0.0), [tf.Variable(0.0) for _ in layers]
-        self._others = tf.nest.map_structure(lambda v: tf.Variable(tf.zeros_like(v)), statistics)
+        self._share, self._rows = _zeros(), [_zeros() for _ in layers]
+        self._others = tf.nest.map_structure(lambda v: _zeros(v.shape, v.dtype), statistics)
         carried = tf.nest.flatten([self._rows, self._share, self._others])
         self._metric_variables = [*self._metric_variables, *carried]
         specs = tuple(tf.TensorSpec(v.shape, v.dtype) for v in self._metric_variables)
@@ -62,29 +64,33 @@ class MixedNormModel(PureModel):
     def trace(self, *args: Any, **kwargs: Any) -> Any:
         with contextlib.ExitStack() as stack:
             for layer, others, rows in zip(self._layers, self._others, self._rows):
-                mix = functools.partial(self._mix, layer, others, rows)
-                changes = keras_internals.with_moments(layer, mix)
-                stack.enter_context(mock.patch.dict(vars(layer), changes))
+                call = functools.partial(self._call, layer, others, rows)
+                stack.enter_context(keras_setup.attributes(layer, {"call": call}))
             return super().trace(*args, **kwargs)
 
-    def _mix(
-        self,
-        layer: tf.keras.layers.Layer,
-        others: Moments,
-        rows: tf.Variable,
-        of_batch: Callable[..., Any],
-        inputs: tf.Tensor,
-        *args: Any,
-        **kwargs: Any,
-    ) -> Moments:
-        """Returns the moments to normalize by, and adds the batch's to the client's own."""
-        mean, variance = of_batch(inputs, *args, **kwargs)
-        share, gap = tf.cast(self._share, mean.dtype), mean - others.mean
-        count = tf.cast(tf.shape(inputs)[0], rows.dtype)
-        step = tf.cast(count / rows.assign_add(count), mean.dtype)
-        for own, new in ((layer.moving_mean, mean), (layer.moving_variance, variance + gap**2)):
-            own.assign((1 - step) * own + step * new)
-        return Moments(
-            share * mean + (1 - share) * others.mean,
-            share * variance + (1 - share) * (others.variance + share * gap**2),
-        )
+    def _call(
+        self, layer: keras.Layer, others: Moments, rows: keras.Variable, *args: Any, **kwargs: Any
+    ) -> tf.Tensor:
+        """Normalizes by the mixed moments, and adds the batch's to the client's own."""
+        statistics, updated = Moments(layer.moving_mean, layer.moving_variance), []
+
+        def mix(mean: tf.Tensor, variance: tf.Tensor, inputs: tf.Tensor) -> Moments:
+            share, gap = tf.cast(self._share, mean.dtype), mean - others.mean
+            count = tf.cast(tf.shape(inputs)[0], rows.dtype)
+            step = tf.cast(count / rows.assign(rows + count), mean.dtype)
+            for own, new in zip(statistics, (mean, variance + gap**2)):
+                updated.append((1 - step) * own + step * new)
+            return Moments(
+                share * mean + (1 - share) * others.mean,
+                share * variance + (1 - share) * (others.variance + share * gap**2),
+            )
+
+        with keras_setup.attributes(layer, keras_internals.with_moments(layer, mix)):
+            outputs = type(layer).call(layer, *args, **kwargs)
+        for own, new in zip(statistics, updated):  # In place of Keras's moving average.
+            own.assign(new)
+        return outputs
+
+
+def _zeros(shape: Sequence[int] = (), dtype: str = "float32") -> keras.Variable:
+    return keras.Variable("zeros", shape, dtype, trainable=False, autocast=False)

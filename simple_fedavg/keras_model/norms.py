@@ -1,8 +1,7 @@
 """Keras's GroupNormalization and LayerNormalization, in fewer passes over their input.
 
-Keras's GroupNormalization weights both moments by a mask even where there is none, and sums and
-broadcasts along short axes, which TensorFlow's CPU kernels do slowly. Its LayerNormalization uses
-BatchNorm's kernel, which transposes the input twice.
+Keras's own forms sum and broadcast along short axes, which TensorFlow's CPU kernels do slowly, and
+leave the gradient to be derived op by op.
 
 With x̂ = (x - mean) · s, where s = 1/√(variance + ε), the output is gamma · x̂ + beta. For
 w = gamma · dy, the input's gradient is s · (w - x̂ · mean(w · x̂) - mean(w)).
@@ -13,21 +12,20 @@ import math
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
-from fed_core.imports import tf
+from fed_core.imports import keras, tf
 
-GroupNorm: TypeAlias = tf.keras.layers.GroupNormalization
-LayerNorm: TypeAlias = tf.keras.layers.LayerNormalization
+GroupNorm: TypeAlias = keras.layers.GroupNormalization
+LayerNorm: TypeAlias = keras.layers.LayerNormalization
 
 
-def use_short_form(layer: tf.Module) -> None:
-    """Replaces the `call` of either stock layer, and leaves any other layer as it is."""
+def short_form(layer: keras.Layer) -> dict[str, Any]:
+    """Returns another `call` for either stock layer, and no attribute for any other layer."""
     calls: dict[type, Callable] = {GroupNorm: _group_norm, LayerNorm: _layer_norm}
-    if call := calls.get(type(layer)):
-        layer.call = functools.partial(call, layer)
+    return {"call": functools.partial(calls[type(layer)], layer)} if type(layer) in calls else {}
 
 
 def _layer_norm(layer: LayerNorm, inputs: tf.Tensor) -> tf.Tensor:
-    if not isinstance(inputs, tf.Tensor) or list(layer.axis) != [inputs.shape.rank - 1]:
+    if layer.rms_scaling or list(layer.axis) not in ([-1], [inputs.shape.rank - 1]):
         return LayerNorm.call(layer, inputs)
     width = inputs.shape[-1]
     mean = lambda rows: tf.reduce_sum(rows, 1, keepdims=True) / width
@@ -48,11 +46,11 @@ def _layer_norm(layer: LayerNorm, inputs: tf.Tensor) -> tf.Tensor:
     return _apply(layer, normalize, inputs, [-1, width])
 
 
-def _group_norm(layer: GroupNorm, inputs: tf.Tensor, mask: tf.Tensor | None = None) -> tf.Tensor:
+def _group_norm(layer: GroupNorm, inputs: tf.Tensor) -> tf.Tensor:
     """Works on [example, row, column · channel], so that every pass runs along a long axis."""
     is_known = inputs.shape.rank > 2 and inputs.shape[2:].is_fully_defined()
-    if mask is not None or layer.axis != -1 or not is_known:
-        return GroupNorm.call(layer, inputs, mask)
+    if layer.axis != -1 or not is_known:
+        return GroupNorm.call(layer, inputs)
     *middle, channels = inputs.shape[2:]
     height, columns = inputs.shape[1] or tf.shape(inputs)[1], math.prod(middle)
     grouped = [layer.groups, channels // layer.groups]

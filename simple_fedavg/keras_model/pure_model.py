@@ -8,14 +8,15 @@ from typing import Any, NamedTuple, TypeAlias
 import tree
 
 from fed_core import random_ops, weights
-from fed_core.compat import keras_internals, pure_variables
+from fed_core.compat import keras_internals
 from fed_core.errors import UserError
-from fed_core.imports import tf, tff
+from fed_core.imports import keras, tf, tff
 from simple_fedavg.keras_model import (
     keras_loss,
     keras_setup,
     loss_scaling,
     pure_ops,
+    stateless,
 )
 
 ModelWeights: TypeAlias = tff.learning.models.ModelWeights
@@ -49,7 +50,7 @@ class PureModel:
 
     def __init__(
         self,
-        model_fn: Callable[[], tf.keras.Model],
+        model_fn: Callable[[], keras.Model],
         loss: Any,
         input_spec: Any,
         metrics_fn: Callable[[], Any] | None = None,
@@ -63,6 +64,7 @@ class PureModel:
         self._metrics = metrics_fn() if metrics_fn else []
         if not all(map(keras_internals.is_built, tf.nest.flatten(self._metrics))):
             keras_setup.call_to_build(
+                self._model,
                 lambda x, y: self._update_metrics(y, self._model(x, training=False)),
                 features,
                 labels,
@@ -111,7 +113,7 @@ class PureModel:
 
         try:
             attempt = traced(in_resources=False)
-        except pure_variables.NestedAssignmentError:
+        except stateless.NestedAssignmentError:
             attempt = traced(in_resources=True)
         statistics = tuple(self.weight_specs.non_trainable[i] for i in assigned)
         result_specs = Pass(self.tally_specs, self.weight_specs.trainable, statistics)
@@ -125,18 +127,18 @@ class PureModel:
     def weights_from(self, seed: int) -> ModelWeights:
         """Builds the model again with another seed, and returns its initial weights."""
         model = keras_setup.build(self._model_fn, _split(self._batch_spec)[0], seed)
-        variables = ModelWeights(tuple(model.trainable_weights), tuple(model.non_trainable_weights))
-        return tf.nest.map_structure(lambda v: v.numpy(), variables)
+        parts = model.trainable_weights, model.non_trainable_weights
+        return ModelWeights(*(tuple(variable.numpy() for variable in part) for part in parts))
 
     @property
-    def keras(self) -> tf.keras.Model:
+    def keras_model(self) -> keras.Model:
         """The Keras model, for its layers. Its variables keep the starting weights."""
         return self._model
 
     @property
-    def losses(self) -> list[tf.keras.losses.Loss | None]:
-        """Each output's loss, once a pass has been traced."""
-        return self._loss.of_outputs(None)
+    def losses(self) -> list[keras.losses.Loss]:
+        """The outputs' losses."""
+        return self._loss.losses
 
     def loss_scale(self) -> Any:
         """Returns the loss scale of a client's first step; `()` for a model that needs none."""
@@ -148,7 +150,7 @@ class PureModel:
         def scores(tally: Tally) -> collections.OrderedDict:
             loss = tf.cast(tally.loss / tf.cast(tally.examples, tf.float64), tf.float32)
             result = collections.OrderedDict(loss=loss, num_examples=tally.examples)
-            with pure_variables.backed_by(self._metric_variables, tally.metrics):
+            with stateless.Scope(self._metric_variables, tally.metrics):
                 for metric in tf.nest.flatten(self._metrics):
                     if metric.name in result:
                         raise UserError(f"Two scores are called {metric.name!r}; rename one.")
@@ -184,25 +186,27 @@ class PureModel:
         in_resources: bool,
     ) -> Pass:
         features, labels = _split(batch)
-        others = [*current.non_trainable, *tally.metrics]
+        others = [*self._variables.non_trainable, *self._metric_variables]
         with (
-            pure_variables.backed_by(self._variables.trainable, current.trainable),
-            pure_variables.backed_by(
-                [*self._variables.non_trainable, *self._metric_variables],
-                others,
-                in_resources=in_resources,
-            ) as read_others,
-            pure_ops.stateless(seed),
+            keras_setup.adapted(self._model),
+            pure_ops.stateless(seed) as next_seed,
+            stateless.Scope(
+                [*self._variables.trainable, *others],
+                [*current.trainable, *current.non_trainable, *tally.metrics],
+                next_seed,
+                nested=others if in_resources else (),
+            ) as scope,
         ):
             with tf.GradientTape() as tape:
                 if training:
                     tape.watch(current.trainable)
                 outputs = self._model(features, training=training)
-                loss = self._loss(features, labels, outputs, _sample_weights(batch))
+                rows = _sample_weights(batch)
+                loss = self._loss(features, labels, outputs, rows, training=training)
             if training:
                 gradients = differentiate(tape, loss, current.trainable, loss_scale)
             self._update_metrics(labels, outputs)
-            after = read_others()
+            after = list(map(scope.get_current_value, others))
 
         mean_loss = tf.reduce_mean(tf.cast(loss, tf.float64))
         count = tf.shape(tf.nest.flatten(labels)[0], tf.int64)[0]
@@ -214,11 +218,11 @@ class PureModel:
         )
         if not training:
             return Pass(tally, (), {})
-        statistics = {i: after[i] for i in range(split) if after[i] is not others[i]}
+        statistics = {i: after[i] for i in range(split) if scope.was_assigned(others[i])}
         return Pass(tally, gradients, statistics)
 
     def _update_metrics(self, labels: Any, outputs: Any) -> None:
-        names = self._output_names(outputs)
+        names = self._loss.output_names(outputs)
         metrics = self._metrics if isinstance(self._metrics, Mapping) else {names[0]: self._metrics}
         if set(metrics) - set(names):
             raise UserError(f"metrics_fn names {list(metrics)}; the outputs are {list(names)}.")
@@ -230,17 +234,12 @@ class PureModel:
                     raise UserError(f"The metric {metric.name!r} needs labels for {name!r}.")
                 metric.update_state(label, output, **weight)
 
-    def _output_names(self, outputs: Any) -> Sequence[Any]:
-        if isinstance(outputs, Mapping):
-            return sorted(outputs)
-        return self._model.output_names or range(len(tf.nest.flatten(outputs)))
-
 
 def _sorted_by_key(node: Any) -> Any:
     return type(node)(sorted(node.items())) if isinstance(node, dict) else None
 
 
-def _spec(variable: tf.Variable) -> tf.TensorSpec:
+def _spec(variable: keras.Variable | tf.Tensor) -> tf.TensorSpec:
     return tf.TensorSpec(variable.shape, variable.dtype)
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from fed_core import random_ops
-from fed_core.compat import autograph, private
+from fed_core.compat import inlining, private
 from fed_core.errors import UserError
 from fed_core.imports import tf
 
@@ -24,8 +24,8 @@ def _look_up_in_copy(table: tf.Tensor, keys: tf.Tensor, default: tf.Tensor) -> t
 
 
 @contextlib.contextmanager
-def stateless(seed: tf.Tensor) -> Iterator[None]:
-    """Within the block, random ops draw from `seed`, and lookups go to a copy of their table."""
+def stateless(seed: tf.Tensor) -> Iterator[Callable[[], tf.Tensor]]:
+    """Is `random_ops.seeded`, within which lookups also go to a copy of their table."""
 
     def replace(kind: str, inputs: Any, attrs: Any, outputs: Any, *_: Any, **__: Any) -> Any:
         if kind == "LookupTableFindV2" and not tf.executing_eagerly():
@@ -36,8 +36,8 @@ def stateless(seed: tf.Tensor) -> Iterator[None]:
 
     private.op_callbacks.add_op_callback(replace)
     try:
-        with random_ops.seeded(seed):
-            yield
+        with random_ops.seeded(seed) as next_seed:
+            yield next_seed
     finally:
         private.op_callbacks.remove_op_callback(replace)
 
@@ -47,16 +47,11 @@ def trace(fn: Callable[..., Any], specs: Sequence[Any]) -> Callable[..., Any]:
     results = []
 
     def recorded(*args: Any) -> Any:
-        with autograph.enabled():
-            results.append(fn(*args))
+        results.append(fn(*args))
         return results[-1]
 
-    was_eager = tf.config.functions_run_eagerly()
-    tf.config.run_functions_eagerly(True)  # Nested functions must not be traced apart, and cached.
-    try:
+    with inlining.nested_functions():
         traced = tf.function(recorded, autograph=False).get_concrete_function(*specs)
-    finally:
-        tf.config.run_functions_eagerly(was_eager)
     _refuse_draws_in_calls(traced.graph)
     if not traced.captured_inputs:
         return traced

@@ -8,10 +8,10 @@ LSTM's loops. A stock cell that makes its own first state never broadcasts along
 import functools
 from typing import Any
 
-from fed_core.imports import tf
+from fed_core.imports import keras, tf
 
-layers = tf.keras.layers
-_ACTIVATIONS = [*map(tf.keras.activations.get, ["relu", "sigmoid", "tanh"])]
+layers = keras.layers
+_ACTIVATIONS = [*map(keras.activations.get, ["relu", "sigmoid", "tanh"])]
 _GRADIENTS = {
     "AddV2": lambda op, slope: (slope, slope),
     "Mul": lambda op, slope: (slope * op.inputs[1], slope * op.inputs[0]),
@@ -21,37 +21,37 @@ _GRADIENTS = {
 
 def _gradient(op: tf.Operation, slope: tf.Tensor) -> list[tf.Tensor]:
     pairs = zip(op.inputs, _GRADIENTS[op.type](op, slope))
-    return [tf.reduce_sum(part) if x.shape.rank == 0 else part for x, part in pairs]
+    return [_summed_to_rank(part, x.shape.rank) for x, part in pairs]
+
+
+def _summed_to_rank(slope: tf.Tensor, rank: int) -> tf.Tensor:
+    extra = list(range(slope.shape.rank - rank))
+    return tf.reduce_sum(slope, extra) if extra else slope
 
 
 _NAME = "FedleanOfRowsOrScalars"
 tf.RegisterGradient(_NAME)(_gradient)
 
 
-def use_short_gradients(layer: tf.Module) -> None:
-    """Changes a stock LSTM or GRU, and leaves any other layer as it is."""
+def short_gradients(layer: keras.Layer) -> dict[str, Any]:
+    """Returns another `call` for a stock LSTM or GRU, and no attribute for any other layer."""
     if type(layer) not in (layers.LSTM, layers.GRU) or layer.stateful:
-        return
-    if layer.activation in _ACTIVATIONS and layer.recurrent_activation in _ACTIVATIONS:
-        layer.call = functools.partial(_call, layer)
+        return {}
+    is_plain = layer.activation in _ACTIVATIONS and layer.recurrent_activation in _ACTIVATIONS
+    return {"call": functools.partial(_call, layer)} if is_plain else {}
 
 
-def _call(
-    layer: Any, inputs: Any, mask: Any = None, training: Any = None, initial_state: Any = None
-) -> Any:
-    """Keras's wrappers pass a layer only the arguments that its `call` names."""
-    call = functools.partial(type(layer).call, layer, inputs, mask, training, initial_state)
-    if tf.nest.is_nested(inputs) or initial_state is not None:
+def _call(layer: keras.Layer, sequences: Any, initial_state: Any = None, **options: Any) -> Any:
+    call = functools.partial(type(layer).call, layer, sequences, initial_state, **options)
+    if initial_state is not None:
         return call()
-    layer.cell.call = functools.partial(_step, layer.cell)
+    vars(layer.cell)["call"] = functools.partial(_step, layer.cell)
     try:
         return call()
     finally:
-        del layer.cell.call
+        del vars(layer.cell)["call"]
 
 
-def _step(cell: tf.keras.layers.Layer, *args: Any, **options: Any) -> Any:
-    if tf.executing_eagerly():
-        return type(cell).call(cell, *args, **options)
+def _step(cell: keras.layers.Layer, *args: Any, **options: Any) -> Any:
     with tf.compat.v1.get_default_graph().gradient_override_map(dict.fromkeys(_GRADIENTS, _NAME)):
         return type(cell).call(cell, *args, **options)

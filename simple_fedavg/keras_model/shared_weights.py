@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from fed_core.imports import tf
+from fed_core.imports import keras, tf
 from simple_fedavg.keras_model.pure_model import ModelWeights, PureModel
 
 
@@ -21,9 +21,9 @@ class SharedWeights:
         local: Its variables that never travel.
     """
 
-    def __init__(self, model: PureModel, local: Collection[tf.Variable] = ()) -> None:
+    def __init__(self, model: PureModel, local: Collection[keras.Variable] = ()) -> None:
         ids = set(map(id, local))
-        variables = model.keras.trainable_weights, model.keras.non_trainable_weights
+        variables = model.keras_model.trainable_weights, model.keras_model.non_trainable_weights
         self._is_local = ModelWeights(*([id(v) in ids for v in part] for part in variables))
         self.initial_weights = self.of(model.initial_weights)
         self.weight_specs = self.of(model.weight_specs)

@@ -9,7 +9,7 @@ import block_replay
 import fed_runtime
 import simple_fedavg
 from fed_core.errors import UserError
-from fed_core.imports import tf, tff
+from fed_core.imports import keras, tf, tff
 
 rng = np.random.default_rng(0)
 rows = lambda n, shift: rng.normal(shift, 1 + abs(shift), (n, 2, 2, 3)).astype("f")
@@ -18,10 +18,10 @@ EPSILON = 1e-3
 
 
 def build(**options):
-    layers = tf.keras.layers
+    layers = keras.layers
     norm = lambda: layers.BatchNormalization(epsilon=EPSILON, input_shape=(2, 2, 3), **options)
     return simple_fedavg.build_fed_avg(
-        lambda: tf.keras.Sequential([norm()]),
+        lambda: keras.Sequential([norm()]),
         "mse",
         (tf.TensorSpec([None, 2, 2, 3]),) * 2,
         client_optimizer=tff.learning.optimizers.build_sgdm(0.0),

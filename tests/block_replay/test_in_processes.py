@@ -10,11 +10,11 @@ import block_replay
 import compression
 import fed_runtime
 import simple_fedavg
-from fed_core.imports import tf, tff
+from fed_core.imports import keras, tf, tff
 
 sgd = tff.learning.optimizers.build_sgdm
 SPEC = (tf.TensorSpec([None, 2]), tf.TensorSpec([None, 1]))
-LOSS = tf.keras.losses.MeanSquaredError()
+LOSS = keras.losses.MeanSquaredError()
 REPLAYS = {
     "gaussian": lambda: block_replay.GaussianReplay(2, seed=0),
     "covariance": lambda: block_replay.CovarianceReplay(2),
@@ -23,7 +23,7 @@ each_replay = pytest.mark.parametrize("replay", REPLAYS.values(), ids=REPLAYS)
 
 
 def line():
-    return tf.keras.Sequential([tf.keras.layers.Dense(1, kernel_initializer="zeros", input_dim=2)])
+    return keras.Sequential([keras.layers.Dense(1, kernel_initializer="zeros", input_dim=2)])
 
 
 def fed_avg(server, **options):
@@ -119,8 +119,8 @@ def test_replay_recovers_what_fed_avg_forgets_under_sampling_and_drive():
     def accuracy(server):
         drive = compression.CompressedMeanFactory(compression.Drive(), seed=0)
         process = simple_fedavg.build_fed_avg(
-            lambda: tf.keras.Sequential([tf.keras.layers.Dense(10, input_dim=64)]),
-            tf.keras.losses.SparseCategoricalCrossentropy(from_logits=True),
+            lambda: keras.Sequential([keras.layers.Dense(10, input_dim=64)]),
+            keras.losses.SparseCategoricalCrossentropy(from_logits=True),
             (tf.TensorSpec([None, 64]), tf.TensorSpec([None], tf.int32)),
             client_optimizer=sgd(0.5),
             server_optimizer=server,

@@ -11,13 +11,13 @@ import compression
 import fed_runtime
 import simple_fedavg
 from fed_core.errors import UserError
-from fed_core.imports import tf, tff
+from fed_core.imports import keras, tf, tff
 
 SPEC = (tf.TensorSpec([None, 2]), tf.TensorSpec([None, 1]))
 
 
 def model_fn():
-    return tf.keras.Sequential([tf.keras.layers.Dense(1, input_dim=2)])
+    return keras.Sequential([keras.layers.Dense(1, input_dim=2)])
 
 
 def test_a_thousand_rounds_with_every_feature_leave_nothing_to_the_collector(tmp_path):
@@ -77,7 +77,7 @@ def test_a_replay_inside_another_is_still_seen():
 
 def test_successive_states_share_the_memories_that_did_not_change():
     process = simple_fedavg.build_fed_avg(
-        lambda: tf.keras.Sequential([tf.keras.layers.Dense(10_000, input_dim=2)]),
+        lambda: keras.Sequential([keras.layers.Dense(10_000, input_dim=2)]),
         "mse",
         SPEC,
         server_optimizer=block_replay.GaussianReplay(3),

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from block_replay import CovarianceReplay, CycleAverage, GaussianReplay, change_block
 from fed_core import weights
 from fed_core.errors import UserError
-from fed_core.imports import tf, tff
+from fed_core.imports import keras, tf, tff
 
 optimizers = tff.learning.optimizers
 SPEC = tf.TensorSpec([2])
@@ -126,7 +126,7 @@ def test_bad_values_from_set_hparams_stop_the_round(replay, hparams):
         (lambda: CovarianceReplay(1001), "num_blocks must be a whole number from 2 to 1,000"),
         (lambda: CovarianceReplay(2, rank=0), "rank must be"),
         (lambda: GaussianReplay(2, seed=0.5), "seed must be"),
-        (lambda: CovarianceReplay(2, tf.keras.optimizers.SGD()), "inner must be a TFF optimizer"),
+        (lambda: CovarianceReplay(2, keras.optimizers.SGD()), "inner must be a TFF optimizer"),
         (lambda: CycleAverage(0), "cycle_rounds must be"),
         (lambda: change_block(None, CycleAverage(2).initialize(SPEC), 0, 1), "one GaussianReplay"),
     ],

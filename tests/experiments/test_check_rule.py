@@ -13,7 +13,7 @@ from experiments.contracts import check_rule
 from experiments.runs import user_parts
 from fed_core import weights
 from fed_core.errors import UserError
-from fed_core.imports import tf, tff
+from fed_core.imports import keras, tf, tff
 from simple_fedavg import ClientRule, Outcome
 
 
@@ -67,7 +67,7 @@ def test_the_scaffold_of_the_docs_is_short_finds_the_optimum_and_pays_for_its_va
     assert len(re.search(r"class Scaffold.*?\n\n\n", source, re.S)[0].splitlines()) <= 30
     exec(source, names)
     process = simple_fedavg.build_fed_avg(
-        lambda: tf.keras.Sequential([tf.keras.layers.Dense(1, use_bias=False)]),
+        lambda: keras.Sequential([keras.layers.Dense(1, use_bias=False)]),
         "mse",
         (tf.TensorSpec([None, 1]),) * 2,
         algorithm=names["Scaffold"](2),

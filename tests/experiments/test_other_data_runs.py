@@ -17,7 +17,7 @@ from experiments.folders import judging
 from experiments.reporting import report_page
 from experiments.runs import large_data, predictions, scoring
 from fed_core.errors import UserError
-from fed_core.imports import tf, tff
+from fed_core.imports import keras, tf, tff
 from fed_data.tables.new_rows import NewRows
 from simple_fedavg.clients import personal
 
@@ -123,8 +123,8 @@ def test_windows_are_predicted_as_they_were_scored(tmp_path):
 
 def test_a_row_s_weight_multiplies_its_gradient():
     def model_fn():
-        dense = tf.keras.layers.Dense(1, use_bias=False, kernel_initializer="zeros")
-        return tf.keras.Sequential([tf.keras.Input(1), dense])
+        dense = keras.layers.Dense(1, use_bias=False, kernel_initializer="zeros")
+        return keras.Sequential([keras.Input(1), dense])
 
     spec = (*[tf.TensorSpec([None, 1])] * 2, tf.TensorSpec([None]))
     sgd = tff.learning.optimizers.build_sgdm(0.5)

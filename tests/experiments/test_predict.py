@@ -13,7 +13,7 @@ from experiments import cli, models, predict, train
 from experiments.reporting import report_page
 from experiments.runs import predictions
 from fed_core.errors import UserError
-from fed_core.imports import tf
+from fed_core.imports import keras
 
 
 def table(rows, seed):
@@ -145,7 +145,7 @@ def test_an_export_has_as_many_layers_for_many_text_columns_as_for_few():
     def layers(count):
         frame = pd.DataFrame({f"c{i}": np.roll(["a", "B", "c"] * 9, i) for i in range(count)})
         encoder = fed_data.load(frame.assign(y=["n", "y", "y"] * 9)).encoder
-        model = tf.keras.Model(*encoder.layers())
+        model = keras.Model(*encoder.layers())
         shouted = {name: frame[name].str.upper().to_numpy() for name in frame}
         np.testing.assert_array_equal(model(shouted), encoder(frame))
         return len(model.layers) - count

@@ -9,14 +9,14 @@ from experiments import train
 from experiments.recording import recorded_trainer
 from experiments.reporting import report_tables, report_text, results
 from fed_core.errors import UserError
-from fed_core.imports import tf, tff
+from fed_core.imports import keras, tff
 
-LOSS = tf.keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+LOSS = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
 
 
 def model_fn():
-    layers = tf.keras.layers
-    return tf.keras.Sequential([layers.Flatten(input_shape=(8, 8, 1)), layers.Dense(10)])
+    layers = keras.layers
+    return keras.Sequential([layers.Flatten(input_shape=(8, 8, 1)), layers.Dense(10)])
 
 
 @pytest.fixture(scope="module")

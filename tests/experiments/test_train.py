@@ -19,7 +19,7 @@ from experiments.runs import run
 from experiments.runs.schedule import Schedule
 from fed_core import files
 from fed_core.errors import UserError
-from fed_core.imports import tf
+from fed_core.imports import keras
 
 SAMPLE = pathlib.Path(__file__).parent / "run_v1"
 EVERYTHING = shlex.split("""
@@ -253,7 +253,7 @@ def test_a_table_keeps_its_ids_and_its_model_takes_raw_features(table, tmp_path)
 
     frame = pd.read_csv(tmp_path / "table.csv", keep_default_na=False)
     test = frame.tail(60)
-    predicted = tf.keras.models.load_model(folder / "model.keras")({"x": test["x"].to_numpy()})
+    predicted = keras.models.load_model(folder / "model.keras")({"x": test["x"].to_numpy()})
     errors = np.ravel(predicted) - test["y"]
     assert summary["test_rmse"] == pytest.approx(np.sqrt(np.mean(errors**2)), 1e-4)
     assert summary["test_r2"] > 0.85
@@ -300,7 +300,7 @@ def test_a_plug_in_codec_and_the_cycle_average(tmp_path, monkeypatch):
     summary = trained(run.Reuse(), tmp_path / "run", *args)
     assert 650 / 4 < summary["uplink_bytes"] / (4 * 32) < 650 / 3
     saved = np.load(tmp_path / "run/checkpoints/round_00000004.npz")
-    exported = tf.keras.models.load_model(tmp_path / "run/model.keras").trainable_weights[0]
+    exported = keras.models.load_model(tmp_path / "run/model.keras").trainable_weights[0]
     sums = next(saved[name] for name in saved if name.endswith("sums/0"))
     np.testing.assert_allclose(exported, sums.sum(0) / 4, atol=1e-7)
     source.write_text(source.read_text() + "\n# Changed.")

@@ -18,7 +18,7 @@ import block_replay
 import compression
 import fed_runtime
 import simple_fedavg
-from fed_core.imports import tf, tff
+from fed_core.imports import keras, tf, tff
 from fed_runtime.contexts.ray import context as ray_context
 
 rng = np.random.default_rng(0)
@@ -28,8 +28,8 @@ clients = [fed_runtime.batched(client, 4) for client in arrays]
 
 def build(**options):
     return simple_fedavg.build_fed_avg(
-        lambda: tf.keras.Sequential([tf.keras.layers.Dense(8, "relu"), tf.keras.layers.Dense(3)]),
-        tf.keras.losses.SparseCategoricalCrossentropy(from_logits=True),
+        lambda: keras.Sequential([keras.layers.Dense(8, "relu"), keras.layers.Dense(3)]),
+        keras.losses.SparseCategoricalCrossentropy(from_logits=True),
         (tf.TensorSpec([None, 5]), tf.TensorSpec([None], tf.int64)),
         seed=0,
         **options,

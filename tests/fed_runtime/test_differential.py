@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import fed_runtime
-from fed_core.imports import tf, tff
+from fed_core.imports import keras, tf, tff
 from fed_runtime.backends.tf_graph.compiler import Sizes
 
 SPEC = (tf.TensorSpec([None, 3]), tf.TensorSpec([None, 1]))
@@ -53,13 +53,13 @@ def agree(on_native):
 
 
 def keras_model():
-    start = tf.keras.initializers.Constant(0.1)
-    return tf.keras.Sequential([tf.keras.layers.Dense(1, kernel_initializer=start, input_dim=3)])
+    start = keras.initializers.Constant(0.1)
+    return keras.Sequential([keras.layers.Dense(1, kernel_initializer=start, input_dim=3)])
 
 
 def model_fn():
-    metrics = [tf.keras.metrics.MeanAbsoluteError()]
-    loss = tf.keras.losses.MeanSquaredError()
+    metrics = [keras.metrics.MeanAbsoluteError()]
+    loss = keras.losses.MeanSquaredError()
     return tff.learning.models.from_keras_model(keras_model(), loss, SPEC, metrics=metrics)
 
 

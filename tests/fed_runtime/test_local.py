@@ -12,7 +12,7 @@ import pytest
 import fed_runtime
 import simple_fedavg
 from fed_core.errors import UserError
-from fed_core.imports import tf, tff
+from fed_core.imports import keras, tf, tff
 from fed_runtime.backends.tf_graph import client_loop
 from fed_runtime.backends.tf_graph.compiler import Sizes
 
@@ -29,11 +29,11 @@ def clients(sizes, seed=0):
 @pytest.fixture(scope="module")
 def process():
     return simple_fedavg.build_fed_avg(
-        lambda: tf.keras.Sequential([tf.keras.layers.Dense(5, "relu"), tf.keras.layers.Dense(3)]),
-        tf.keras.losses.SparseCategoricalCrossentropy(from_logits=True),
+        lambda: keras.Sequential([keras.layers.Dense(5, "relu"), keras.layers.Dense(3)]),
+        keras.losses.SparseCategoricalCrossentropy(from_logits=True),
         (tf.TensorSpec([None, 4]), tf.TensorSpec([None], tf.int64)),
         client_optimizer=tff.learning.optimizers.build_adam(0.01),
-        metrics_fn=lambda: [tf.keras.metrics.SparseCategoricalAccuracy()],
+        metrics_fn=lambda: [keras.metrics.SparseCategoricalAccuracy()],
         seed=0,
     )
 

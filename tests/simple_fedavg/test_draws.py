@@ -9,16 +9,16 @@ import compression
 import fed_runtime
 import simple_fedavg
 from fed_core.errors import UserError
-from fed_core.imports import tf
+from fed_core.imports import keras, tf
 
-layers = tf.keras.layers
+layers = keras.layers
 SPEC = (tf.TensorSpec([None, 3]), tf.TensorSpec([None, 1]))
 ROWS = np.random.default_rng(0).normal(size=(12, 4, 4)).astype("f")
 CLIENTS = [fed_runtime.batched((rows[:, :3], rows[:, 3:]), 2) for rows in ROWS]
 
 
 def build(*parts, **options):
-    model_fn = lambda: tf.keras.Sequential([layers.Input([3]), *(parts or [layers.Dense(1)])])
+    model_fn = lambda: keras.Sequential([layers.Input([3]), *(parts or [layers.Dense(1)])])
     return simple_fedavg.build_fed_avg(model_fn, "mse", SPEC, seed=0, **options)
 
 

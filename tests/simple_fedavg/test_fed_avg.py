@@ -6,7 +6,7 @@ import pytest
 import fed_runtime
 import simple_fedavg
 from fed_core.errors import UserError
-from fed_core.imports import tf, tff
+from fed_core.imports import keras, tf, tff
 
 SGD = tff.learning.optimizers.build_sgdm
 SPEC = (tf.TensorSpec([None, 3]), tf.TensorSpec([None, 1]))
@@ -19,15 +19,13 @@ BROKEN = fed_runtime.batched((ARRAYS[0][0] * np.inf, ARRAYS[0][1]), 2)
 
 
 def linear():
-    start = tf.keras.initializers.Constant(0.1)
-    return tf.keras.Sequential([tf.keras.layers.Dense(1, kernel_initializer=start, input_dim=3)])
+    start = keras.initializers.Constant(0.1)
+    return keras.Sequential([keras.layers.Dense(1, kernel_initializer=start, input_dim=3)])
 
 
 def build(model_fn=linear, **options):
     options.setdefault("client_optimizer", SGD(0.1))
-    return simple_fedavg.build_fed_avg(
-        model_fn, tf.keras.losses.MeanSquaredError(), SPEC, **options
-    )
+    return simple_fedavg.build_fed_avg(model_fn, keras.losses.MeanSquaredError(), SPEC, **options)
 
 
 def train(process, data=CLIENTS, rounds=3):
@@ -63,7 +61,7 @@ MIXED = [CLIENTS[0], list(CLIENTS[1]), SLICED[2], SLICED[3].prefetch(1)]
 @pytest.fixture(scope="module")
 def stock():
     wrapped = lambda: tff.learning.models.from_keras_model(
-        linear(), tf.keras.losses.MeanSquaredError(), SPEC
+        linear(), keras.losses.MeanSquaredError(), SPEC
     )
     return tff.learning.algorithms.build_weighted_fed_avg(wrapped, SGD(0.1))
 
@@ -142,9 +140,9 @@ def test_runs_under_tffs_training_loop(process):
 def test_evaluation_pools_by_example(process):
     evaluate = simple_fedavg.build_fed_eval(
         linear,
-        tf.keras.losses.MeanSquaredError(),
+        keras.losses.MeanSquaredError(),
         SPEC,
-        metrics_fn=lambda: [tf.keras.metrics.MeanAbsoluteError("mae")],
+        metrics_fn=lambda: [keras.metrics.MeanAbsoluteError("mae")],
     )
     scores = evaluate(process.initialize().global_model_weights, CLIENTS)
     errors = [0.1 * x.sum(1) - y[:, 0] for x, y in ARRAYS]
@@ -160,18 +158,18 @@ def frozen():
 
 
 def normalized():
-    return tf.keras.Sequential([tf.keras.layers.BatchNormalization(), linear()])
+    return keras.Sequential([keras.layers.BatchNormalization(), linear()])
 
 
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        (lambda: {"client_optimizer": tf.keras.optimizers.Adam()}, "optimizers.build_adam"),
-        (lambda: {"server_optimizer": tf.keras.optimizers.SGD()}, "optimizers.build_sgdm"),
+        (lambda: {"client_optimizer": keras.optimizers.Adam()}, "optimizers.build_adam"),
+        (lambda: {"server_optimizer": keras.optimizers.SGD()}, "optimizers.build_sgdm"),
         (lambda: {"model_fn": frozen}, "nothing to train"),
         (
             lambda: {
-                "model_fn": lambda: tf.keras.Sequential([tf.keras.layers.Dense(1, dtype="float16")])
+                "model_fn": lambda: keras.Sequential([keras.layers.Dense(1, dtype="float16")])
             },
             "mixed_float16",
         ),

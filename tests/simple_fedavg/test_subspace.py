@@ -10,7 +10,7 @@ import compression
 import fed_runtime
 import simple_fedavg
 from fed_core.errors import UserError
-from fed_core.imports import tf, tff
+from fed_core.imports import keras, tf, tff
 
 SPEC = tf.TensorSpec([None, 40]), tf.TensorSpec([None, 30])
 SHAPES = [tf.TensorSpec([40, 30]), tf.TensorSpec([30])]
@@ -23,7 +23,7 @@ ROWS = {
 
 
 def model_fn():
-    return tf.keras.Sequential([tf.keras.layers.Dense(30, input_shape=[40])])
+    return keras.Sequential([keras.layers.Dense(30, input_shape=[40])])
 
 
 def build(model=model_fn, **options):
@@ -38,7 +38,7 @@ def cohort(names):
 
 
 def seeded_start():
-    tf.keras.utils.set_random_seed(SEED)
+    keras.utils.set_random_seed(SEED)
     return model_fn().get_weights()
 
 
@@ -171,9 +171,9 @@ def test_a_pretrained_tensor_is_set_up_and_a_seeded_one_is_not():
 
 
 def test_what_a_subspace_would_break_is_refused():
-    constrained = tf.keras.layers.Dense(30, input_shape=[40], kernel_constraint="non_neg")
+    constrained = keras.layers.Dense(30, input_shape=[40], kernel_constraint="non_neg")
     with pytest.raises(UserError, match="constraints"):
-        build(lambda: tf.keras.Sequential([constrained]), subspace=200)
+        build(lambda: keras.Sequential([constrained]), subspace=200)
     with pytest.raises(UserError, match="needs whole updates"):
         build(subspace=200, algorithm=simple_fedavg.Scaffold(4))
     with pytest.raises(UserError, match="each layer's matrix"):

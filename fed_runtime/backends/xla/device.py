@@ -63,13 +63,13 @@ class Device:
         self._start()
 
     def _start(self) -> None:
-        python, gpu = environment.worker_for(self.name)
+        gpu = environment.gpu_for(self.name)
         try:
             self.worker = process.Worker(
-                python, gpu, tf32=self._tf32, cache_bytes=self._cache_bytes
+                gpu, tf32=self._tf32, cache_bytes=self._cache_bytes
             )
         except process.WorkerError as error:
-            fix = f"Check the driver with nvidia-smi, or run {environment.INSTALL_COMMAND} again"
+            fix = "Compare what nvidia-smi shows with the oldest card and driver in docs/gpu.md"
             raise self._error(error, "did not start", fix) from None
         call = weakref.WeakMethod(self._call)  # So that the worker ends once the device is dropped.
         write = lambda records, offset: call()({"request": "write", "offset": offset}, [records])  # type: ignore[misc]

@@ -11,7 +11,7 @@ import fed_runtime
 import simple_fedavg
 from compression import Ef21Factory, ErrorFeedbackFactory
 from fed_core.errors import UserError
-from fed_core.imports import tf, tff
+from fed_core.imports import keras, tf, tff
 
 SGD = tff.learning.optimizers.build_sgdm
 WIDTH, RATE = 6, 0.1
@@ -34,9 +34,9 @@ CLIENTS = list(map(client, range(4)))
 
 
 def build(aggregator, **options):
-    layer = lambda: tf.keras.layers.Dense(1, use_bias=False, kernel_initializer="zeros")
+    layer = lambda: keras.layers.Dense(1, use_bias=False, kernel_initializer="zeros")
     spec = (tf.TensorSpec([None, WIDTH]), tf.TensorSpec([None, 1]))
-    model_fn = lambda: tf.keras.Sequential([layer()])
+    model_fn = lambda: keras.Sequential([layer()])
     options = {"client_optimizer": SGD(RATE), "aggregator": aggregator} | options
     return simple_fedavg.build_fed_avg(model_fn, "mse", spec, **options)
 

@@ -10,7 +10,7 @@ import compression
 import fed_runtime
 import simple_fedavg
 from fed_core.errors import UserError
-from fed_core.imports import tf, tff
+from fed_core.imports import keras, tf, tff
 
 SGD = tff.learning.optimizers.build_sgdm
 INPUTS, OUTPUTS, RANK, RATE = 7, 5, 2, 0.2
@@ -24,12 +24,10 @@ BROKEN = fed_runtime.batched((ARRAYS[0][0] * np.nan, ARRAYS[0][1]), 9)
 
 
 def build(aggregator, **options):
-    layer = lambda: tf.keras.layers.Dense(OUTPUTS, kernel_initializer="zeros")
+    layer = lambda: keras.layers.Dense(OUTPUTS, kernel_initializer="zeros")
     spec = (tf.TensorSpec([None, INPUTS]), tf.TensorSpec([None, OUTPUTS]))
     options |= {"client_optimizer": SGD(RATE), "aggregator": aggregator}
-    return simple_fedavg.build_fed_avg(
-        lambda: tf.keras.Sequential([layer()]), "mse", spec, **options
-    )
+    return simple_fedavg.build_fed_avg(lambda: keras.Sequential([layer()]), "mse", spec, **options)
 
 
 @functools.cache

@@ -8,7 +8,7 @@ import block_replay
 import compression
 import fed_runtime
 import simple_fedavg
-from fed_core.imports import tf, tff
+from fed_core.imports import keras, tf, tff
 
 X = np.random.default_rng(0).standard_normal(4000).astype(np.float32)
 SPEC = (tf.TensorSpec([None, 4]), tf.TensorSpec([None, 1]))
@@ -27,7 +27,7 @@ def run(process, values, weights=None):
 
 
 def model():
-    return tf.keras.Sequential([tf.keras.layers.Dense(1, None, True, "zeros", input_shape=[4])])
+    return keras.Sequential([keras.layers.Dense(1, None, True, "zeros", input_shape=[4])])
 
 
 @pytest.fixture(scope="module")
@@ -71,7 +71,7 @@ def test_bad_clients_are_left_out_and_counted(uniform):
 
 
 def test_without_a_seed_identical_updates_draw_independently(on_each_runtime):
-    tf.keras.utils.set_random_seed(0)
+    keras.utils.set_random_seed(0)
     process = create(compression.build_aggregator("drive", measure_error=True))
     error = lambda: run(process, [X] * 32).measurements["aggregate_error"]
     expected = pytest.approx((math.pi / 2 - 1) / 32, rel=6 * math.sqrt(2 / X.size))
@@ -141,7 +141,7 @@ def test_downlink_sends_one_payload_to_all():
 
 
 def test_inside_stock_fed_avg():
-    loss = tf.keras.losses.MeanSquaredError
+    loss = keras.losses.MeanSquaredError
     process = tff.learning.algorithms.build_weighted_fed_avg(
         lambda: tff.learning.models.from_keras_model(model(), loss(), SPEC),
         SGD,
@@ -157,7 +157,7 @@ def test_with_sampling_replay_and_a_downlink():
     inner = compression.SharedStepFactory(8, seed=0)
     process = simple_fedavg.build_fed_avg(
         model,
-        tf.keras.losses.MeanSquaredError(),
+        keras.losses.MeanSquaredError(),
         SPEC,
         client_optimizer=SGD,
         aggregator=simple_fedavg.ImportanceSamplingFactory(3, inner, seed=0),

@@ -16,7 +16,7 @@ from experiments.folders import run_folder
 from experiments.reporting import results
 from experiments.runs import methods, run
 from fed_core.errors import UserError
-from fed_core.imports import tf
+from fed_core.imports import keras
 
 SAMPLE = pathlib.Path(__file__).parents[1] / "run_v1"
 COMMAND = [
@@ -122,8 +122,8 @@ def test_a_comparison_keeps_its_folder_and_its_defaults(later_release):
 
 
 def test_a_run_of_the_first_release_goes_on_without_its_model_s_compiled_loss(tmp_path):
-    layers = tf.keras.layers
-    model = tf.keras.Sequential([layers.Dense(10, None, True, "zeros", input_dim=64)])
+    layers = keras.layers
+    model = keras.Sequential([layers.Dense(10, None, True, "zeros", input_dim=64)])
     model.compile(loss="categorical_hinge", loss_weights=[50.0])
     model.save(tmp_path / "m.keras")
     command = [*COMMAND, "--model=m.keras", "--output_dir=old"]

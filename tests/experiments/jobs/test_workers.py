@@ -18,6 +18,7 @@ from fed_data.preprocessing import sum_order
 
 SOURCE = """
 import os, pathlib, signal
+import keras
 import tensorflow as tf
 
 def model():
@@ -25,7 +26,7 @@ def model():
     if os.path.exists("die"):
         os.remove("die")
         os.kill(os.getpid(), signal.SIGKILL)
-    return tf.keras.Sequential([tf.keras.layers.Flatten(), tf.keras.layers.Dense(10)])
+    return keras.Sequential([keras.layers.Flatten(), keras.layers.Dense(10)])
 """
 
 

@@ -11,9 +11,9 @@ from experiments.config import plugins
 from experiments.folders import judging
 from experiments.runs import constant_loss
 from fed_core.errors import UserError
-from fed_core.imports import tf, tff
+from fed_core.imports import keras, tf, tff
 
-layers, losses = tf.keras.layers, tf.keras.losses
+layers, losses = keras.layers, keras.losses
 X = np.random.default_rng(0).normal(size=(60, 2, 2))
 LABELS = {"three": np.arange(60) % 3, "two": np.arange(60) % 2, "numbers": X[:, 0, 0] + 0.5}
 
@@ -23,10 +23,10 @@ def load(labels):
     return fed_data.load((X, LABELS[labels]), task=task, partition="iid", num_clients=2)
 
 
-def compiled(width, loss, kind=tf.keras.Sequential, **options):
+def compiled(width, loss, kind=keras.Sequential, **options):
     """It takes flat examples, so they are reshaped for it."""
     model = kind([layers.Dense(width, input_dim=4)])
-    model.compile(tf.keras.optimizers.SGD(0.1), loss, **options)
+    model.compile(keras.optimizers.SGD(0.1), loss, **options)
     return model
 
 
@@ -70,15 +70,15 @@ def test_a_step_is_that_of_the_compiled_model(
     ):
         np.testing.assert_allclose(found, wanted, atol=1e-5)
     models.exportable(choice.model_fn(), data).save(tmp_path / "out.keras")
-    assert tf.keras.models.load_model(tmp_path / "out.keras")(X).shape[0] == len(X)
+    assert keras.models.load_model(tmp_path / "out.keras")(X).shape[0] == len(X)
 
 
-class OwnStep(tf.keras.Sequential):
+class OwnStep(keras.Sequential):
     def train_step(self, data):
         return {}
 
 
-class OwnLoss(tf.keras.Sequential):
+class OwnLoss(keras.Sequential):
     def compute_loss(self, x, y, y_pred, sample_weight):
         return tf.reduce_mean(x * y_pred)
 
@@ -114,12 +114,12 @@ def shares(labels):
 
 
 def penalized_softmax():
-    model = tf.keras.Sequential([layers.Dense(3, "softmax", kernel_regularizer="l1", input_dim=4)])
+    model = keras.Sequential([layers.Dense(3, "softmax", kernel_regularizer="l1", input_dim=4)])
     model.compile(loss="mse")
     return model
 
 
-class AbsoluteError(tf.keras.Sequential):
+class AbsoluteError(keras.Sequential):
     def compute_loss(self, x, y, y_pred, sample_weight):
         return tf.reduce_mean(tf.abs(tf.reshape(y, [-1, 1]) - y_pred))
 

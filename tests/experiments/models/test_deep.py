@@ -1,7 +1,7 @@
 import numpy as np
 
 from experiments.models import deep
-from fed_core.imports import tf
+from fed_core.imports import keras
 
 
 def test_the_resnet_keeps_no_statistics_and_treats_each_image_alone():
@@ -21,6 +21,6 @@ def test_the_transformer_sees_the_order_of_the_past_and_nothing_of_the_future():
 def test_a_transformer_of_whole_texts_loads_in_plain_keras(tmp_path):
     model, texts = deep.transformer(9, 5, every_position=False), np.int32([[2, 3, 4], [5, 5, 6]])
     model.save(tmp_path / "model.keras")
-    loaded = tf.keras.models.load_model(tmp_path / "model.keras")
+    loaded = keras.models.load_model(tmp_path / "model.keras")
     assert model(texts).shape == (2, 5)
     np.testing.assert_allclose(loaded(texts), model(texts), atol=1e-6)

@@ -12,9 +12,9 @@ import simple_fedavg
 from experiments import models
 from experiments.config import plugins
 from fed_core.errors import UserError
-from fed_core.imports import tf, tff
+from fed_core.imports import keras, tf, tff
 
-layers = tf.keras.layers
+layers = keras.layers
 RNG = np.random.default_rng(0)
 IMAGES = RNG.integers(0, 256, (30, 28, 28), np.uint8)
 TABLE = pd.DataFrame(
@@ -55,7 +55,7 @@ def choose(monkeypatch):
     """Chooses a Sequential of the given layers, as if it were a user's function."""
 
     def choose(data, *stack):
-        build = lambda: tf.keras.models.clone_model(tf.keras.Sequential(list(stack)))
+        build = lambda: keras.models.clone_model(keras.Sequential(list(stack)))
         monkeypatch.setattr(plugins, "resolve", lambda name: build)
         return models.choose("os:model", data)
 
@@ -84,7 +84,7 @@ def test_digits_has_its_own_rate_and_fits_every_image_model():
     [
         lambda: [layers.Dense(2)],
         lambda: [layers.Dense(2, "softmax")],
-        lambda: [layers.Dense(2), tf.keras.Sequential([layers.Softmax(), layers.Dropout(0.5)])],
+        lambda: [layers.Dense(2), keras.Sequential([layers.Softmax(), layers.Dropout(0.5)])],
         lambda: [layers.Dense(2), layers.Lambda(tf.nn.log_softmax)],
         lambda: [layers.Dense(1)],
         lambda: [layers.Dense(1, "sigmoid"), layers.Flatten()],
@@ -258,7 +258,7 @@ def test_plain_keras_predicts_the_same_from_raw_features(tmp_path):
         stdout=subprocess.PIPE,
         check=True,
     )
-    narrowed = tf.keras.models.load_model(tmp_path / "3.keras").predict_on_batch(raws[3])
+    narrowed = keras.models.load_model(tmp_path / "3.keras").predict_on_batch(raws[3])
     np.testing.assert_allclose(narrowed, expected[3], atol=1e-5)
     for found, wanted in zip(pickle.loads(run.stdout), expected, strict=True):
         np.testing.assert_allclose(found, wanted, atol=1e-5, rtol=0)

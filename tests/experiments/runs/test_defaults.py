@@ -16,7 +16,7 @@ from experiments.reporting import report_tables, results
 from experiments.runs import run, scoring
 from experiments.runs.schedule import Schedule
 from fed_core.errors import UserError
-from fed_core.imports import tf
+from fed_core.imports import keras
 
 
 @pytest.fixture(autouse=True)
@@ -141,7 +141,7 @@ def test_a_full_run_does_not_inherit_a_short_trial_s_blocks():
 
 
 def test_a_model_that_learns_under_its_compiled_loss_is_not_at_chance(tmp_path):
-    model = tf.keras.Sequential([tf.keras.layers.Dense(1, None, True, "zeros", input_dim=1)])
+    model = keras.Sequential([keras.layers.Dense(1, None, True, "zeros", input_dim=1)])
     model.compile(loss="mae", loss_weights=[1000.0])
     model.save(tmp_path / "m.keras")
     args = [*table(rows=200), "--model=m.keras", "--metric=loss", "--total_rounds=2"]

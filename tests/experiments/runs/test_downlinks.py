@@ -9,7 +9,7 @@ from experiments.config import train_flags
 from experiments.reporting import results
 from experiments.runs import downlinks, run
 from fed_core.errors import UserError
-from fed_core.imports import tf
+from fed_core.imports import keras
 
 REUSE = run.Reuse()
 PARTS = lean.Recipe._fields
@@ -33,7 +33,7 @@ def parts(line):
 
 def test_the_flag_is_the_recipe_and_is_recorded():
     made = job("--lean")
-    tf.keras.utils.set_random_seed(0)
+    keras.utils.set_random_seed(0)
     sizes = made._model.model_fn().trainable_weights
     assert parts("--lean") == lean.recipe(sizes, cohort=32, population=50, examples=1438)._asdict()
     assert not made.older_defaults

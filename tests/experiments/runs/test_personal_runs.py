@@ -10,15 +10,15 @@ from experiments.config import train_flags
 from experiments.reporting import personal, report_tables, results
 from experiments.runs import run
 from fed_core.errors import UserError
-from fed_core.imports import tf
+from fed_core.imports import keras
 
 SITES = ["../a", "007", "b,c", "d", "e", "f"]
 MODEL = """
 import tensorflow as tf
 
 def two_layers():
-    dense = lambda: tf.keras.layers.Dense(1, kernel_initializer="ones")
-    return tf.keras.Sequential([tf.keras.Input([1]), dense(), dense()])
+    dense = lambda: keras.layers.Dense(1, kernel_initializer="ones")
+    return keras.Sequential([keras.Input([1]), dense(), dense()])
 """
 
 
@@ -60,7 +60,7 @@ def test_every_client_is_scored_reported_and_can_be_exported(tmp_path):
     again = job(*args, '--export_clients=../a,"b,c"', reuse=reuse).train(for_papers=False)
     assert again["personal_test_rmse"] == summary["personal_test_rmse"]
     for name, offset in (("..%2Fa", 0), ("b%2Cc", 2)):
-        model = tf.keras.models.load_model(f"r/personal_models/client_{name}.keras")
+        model = keras.models.load_model(f"r/personal_models/client_{name}.keras")
         assert model({"x": np.array([1.0])}).numpy().item() == pytest.approx(1 + offset, abs=0.2)
 
 

@@ -14,7 +14,7 @@ from experiments.folders import judging
 from experiments.reporting import report_page, results
 from experiments.runs import run
 from fed_core.errors import UserError
-from fed_core.imports import tf
+from fed_core.imports import keras
 
 TABLE = ["--data=t.csv", "--client_column=site"]
 write_page = report_page.write
@@ -37,7 +37,7 @@ def job(*args, reuse=None):
 
 
 def exported_logits(x):
-    return tf.keras.models.load_model("a/model.keras").get_layer("fedlean_trained")(x).numpy()
+    return keras.models.load_model("a/model.keras").get_layer("fedlean_trained")(x).numpy()
 
 
 def test_a_run_stops_early_and_keeps_its_schedule_also_when_extended():
@@ -84,7 +84,7 @@ def test_the_best_round_is_exported_with_its_own_personal_models():
     args += ["--metric=loss", "--export=best", "--rounds_per_eval=1", "--total_rounds=8"]
     own = job(*args, "--output_dir=a")
     summary, log, (x, y) = own.train(), pd.read_csv("a/metrics.csv"), own.data.test
-    loss = tf.keras.losses.SparseCategoricalCrossentropy(from_logits=True)(y, exported_logits(x))
+    loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)(y, exported_logits(x))
     assert summary["test_loss"] == pytest.approx(float(loss), 1e-5)
     assert summary["test_loss"] != pytest.approx(log.test_loss.iloc[-1], 1e-3)
     assert results.load([Path("a")]).first.summary["exported_round"] == summary["exported_round"]

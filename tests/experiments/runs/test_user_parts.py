@@ -11,7 +11,7 @@ from fed_core.errors import UserError
 
 SOURCE = """
 import compression
-from fed_core.imports import tf, tff
+from fed_core.imports import keras, tf, tff
 
 
 class Step(tff.learning.optimizers.Optimizer):
@@ -32,7 +32,7 @@ def normalized(learning_rate):
 
 
 def scaled(from_logits, factor):
-    usual = tf.keras.losses.sparse_categorical_crossentropy
+    usual = keras.losses.sparse_categorical_crossentropy
     return lambda labels, outputs: factor * usual(labels, outputs, from_logits)
 
 
@@ -41,13 +41,13 @@ def loose(inner):
 
 
 def model(width):
-    layers = tf.keras.layers
-    return tf.keras.Sequential([layers.Flatten(), layers.Dense(width), layers.Dense(10)])
+    layers = keras.layers
+    return keras.Sequential([layers.Flatten(), layers.Dense(width), layers.Dense(10)])
 
 
-class OwnLoss(tf.keras.Sequential):
+class OwnLoss(keras.Sequential):
     def __init__(self):
-        super().__init__([tf.keras.layers.Flatten(), tf.keras.layers.Dense(10)])
+        super().__init__([keras.layers.Flatten(), keras.layers.Dense(10)])
 
     def compute_loss(self, x, y, y_pred, sample_weight=None):
         return tf.reduce_mean(y_pred**2)
@@ -66,8 +66,8 @@ class Unweighted(tff.aggregators.WeightedAggregationFactory):
 
 unweighted = lambda: compression.declare_bytes(Unweighted())
 uncounted = lambda: tff.aggregators.MeanFactory()
-keras = lambda learning_rate: tf.keras.optimizers.SGD(learning_rate)
-on_probabilities = lambda: tf.keras.losses.SparseCategoricalCrossentropy()
+keras = lambda learning_rate: keras.optimizers.SGD(learning_rate)
+on_probabilities = lambda: keras.losses.SparseCategoricalCrossentropy()
 flat = lambda: lambda labels, outputs: tf.cast(tf.argmax(outputs, -1), tf.float32)
 broken = lambda: 1 / 0
 """

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from fed_core.compat import dataset_internals, keras_internals, private
-from fed_core.imports import tf, tff
+from fed_core.imports import keras, tf, tff
 
 ROOT = Path(__file__).parents[3]
 
@@ -49,25 +49,25 @@ def test_where_keras_and_tensorflow_keep_their_seeds(monkeypatch):
     for name in ("_seed", "_rng"):
         monkeypatch.setattr(context, name, None, raising=False)
     monkeypatch.setattr(private.KERAS_SEED_GENERATOR, "generator", None, raising=False)
-    tf.keras.utils.set_random_seed(5)
+    keras.utils.set_random_seed(5)
     assert context._seed == 5 and context._rng and private.KERAS_SEED_GENERATOR.generator
 
 
 def test_where_keras_counts_the_names_of_layers():
-    tf.keras.layers.Dense(1)
+    keras.layers.Dense(1)
     private.KERAS_NAME_COUNTS.clear()
-    assert [tf.keras.layers.Dense(1).name for _ in range(2)] == ["dense", "dense_1"]
+    assert [keras.layers.Dense(1).name for _ in range(2)] == ["dense", "dense_1"]
 
 
 def test_batch_norm_trains_by_what_its_moments_method_returns():
-    layer = tf.keras.layers.BatchNormalization(epsilon=0.0)
+    layer = keras.layers.BatchNormalization(epsilon=0.0)
     assert isinstance(layer, private.BatchNormalizationBase)
     layer._moments = lambda *args, **kwargs: (tf.constant([1.0]), tf.constant([4.0]))
     assert layer(tf.constant([[7.0]]), training=True).numpy().item() == pytest.approx(3)
 
 
 def test_keras_s_container_of_losses():
-    model = tf.keras.Sequential([tf.keras.layers.Dense(1, input_shape=[1])])
+    model = keras.Sequential([keras.layers.Dense(1, input_shape=[1])])
     model.compile(loss="mse", loss_weights=[2.0])
     losses, utils = model.compiled_loss, private.keras_compile_utils
     assert isinstance(losses, utils.LossesContainer)
@@ -79,18 +79,18 @@ def test_keras_s_container_of_losses():
 
 
 def test_the_switches_of_keras_s_special_kernels():
-    assert tf.keras.layers.GRU(1)._could_use_gpu_kernel
-    assert callable(tf.keras.layers.Conv2D(2, 1, groups=2)._jit_compiled_convolution_op)
+    assert keras.layers.GRU(1)._could_use_gpu_kernel
+    assert callable(keras.layers.Conv2D(2, 1, groups=2)._jit_compiled_convolution_op)
 
 
 def test_a_mask_a_late_metric_and_a_variable_under_mixed_precision():
-    embedded = tf.keras.layers.Embedding(3, 1, mask_zero=True)(tf.constant([[2, 0]]))
+    embedded = keras.layers.Embedding(3, 1, mask_zero=True)(tf.constant([[2, 0]]))
     assert keras_internals.mask_of(embedded).numpy().tolist() == [[True, False]]
-    late = tf.keras.metrics.AUC(multi_label=True)
+    late = keras.metrics.AUC(multi_label=True)
     assert not keras_internals.is_built(late)
     late.update_state(tf.eye(2), tf.eye(2))
     assert keras_internals.is_built(late)
-    dense = tf.keras.layers.Dense(1, dtype=tf.keras.mixed_precision.Policy("mixed_float16"))
+    dense = keras.layers.Dense(1, dtype=keras.mixed_precision.Policy("mixed_float16"))
     dense.build([None, 1])
     assert type(dense.kernel._variable) is private.ResourceVariable
 
@@ -213,8 +213,8 @@ def test_tff_s_conversions():
 
 
 def test_a_model_s_layers_include_those_of_an_rnn_that_has_drawn_masks():
-    rnn = tf.keras.layers.LSTM(2, dropout=0.5)
-    model = tf.keras.Sequential([tf.keras.layers.Input([3, 1]), rnn])
+    rnn = keras.layers.LSTM(2, dropout=0.5)
+    model = keras.Sequential([keras.layers.Input([3, 1]), rnn])
     for training in (True, False):
         tf.function(model)(tf.ones([1, 3, 1]), training=training)
     assert {model, rnn, rnn.cell} <= set(private.layers_of(model))

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 import fed_data
 from experiments import models
 from fed_core.errors import UserError
-from fed_core.imports import tf
+from fed_core.imports import keras
 from fed_data.preprocessing import outliers
 
 
@@ -86,8 +86,8 @@ def test_the_exported_layers_limit_as_training_does(standardize, tmp_path):
     frame = table()
     frame.loc[0, "b"] = 9999
     encoder = load(frame, outliers="limit", standardize=standardize).encoder
-    tf.keras.Model(*encoder.layers()).save(tmp_path / "m.keras")
+    keras.Model(*encoder.layers()).save(tmp_path / "m.keras")
     new = pd.DataFrame({"a": [0, 1, 2, 99.0], "b": [9999, -9999, np.nan, 70]})
-    found = tf.keras.models.load_model(tmp_path / "m.keras")({n: new[n].to_numpy() for n in new})
+    found = keras.models.load_model(tmp_path / "m.keras")({n: new[n].to_numpy() for n in new})
     np.testing.assert_allclose(found, encoder(new), rtol=1e-5)
     assert encoder(new)[0, 1] < encoder(new)[3, 1]  # 70 is past the usual values, but not stray.

@@ -16,7 +16,7 @@ import pytest
 
 import fed_data
 from fed_core.errors import UserError
-from fed_core.imports import tf, tff
+from fed_core.imports import keras, tf, tff
 from fed_data.readers import downloads, named_datasets
 
 RNG = np.random.default_rng(0)
@@ -259,7 +259,7 @@ def test_other_files_with_fashion_mnist_s_names_are_refused(served, tmp_path, co
 
 def test_the_addresses_are_those_of_keras_and_tff():
     assert f'"{named_datasets.FASHION_URL}"' in inspect.getsource(
-        tf.keras.datasets.fashion_mnist.load_data
+        keras.datasets.fashion_mnist.load_data
     )
     for file, loader, _ in named_datasets._TFF_DATASETS.values():
         source = inspect.getsource(getattr(loader, "func", loader))

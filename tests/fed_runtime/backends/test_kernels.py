@@ -7,7 +7,7 @@ import pytest
 from tensorflow.python.framework import kernels as registry
 
 import fed_runtime
-from fed_core.imports import tf, tff
+from fed_core.imports import keras, tf, tff
 from fed_runtime.backends.tf_graph import bfloat16, functions
 
 rng = np.random.default_rng(0)
@@ -145,7 +145,7 @@ def test_only_the_recurrent_products_stay_in_a_loop(masked, emitted):
             return mixed, [mixed[:, :5] * mixed[:, -5:]]
 
         first, mask = [tf.zeros([tf.shape(x)[0], 5])], x[..., 0] > -0.5 if masked else None
-        return tf.keras.backend.rnn(step, x, first, go_backwards=masked, mask=mask)[1]
+        return keras.backend.rnn(step, x, first, go_backwards=masked, mask=mask)[1]
 
     arrays = normal(3, 4, 40), normal(40, 512) / 6, normal(5, 512) / 4, normal(512)
     assert_as_plain(recur, *arrays, batches=(3, 1))

@@ -6,11 +6,11 @@ import pytest
 import compression
 import fed_runtime
 import simple_fedavg
-from fed_core.imports import tf, tff
+from fed_core.imports import keras, tf, tff
 
-layers, optimizers = tf.keras.layers, tff.learning.optimizers
-LOSS = tf.keras.losses.SparseCategoricalCrossentropy(from_logits=True)
-stack = lambda *makers: lambda: tf.keras.Sequential([*(make() for make in makers), layers.Dense(3)])
+layers, optimizers = keras.layers, tff.learning.optimizers
+LOSS = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+stack = lambda *makers: lambda: keras.Sequential([*(make() for make in makers), layers.Dense(3)])
 
 
 def resnet():
@@ -19,7 +19,7 @@ def resnet():
     x = layers.ReLU()(normalized(images, 4, 3, 1))
     x = layers.ReLU()(normalized(x, 6, 3, 2) + layers.Conv2D(6, 1, 2)(x))
     pooled = layers.BatchNormalization(epsilon=0.1)(layers.GlobalAveragePooling2D()(x))
-    return tf.keras.Model(images, layers.Dense(3)(pooled))
+    return keras.Model(images, layers.Dense(3)(pooled))
 
 
 def transformer():
@@ -27,7 +27,7 @@ def transformer():
     x = layers.Embedding(9, 8, mask_zero=True)(tokens)
     x = layers.LayerNormalization()(x + layers.MultiHeadAttention(2, 4)(x, x, use_causal_mask=True))
     x = layers.LayerNormalization()(x + layers.Dropout(0.2)(layers.Dense(8, "gelu")(x)))
-    return tf.keras.Model(tokens, layers.Dense(3)(layers.GlobalAveragePooling1D()(x)))
+    return keras.Model(tokens, layers.Dense(3)(layers.GlobalAveragePooling1D()(x)))
 
 
 def extremes():
@@ -37,7 +37,7 @@ def extremes():
     normalized = lambda: layers.LayerNormalization()(layers.Conv1D(6, 3, padding="same")(x))
     pooled = [pool(normalized()) for pool in (layers.MaxPool1D(), layers.GlobalMaxPool1D())]
     features = layers.Concatenate()([layers.Flatten()(each) for each in pooled])
-    return tf.keras.Model(images, layers.Dense(3)(features))
+    return keras.Model(images, layers.Dense(3)(features))
 
 
 MODELS = {
@@ -148,8 +148,8 @@ def test_stock_fed_avg_gives_the_same_values(agree, xla):
     data = clients("linear", [7, 3, 12])
 
     def model_fn():
-        last = layers.Dense(3, kernel_initializer=tf.keras.initializers.Constant(0.01))
-        model = tf.keras.Sequential([layers.Input((8, 8, 2)), layers.Flatten(), last])
+        last = layers.Dense(3, kernel_initializer=keras.initializers.Constant(0.01))
+        model = keras.Sequential([layers.Input((8, 8, 2)), layers.Flatten(), last])
         return tff.learning.models.from_keras_model(model, LOSS, spec(data))
 
     process = tff.learning.algorithms.build_weighted_fed_avg(model_fn, optimizers.build_sgdm(0.1))

@@ -7,7 +7,7 @@ import simple_fedavg
 from compression.table import METHODS
 from fed_core import delivery
 from fed_core.errors import UserError
-from fed_core.imports import tf, tff
+from fed_core.imports import keras, tf, tff
 from simple_fedavg import PrivateMeanFactory
 from simple_fedavg.aggregation import private_mean, tff_adapter
 
@@ -60,9 +60,9 @@ def test_a_method_that_mixes_the_clients_is_refused(name):
 
 
 def test_a_round_has_the_account_s_noise_even_with_nobody_and_no_seed_repeats_it():
-    tf.keras.utils.set_random_seed(0)
+    keras.utils.set_random_seed(0)
     process = simple_fedavg.build_fed_avg(
-        lambda: tf.keras.Sequential([tf.keras.layers.Dense(200, None, False, "zeros")]),
+        lambda: keras.Sequential([keras.layers.Dense(200, None, False, "zeros")]),
         "mse",
         (tf.TensorSpec([None, 100]), tf.TensorSpec([None, 200])),
         aggregator=PrivateMeanFactory(CLIP, 1.5, EXPECTED),

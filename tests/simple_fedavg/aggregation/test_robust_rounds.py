@@ -6,7 +6,7 @@ import pytest
 import compression
 import simple_fedavg
 from fed_core.errors import UserError
-from fed_core.imports import tf, tff
+from fed_core.imports import keras, tf, tff
 from simple_fedavg import Attackers, Cohort, RobustFactory, combinations
 from simple_fedavg.attacks.kinds import Knowledge
 
@@ -16,8 +16,8 @@ SGD = tff.learning.optimizers.build_sgdm
 
 
 def linear():
-    dense = tf.keras.layers.Dense(1, use_bias=False, kernel_initializer="zeros")
-    return tf.keras.Sequential([tf.keras.Input([WIDTH]), dense])
+    dense = keras.layers.Dense(1, use_bias=False, kernel_initializer="zeros")
+    return keras.Sequential([keras.Input([WIDTH]), dense])
 
 
 def build(model_fn=linear, **options):
@@ -101,8 +101,8 @@ def test_attackers_forge_from_the_valid_honest_updates_alone():
 
 
 def normalized():
-    norm = tf.keras.layers.BatchNormalization(momentum=0.0, input_shape=[WIDTH])
-    return tf.keras.Sequential([norm, tf.keras.layers.Dense(1)])
+    norm = keras.layers.BatchNormalization(momentum=0.0, input_shape=[WIDTH])
+    return keras.Sequential([norm, keras.layers.Dense(1)])
 
 
 @pytest.mark.parametrize(

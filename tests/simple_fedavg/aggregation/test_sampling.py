@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 import fed_runtime
 import simple_fedavg
 from fed_core.errors import UserError
-from fed_core.imports import tf, tff
+from fed_core.imports import keras, tf, tff
 
 FACTORIES = [simple_fedavg.ImportanceSamplingFactory, simple_fedavg.UniformSamplingFactory]
 probabilities = functools.cache(simple_fedavg.inclusion_probabilities)
@@ -89,7 +89,7 @@ def test_uniform_sampling_counts_only_valid_clients():
 
 @pytest.mark.parametrize(("seed", "together"), [(0, True), (None, False)])
 def test_identical_clients_share_a_coin_only_with_a_seed(seed, together):
-    tf.keras.utils.set_random_seed(0)
+    keras.utils.set_random_seed(0)
     process = create(simple_fedavg.ImportanceSamplingFactory(32, seed=seed))
     measured = process.next(process.initialize(), VALUES[:1] * 64, [1.0] * 64).measurements
     assert (measured["clients_uploaded"] in (0, 64)) == together
@@ -98,8 +98,8 @@ def test_identical_clients_share_a_coin_only_with_a_seed(seed, together):
 def test_works_inside_stock_fed_avg():
     spec = (tf.TensorSpec([None, 1]), tf.TensorSpec([None, 1]))
     model_fn = lambda: tff.learning.models.from_keras_model(
-        tf.keras.Sequential([tf.keras.layers.Dense(1, input_dim=1)]),
-        tf.keras.losses.MeanSquaredError(),
+        keras.Sequential([keras.layers.Dense(1, input_dim=1)]),
+        keras.losses.MeanSquaredError(),
         spec,
     )
     process = tff.learning.algorithms.build_weighted_fed_avg(

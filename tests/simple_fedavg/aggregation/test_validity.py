@@ -10,7 +10,7 @@ import compression
 import fed_runtime
 import simple_fedavg
 from fed_core.errors import UserError
-from fed_core.imports import tf, tff
+from fed_core.imports import keras, tf, tff
 from simple_fedavg.aggregation import tff_adapter
 
 aggregators = tff.aggregators
@@ -96,7 +96,7 @@ def test_any_structure_is_screened():
 
 def one_round(aggregator, targets):
     """Each client's update is -0.2 times its target."""
-    line = lambda: tf.keras.Sequential([tf.keras.layers.Dense(1, None, False, "zeros")])
+    line = lambda: keras.Sequential([keras.layers.Dense(1, None, False, "zeros")])
     process = simple_fedavg.build_fed_avg(
         line,
         "mse",

@@ -6,11 +6,11 @@ import pytest
 import fed_runtime
 import simple_fedavg
 from fed_core.errors import UserError
-from fed_core.imports import tf, tff
+from fed_core.imports import keras, tf, tff
 from simple_fedavg.keras_model import example_gradients
 from simple_fedavg.keras_model.pure_model import PureModel
 
-layers = tf.keras.layers
+layers = keras.layers
 SPEC = tf.TensorSpec([None, 100]), tf.TensorSpec([None, 3])
 RNG = np.random.default_rng(0)
 X = np.float32(RNG.standard_normal((6, 100)) * np.logspace(-2, 1, 6)[:, None])
@@ -19,12 +19,12 @@ CLIP, NOISE, BATCH, RATE = 2.0, 1.5, 4, 0.1
 
 
 def dense():
-    return tf.keras.Sequential([layers.Dense(8, "tanh"), layers.Dense(3)])
+    return keras.Sequential([layers.Dense(8, "tanh"), layers.Dense(3)])
 
 
 def mixing():
     centered = layers.Lambda(lambda rows: rows - 0.5 * tf.reduce_mean(rows, 0))
-    return tf.keras.Sequential([layers.Dense(8, "tanh"), centered, layers.Dense(3)])
+    return keras.Sequential([layers.Dense(8, "tanh"), centered, layers.Dense(3)])
 
 
 def clipped_by_hand(model, x, y):
@@ -59,7 +59,7 @@ def test_each_row_adds_its_own_clipped_gradient_and_changes_no_other(model_fn, l
 @functools.cache
 def private_process():
     return simple_fedavg.build_fed_avg(
-        lambda: tf.keras.Sequential([layers.Dense(201, None, False, "zeros")]),
+        lambda: keras.Sequential([layers.Dense(201, None, False, "zeros")]),
         "mse",
         (SPEC[0], tf.TensorSpec([None, 201])),
         client_optimizer=tff.learning.optimizers.build_sgdm(RATE),
@@ -99,7 +99,7 @@ def test_so_it_has_on_xla(on_xla):
 def test_statistics_of_the_rows_are_refused():
     with pytest.raises(UserError, match="BatchNormalization"):
         simple_fedavg.build_fed_avg(
-            lambda: tf.keras.Sequential([layers.BatchNormalization(), layers.Dense(3)]),
+            lambda: keras.Sequential([layers.BatchNormalization(), layers.Dense(3)]),
             "mse",
             SPEC,
             dp_sgd=simple_fedavg.DpSgd(CLIP, NOISE, BATCH),

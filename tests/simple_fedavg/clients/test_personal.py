@@ -9,7 +9,7 @@ import block_replay
 import fed_runtime
 import simple_fedavg
 from fed_core.errors import UserError
-from fed_core.imports import tf, tff
+from fed_core.imports import keras, tf, tff
 from simple_fedavg.clients import personal
 from simple_fedavg.clients.local_layers import LocalLayers
 from simple_fedavg.keras_model.pure_model import PureModel
@@ -33,10 +33,10 @@ METHODS = {"local_layers": {"local_layers": 1}, "ditto": {"ditto_strength": PULL
 
 def model_fn():
     def dense(start):
-        first = tf.keras.initializers.Constant(start.tolist())
-        return tf.keras.layers.Dense(start.shape[1], use_bias=False, kernel_initializer=first)
+        first = keras.initializers.Constant(start.tolist())
+        return keras.layers.Dense(start.shape[1], use_bias=False, kernel_initializer=first)
 
-    return tf.keras.Sequential([tf.keras.Input([3]), *map(dense, START)])
+    return keras.Sequential([keras.Input([3]), *map(dense, START)])
 
 
 def build(**options):
@@ -176,7 +176,7 @@ def test_the_mean_of_the_local_layers_is_over_the_clients_that_trained():
 def test_a_named_batch_norm_stays_at_home_beside_the_other_parts():
     def normalized():
         first, last = model_fn().layers
-        return tf.keras.Sequential([first, tf.keras.layers.BatchNormalization(momentum=0), last])
+        return keras.Sequential([first, keras.layers.BatchNormalization(momentum=0), last])
 
     normalized()  # Keras counts names on from here.
     built = simple_fedavg.build_fed_avg(
@@ -215,8 +215,8 @@ def test_refusals(options, message):
 
 
 def test_frozen_local_weights_are_set_up_and_seeded_ones_are_not():
-    layers = tf.keras.layers
+    layers = keras.layers
     stack = lambda: [layers.Dense(2), layers.BatchNormalization(), layers.Dense(1, trainable=False)]
-    model = PureModel(lambda: tf.keras.Sequential(stack()), "mse", SPEC, seed=0)
+    model = PureModel(lambda: keras.Sequential(stack()), "mse", SPEC, seed=0)
     _, assigned = model.trace(training=True)
     assert LocalLayers(model, 2, 0).setup_bytes(assigned) == 4 * (2 + 1)

@@ -9,7 +9,7 @@ import compression
 import fed_runtime
 import simple_fedavg
 from fed_core.errors import UserError
-from fed_core.imports import tf, tff
+from fed_core.imports import keras, tf, tff
 from simple_fedavg import FedNova, Scaffold
 
 SGD = tff.learning.optimizers.build_sgdm
@@ -28,9 +28,9 @@ MODEL_BYTES = 4 * 3
 
 
 def build(algorithm, width=3, **options):
-    layer = lambda: tf.keras.layers.Dense(1, use_bias=False, kernel_initializer="zeros")
+    layer = lambda: keras.layers.Dense(1, use_bias=False, kernel_initializer="zeros")
     spec = (tf.TensorSpec([None, width]), tf.TensorSpec([None, 1]))
-    model_fn = lambda: tf.keras.Sequential([layer()])
+    model_fn = lambda: keras.Sequential([layer()])
     return simple_fedavg.build_fed_avg(model_fn, "mse", spec, algorithm=algorithm, **options)
 
 

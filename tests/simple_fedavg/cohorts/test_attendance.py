@@ -5,7 +5,7 @@ import compression
 import fed_runtime
 import simple_fedavg
 from fed_core.errors import UserError
-from fed_core.imports import tf, tff
+from fed_core.imports import keras, tf, tff
 from simple_fedavg import Checkpoints, Cohort, CohortSampler, Network, Trainer
 from simple_fedavg.clients.local_training import ClientSums
 from simple_fedavg.cohorts import attendance
@@ -24,19 +24,19 @@ FROZEN, STATISTICS, TRAINABLE = 4 * (8 + 8), 4 * 4, 4 * (4 + 3)
 
 
 def model_fn():
-    layers = tf.keras.layers
+    layers = keras.layers
     base = [layers.Dense(2, trainable=False), layers.BatchNormalization(trainable=False)]
-    return tf.keras.Sequential([*base, layers.BatchNormalization(), layers.Dense(1)])
+    return keras.Sequential([*base, layers.BatchNormalization(), layers.Dense(1)])
 
 
-def build(model_fn=lambda: tf.keras.Sequential([tf.keras.layers.Dense(1)]), **options):
+def build(model_fn=lambda: keras.Sequential([keras.layers.Dense(1)]), **options):
     spec = tf.TensorSpec([None, 3]), tf.TensorSpec([None, 1])
     return simple_fedavg.build_fed_avg(model_fn, "mse", spec, seed=0, **options)
 
 
 @pytest.fixture(scope="module")
 def process():
-    mae = lambda: [tf.keras.metrics.MeanAbsoluteError("mae")]
+    mae = lambda: [keras.metrics.MeanAbsoluteError("mae")]
     return build(model_fn, algorithm=simple_fedavg.FedNova(), metrics_fn=mae)
 
 

@@ -11,9 +11,9 @@ import pytest
 import fed_runtime
 import simple_fedavg
 from fed_core.errors import UserError
-from fed_core.imports import tf, tff
+from fed_core.imports import keras, tf, tff
 
-layers, losses = tf.keras.layers, tf.keras.losses
+layers, losses = keras.layers, keras.losses
 MSE = losses.MeanSquaredError()
 SIZES = [5, 5, 5, 5, 2]  # Four clients are computed together where that is possible.
 ROWS = sum(SIZES)
@@ -30,7 +30,7 @@ class Case(NamedTuple):
     error: float = 1e-4  # Relative to how far Keras moves each tensor.
 
 
-def stack(*parts, kind=tf.keras.Sequential):
+def stack(*parts, kind=keras.Sequential):
     return kind([layers.Input([3]), *parts])
 
 
@@ -47,7 +47,7 @@ def everything():
         layers.concatenate([text, table])
     )
     outputs = [layers.Dense(1, name="z")(both), layers.Dense(2, name="a")(both)]
-    return tf.keras.Model({"words": words, "numbers": numbers}, outputs)
+    return keras.Model({"words": words, "numbers": numbers}, outputs)
 
 
 def convolutions():
@@ -57,7 +57,7 @@ def convolutions():
         layers.Conv2DTranspose(2, 2),
         layers.AvgPool2D(),
     ]
-    return tf.keras.Sequential([layers.Input([9, 8, 2]), *parts, layers.Flatten(), layers.Dense(1)])
+    return keras.Sequential([layers.Input([9, 8, 2]), *parts, layers.Flatten(), layers.Dense(1)])
 
 
 class Branching(layers.Layer):
@@ -73,25 +73,25 @@ class Branching(layers.Layer):
 def preprocessing():
     scale = layers.Normalization(mean=np.arange(200.0), variance=np.full(200, 1e4))
     parts = [layers.Input([1], dtype=tf.string), layers.StringLookup(vocabulary=["a", "b"])]
-    return tf.keras.Sequential(
+    return keras.Sequential(
         [*parts, layers.Embedding(3, 200), layers.Flatten(), scale, layers.Dense(1)]
     )
 
 
 def pooled_embedding():
     parts = [layers.Embedding(9, 3, input_length=4), layers.GlobalAvgPool1D()]
-    return tf.keras.Sequential([*parts, layers.Dense(1, "tanh")])
+    return keras.Sequential([*parts, layers.Dense(1, "tanh")])
 
 
 def tagger():
     embedding = layers.Embedding(9, 3, mask_zero=True, input_length=4)
-    return tf.keras.Sequential([embedding, layers.Dense(9, "softmax")])
+    return keras.Sequential([embedding, layers.Dense(9, "softmax")])
 
 
 def two_heads(as_dict=False, **compiled):
     x = layers.Input([3])
     heads = {"z": layers.Dense(1, name="z")(x), "a": layers.Dense(2, name="a")(x)}
-    model = tf.keras.Model(x, heads if as_dict else list(heads.values()))
+    model = keras.Model(x, heads if as_dict else list(heads.values()))
     if compiled:
         model.compile(**compiled)
     return model
@@ -100,7 +100,7 @@ def two_heads(as_dict=False, **compiled):
 def autoencoder():
     x = layers.Input([3])
     decoded = layers.Dense(3)(layers.Dense(2)(x))
-    model = tf.keras.Model(x, decoded)
+    model = keras.Model(x, decoded)
     model.add_loss(tf.reduce_mean(tf.square(decoded - x)))
     model.add_metric(tf.reduce_mean(decoded), name="seen")
     model.compile()
@@ -112,7 +112,7 @@ class Quartic(losses.Loss):
         return (y_pred - y_true) ** 4 / 20
 
 
-class OwnLoss(tf.keras.Sequential):
+class OwnLoss(keras.Sequential):
     def compute_loss(self, x=None, y=None, y_pred=None, sample_weight=None):
         loss = super().compute_loss(x, y, y_pred, sample_weight)
         if tf.reduce_mean(x) > 0:
@@ -122,11 +122,11 @@ class OwnLoss(tf.keras.Sequential):
 
 def with_policy(policy, model_fn):
     def build():
-        tf.keras.mixed_precision.set_global_policy(policy)
+        keras.mixed_precision.set_global_policy(policy)
         try:
             return model_fn()
         finally:
-            tf.keras.mixed_precision.set_global_policy("float32")
+            keras.mixed_precision.set_global_policy("float32")
 
     return build
 
@@ -134,11 +134,11 @@ def with_policy(policy, model_fn):
 def strided():
     parts = [layers.Conv2D(4, 3), layers.Conv2D(4, 2, strides=2), layers.Flatten(), layers.Dense(1)]
     last = layers.Activation("linear", dtype="float32")
-    return tf.keras.Sequential([layers.Input([9, 8, 2]), *parts, last])
+    return keras.Sequential([layers.Input([9, 8, 2]), *parts, last])
 
 
 def many_classes():
-    small = tf.keras.initializers.RandomNormal(stddev=1e-4)
+    small = keras.initializers.RandomNormal(stddev=1e-4)
     parts = [layers.Dense(4), layers.Dense(4000, kernel_initializer=small)]
     return stack(*parts, layers.Rescaling(0.01), layers.Activation("softmax", dtype="float32"))
 
@@ -205,7 +205,7 @@ def in_keras(model, loss, clients, optimizer=None):
     start, ends, total = [v.numpy() for v in variables], [], 0
     given = {"loss": loss} if loss else model._compile_config.config
     given = {name: given.get(name) for name in ("loss", "loss_weights")}
-    model.compile(optimizer or tf.keras.optimizers.SGD(0.05), **given, run_eagerly=True)
+    model.compile(optimizer or keras.optimizers.SGD(0.05), **given, run_eagerly=True)
     for client in clients:
         for variable, value in zip(variables, start):
             variable.assign(value)
@@ -219,7 +219,7 @@ def in_keras(model, loss, clients, optimizer=None):
 @functools.cache
 def prepared(name):
     case = CASES[name]
-    tf.keras.utils.set_random_seed(0)
+    keras.utils.set_random_seed(0)
     model = case.model_fn()
     clients = [fed_runtime.batched(client, 3) for client in split(case.arrays)]
     process = build(model, case.arrays, case.loss)
@@ -260,14 +260,14 @@ def test_a_round_is_keras_training_on_the_native_executor(name, on_native):
 
 
 def test_a_float16_step_that_overflows_is_repeated_at_a_lower_scale():
-    tf.keras.utils.set_random_seed(0)
+    keras.utils.set_random_seed(0)
     model, arrays = with_policy("mixed_float16", dense())(), (FLAT[0], FLAT[1] + 10)
     clients = [fed_runtime.batched(client, 3) for client in split(arrays)]
     process = build(model, arrays)
     start = process.initialize()
     state, metrics = process.next(start, clients)
     # Keras's first scale overflows on this data, and this one is where it would settle.
-    settled = tf.keras.mixed_precision.LossScaleOptimizer(tf.keras.optimizers.SGD(0.05), False, 128)
+    settled = keras.mixed_precision.LossScaleOptimizer(keras.optimizers.SGD(0.05), False, 128)
     expected, _ = in_keras(model, MSE, clients, settled)
     assert metrics["clients_dropped"] == 0
     assert_same_step(start.global_model_weights, state.global_model_weights, expected, 0.02)
@@ -275,7 +275,7 @@ def test_a_float16_step_that_overflows_is_repeated_at_a_lower_scale():
     assert process.next(start, [*clients, broken]).metrics["clients_dropped"] == 1
 
 
-class OwnSteps(tf.keras.Sequential):
+class OwnSteps(keras.Sequential):
     def train_step(self, data):
         return super().train_step((data[0], -data[1]))
 
@@ -331,7 +331,7 @@ def test_evaluation_refuses_a_test_step_and_matches_labels_for_a_metric():
             lambda: stack(layers.Dense(1), kind=OwnSteps), MSE, specs(FLAT)
         )
 
-    class Distance(tf.keras.metrics.Mean):
+    class Distance(keras.metrics.Mean):
         def update_state(self, y_true, y_pred, sample_weight=None):
             super().update_state(tf.abs(y_true - y_pred))
 

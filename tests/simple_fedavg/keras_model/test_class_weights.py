@@ -4,10 +4,10 @@ import scipy.special
 from sklearn.utils import class_weight
 
 from fed_core.errors import UserError
-from fed_core.imports import tf
+from fed_core.imports import keras, tf
 from simple_fedavg import ClassWeightedLoss, balanced_class_weights
 
-losses = tf.keras.losses
+losses = keras.losses
 WEIGHTS = np.array([0.5, 2, 7])
 
 

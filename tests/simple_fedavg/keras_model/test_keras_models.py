@@ -7,11 +7,11 @@ import pytest
 
 import fed_runtime
 import simple_fedavg
-from fed_core.imports import tf, tff
+from fed_core.imports import keras, tf, tff
 from simple_fedavg.keras_model.pure_model import PureModel
 
-layers = tf.keras.layers
-MSE = tf.keras.losses.MeanSquaredError()
+layers = keras.layers
+MSE = keras.losses.MeanSquaredError()
 rng = np.random.default_rng(0)
 normal = lambda *shape: rng.normal(size=(7, *shape)).astype("f")
 TOKENS = rng.integers(0, 9, (7, 4)).astype(np.int32)
@@ -26,7 +26,7 @@ def build(model_fn, arrays, loss=MSE, **options):
 def test_statistics_are_averaged_and_counted_and_frozen_weights_are_untouched():
     stack = lambda: [layers.BatchNormalization(momentum=0.0), layers.Dense(1, trainable=False)]
     clients = [(normal(2)[:n] + n, normal(1)[:n]) for n in (2, 6)]
-    process = build(lambda: tf.keras.Sequential(stack()), clients[0])
+    process = build(lambda: keras.Sequential(stack()), clients[0])
     start = process.initialize()
     state, metrics = process.next(start, [fed_runtime.batched(client, 8) for client in clients])
     mean, _, *frozen = state.global_model_weights.non_trainable
@@ -51,9 +51,9 @@ class Masks(layers.Layer):
 
 @pytest.mark.parametrize("seed", [None, 3])
 def test_dropout_masks_are_fresh_and_follow_the_seed(seed):
-    tf.keras.utils.set_random_seed(0)
+    keras.utils.set_random_seed(0)
     same = (np.ones([2, 1], "f"), np.ones([2, 1], "f"))
-    process = build(lambda: tf.keras.Sequential([Masks(), layers.Dense(1)]), same, seed=seed)
+    process = build(lambda: keras.Sequential([Masks(), layers.Dense(1)]), same, seed=seed)
     run = lambda state, arrays: process.next(state, [fed_runtime.batched(arrays, 1)]).state
     masks = lambda state: state.global_model_weights.non_trainable[0].reshape(6, 64)
     first = run(process.initialize(), same)
@@ -65,7 +65,7 @@ def test_dropout_masks_are_fresh_and_follow_the_seed(seed):
 
 
 def test_the_seed_fixes_the_starting_weights_and_nothing_else():
-    model_fn = lambda: tf.keras.Sequential([layers.Dense(1)])
+    model_fn = lambda: keras.Sequential([layers.Dense(1)])
     before = random.getstate(), np.random.get_state()
     starts = [build(model_fn, (normal(3), normal(1)), seed=s).initialize() for s in (1, 1, 2)]
     first, again, other = (state.global_model_weights.trainable[0] for state in starts)
@@ -81,7 +81,7 @@ def test_augmentation_layers_draw_from_the_seed():
         layers.Dense(1),
     ]
     arrays = normal(3, 3, 1), normal(1)
-    process = build(lambda: tf.keras.Sequential(stack()), arrays, seed=0)
+    process = build(lambda: keras.Sequential(stack()), arrays, seed=0)
     runs = [process.next(process.initialize(), [fed_runtime.batched(arrays, 4)]) for _ in range(2)]
     assert runs[0].metrics["model_updated"]
     np.testing.assert_equal(runs[0].state, runs[1].state)
@@ -89,7 +89,7 @@ def test_augmentation_layers_draw_from_the_seed():
 
 def test_metrics_follow_masks_and_may_be_built_late():
     def scores(stack, arrays, metric):
-        model = tf.keras.Sequential(stack)
+        model = keras.Sequential(stack)
         model.compile(loss=MSE, metrics=[metric()], run_eagerly=True)
         expected = model.test_on_batch(*arrays)
         spec = tuple(tf.TensorSpec((None, *a.shape[1:]), a.dtype) for a in arrays)
@@ -104,22 +104,22 @@ def test_metrics_follow_masks_and_may_be_built_late():
     scores(
         [layers.Embedding(9, 1, mask_zero=True)],
         padded,
-        lambda: tf.keras.metrics.MeanAbsoluteError("score"),
+        lambda: keras.metrics.MeanAbsoluteError("score"),
     )
-    scores(
-        [layers.Dense(1)], (normal(3), normal(1)), lambda: tf.keras.metrics.R2Score(name="score")
-    )
+    scores([layers.Dense(1)], (normal(3), normal(1)), lambda: keras.metrics.R2Score(name="score"))
 
 
 def test_a_model_with_no_input_layer_is_built_for_sequences_of_any_length():
     stack = lambda: [layers.Conv1D(2, 3), layers.GlobalMaxPool1D(), layers.Dense(1, "sigmoid")]
-    metrics_fn = lambda: [tf.keras.metrics.AUC(multi_label=True)]  # It is built by its first batch.
+    metrics_fn = lambda: [keras.metrics.AUC(multi_label=True)]  # It is built by its first batch.
     specs = [(tf.TensorSpec([None, length, 2]), tf.TensorSpec([None, 1])) for length in (None, 5)]
     free, fixed = (
-        PureModel(lambda: tf.keras.Sequential(stack()), MSE, spec, metrics_fn, 0) for spec in specs
+        PureModel(lambda: keras.Sequential(stack()), MSE, spec, metrics_fn, 0) for spec in specs
     )
     np.testing.assert_equal(tuple(free.initial_weights), tuple(fixed.initial_weights))
     x, y = normal(9, 2), np.ones((7, 1), "f")
     one_batch, _ = free.trace(training=True)
     result, _ = one_batch(free.initial_weights, free.empty_tally(), (x, y), np.int64([0, 0]), ())
-    assert float(result.tally.loss) == pytest.approx(7 * float(MSE(y, free.keras(x))), rel=1e-5)
+    assert float(result.tally.loss) == pytest.approx(
+        7 * float(MSE(y, free.keras_model(x))), rel=1e-5
+    )

@@ -3,10 +3,10 @@
 import numpy as np
 import pytest
 
-from fed_core.imports import tf
+from fed_core.imports import keras, tf
 from simple_fedavg.keras_model import norms, recurrent
 
-layers = tf.keras.layers
+layers = keras.layers
 rng = np.random.default_rng(0)
 normal = lambda *shape: rng.normal(size=shape).astype("f")
 

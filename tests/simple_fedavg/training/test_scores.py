@@ -10,7 +10,7 @@ from sklearn import metrics
 import fed_runtime
 import simple_fedavg
 from fed_core.errors import UserError
-from fed_core.imports import tf, tff
+from fed_core.imports import keras, tf, tff
 from simple_fedavg.training import scores
 
 SIZES = st.lists(st.integers(0, 60), min_size=1, max_size=4).map(lambda sizes: [100, *sizes])
@@ -20,15 +20,13 @@ SIZES = st.lists(st.integers(0, 60), min_size=1, max_size=4).map(lambda sizes: [
 def evaluator(classes):
     """Scores outputs that it is given: the model passes its features through."""
     width = classes or 1
-    model_fn = lambda: tf.keras.Sequential(
-        [tf.keras.layers.Dense(width, None, False, input_dim=width)]
-    )
+    model_fn = lambda: keras.Sequential([keras.layers.Dense(width, None, False, input_dim=width)])
     if classes:
-        loss = tf.keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+        loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
         labels = tf.TensorSpec([None], tf.int32)
         metrics_fn = lambda: simple_fedavg.classification_metrics(classes, confusion=True)
     else:
-        loss, labels = tf.keras.losses.MeanSquaredError(), tf.TensorSpec([None, 1])
+        loss, labels = keras.losses.MeanSquaredError(), tf.TensorSpec([None, 1])
         metrics_fn = lambda: simple_fedavg.regression_metrics(target_scale=10.0)
     spec = (tf.TensorSpec([None, width]), labels)
     evaluation = simple_fedavg.build_fed_eval(model_fn, loss, spec, metrics_fn=metrics_fn)
@@ -86,7 +84,7 @@ def test_the_worst_client_is_the_worst_under_every_metric_of_keras():
         SparseCategoricalCrossentropy"""
     gains = """AUC Accuracy BinaryAccuracy BinaryIoU CosineSimilarity F1Score FBetaScore Precision
         R2Score Recall SparseTopKCategoricalAccuracy TrueNegatives TruePositives"""
-    named = lambda classes: [getattr(tf.keras.metrics, each)().name for each in classes.split()]
+    named = lambda classes: [getattr(keras.metrics, each)().name for each in classes.split()]
     for names, worst in (([*named(errors), "mse", "MAPE", "kld"], 1), ([*named(gains), "acc"], 0)):
         assert {of_two_clients(name)[f"worst_client_{name}"] for name in names} == {worst}
 

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 import fed_runtime
 import simple_fedavg
 from fed_core.errors import UserError
-from fed_core.imports import tf, tff
+from fed_core.imports import keras, tf, tff
 from simple_fedavg import Checkpoints, CsvSink, DivergedError, Trainer
 
 
@@ -204,9 +204,9 @@ def test_a_dropped_client_is_named_once(caplog, monkeypatch):
 
 @pytest.mark.parametrize("stock", [False, True])
 def test_trains_resumes_and_exports_a_real_process(tmp_path, stock):
-    model_fn = lambda: tf.keras.Sequential([tf.keras.layers.Dense(1, input_shape=[2])])
+    model_fn = lambda: keras.Sequential([keras.layers.Dense(1, input_shape=[2])])
     loss, spec = (
-        tf.keras.losses.MeanSquaredError(),
+        keras.losses.MeanSquaredError(),
         (tf.TensorSpec([None, 2]), tf.TensorSpec([None, 1])),
     )
     x = np.random.default_rng(0).normal(size=(40, 2)).astype(np.float32)
@@ -233,6 +233,4 @@ def test_trains_resumes_and_exports_a_real_process(tmp_path, stock):
     assert last["test_rmse"] <= last["worst_client_rmse"] < 0.01
     np.testing.assert_allclose(model(x), y, atol=0.02)
     with pytest.raises(UserError, match="shapes"):
-        simple_fedavg.to_keras_model(
-            lambda: tf.keras.Sequential([tf.keras.Input(2)]), resumed.state
-        )
+        simple_fedavg.to_keras_model(lambda: keras.Sequential([keras.Input(2)]), resumed.state)
