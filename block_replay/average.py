@@ -6,6 +6,7 @@ import numpy as np
 
 from block_replay import wrapper
 from block_replay.recent_average import RecentState
+from fed_core import averages
 from fed_core.checks import check_whole
 from fed_core.imports import tf, tff
 
@@ -21,6 +22,13 @@ class AverageState(NamedTuple):
     open_length: tf.Tensor
     open_sum: Any
     inner: Any
+
+    def average(self) -> list[np.ndarray] | None:
+        """Returns the mean over the last cycle, as `fed_core.averages` asks."""
+        rounds = np.sum(self.lengths)
+        if not rounds:
+            return None
+        return [np.sum(sums, 0) / rounds.astype(np.asarray(sums).dtype) for sums in self.sums]
 
 
 class CycleAverage(wrapper.Wrapper):
@@ -79,15 +87,5 @@ def averaged_weights(
     ones.
     """
     kinds: Any = AverageState, RecentState
-    average: Any = wrapper.find(state, kinds, "CycleAverage or RecentAverage")
-    weights = process.get_model_weights(state)
-    is_recent = isinstance(average, RecentState)
-    rounds = int(average.rounds if is_recent else np.sum(average.lengths))
-    if rounds == 0:
-        return weights
-    mean = lambda sums: np.sum(sums, 0) / np.asarray(rounds, np.asarray(sums).dtype)
-    means = average.means if is_recent else list(map(mean, average.sums))
-    if hasattr(process, "weights_for"):  # TFF's own processes step the trainable weights.
-        return process.weights_for(state, means)
-    trainable = tf.nest.pack_sequence_as(weights.trainable, means)
-    return tff.learning.models.ModelWeights(trainable, weights.non_trainable)
+    wrapper.find(state, kinds, "CycleAverage or RecentAverage")
+    return averages.final_weights(state, process)

@@ -18,6 +18,10 @@ class RecentState(NamedTuple):
     means: Any
     inner: Any
 
+    def average(self) -> list[Any] | None:
+        """Returns the average, as `fed_core.averages` asks."""
+        return list(self.means) if self.rounds else None
+
 
 class RecentAverage(wrapper.Wrapper):
     """Steps as `inner` does, and keeps an average of the weights for `averaged_weights`.

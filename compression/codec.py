@@ -73,6 +73,7 @@ class Codec:
         """Takes the fields back and returns a float32 tensor for each shape, flat or shaped."""
         raise NotImplementedError(f"{type(self).__name__} must define write and read.")
 
+    @tf.autograph.experimental.do_not_convert  # Codecs are written for plain tracing.
     def encode(self, tensors: Sequence[Any], seed: Any) -> tf.Tensor:
         """Returns the payload of a list of tensors. `seed` is an `int64[2]`."""
         tensors, specs = checked_tensors(tensors)
@@ -91,6 +92,7 @@ class Codec:
         body = tf.cond(_has_fields(exponent), coded, bare) if filled else bare()
         return payloads.seal(body, self.signature(), specs, self.payload_version)
 
+    @tf.autograph.experimental.do_not_convert
     def decode(self, payload: tf.Tensor | bytes, specs: Sequence[tf.TensorSpec]) -> Tensors:
         """Returns the tensors that a payload stands for, given their `tf.TensorSpec`s."""
         specs = checked_specs(specs)
@@ -116,7 +118,8 @@ class Codec:
         """Returns the codec's name with the settings that are not defaults; payloads hash it."""
         if dataclasses.is_dataclass(self):
             fields = dataclasses.fields(self)
-            given = {f.name: v for f in fields if (v := getattr(self, f.name)) != f.default}
+            values = ((field, getattr(self, field.name)) for field in fields)
+            given = {field.name: value for field, value in values if value != field.default}
         else:
             given = {k: v for k, v in vars(self).items() if isinstance(v, numbers.Real | str)}
         name = vars(type(self)).get("payload_name", type(self).__name__)
@@ -150,7 +153,8 @@ def checked_specs(specs: Sequence[Any]) -> list[tf.TensorSpec]:
                 f"Only float tensors of known shape can be coded, not {spec.dtype.name} of shape "
                 f"{spec.shape}. Cast it, or send it apart."
             )
-    if (size := sum(spec.shape.num_elements() for spec in specs)) > MAX_COORDINATES:
+    size = sum(spec.shape.num_elements() for spec in specs)
+    if size > MAX_COORDINATES:
         raise UserError(f"A payload holds at most {MAX_COORDINATES:,} values, not {size:,}.")
     return specs
 

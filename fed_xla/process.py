@@ -52,16 +52,16 @@ class Worker:
         compilations: How many programs it has compiled.
     """
 
-    def __init__(
-        self, gpu: str | None, *, tf32: bool, cache_bytes: int | None = None
-    ) -> None:
+    def __init__(self, gpu: str | None, *, tf32: bool, cache_bytes: int | None = None) -> None:
         flags = _ON_PROCESSOR if gpu is None else _REPEATABLE
         environment = {
             **os.environ,
             "CUDA_DEVICE_ORDER": os.environ.get("CUDA_DEVICE_ORDER", "PCI_BUS_ID"),  # nvidia-smi's.
             "CUDA_VISIBLE_DEVICES": gpu or "",
             "JAX_PLATFORMS": "cpu" if gpu is None else "cuda",
-            "PYTHONPATH": os.pathsep.join([str(Path(__file__).parents[1]), *filter(None, sys.path)]),
+            "PYTHONPATH": os.pathsep.join(
+                [str(Path(__file__).parents[1]), *filter(None, sys.path)]
+            ),
             "XLA_FLAGS": f"{flags} {os.environ.get('XLA_FLAGS', '')}",
             "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
         }

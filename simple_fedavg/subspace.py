@@ -18,7 +18,7 @@ from typing import Any
 import numpy as np
 import scipy.optimize
 
-from fed_core import seeds, weights
+from fed_core import averages, seeds, weights
 from fed_core.checks import check_whole
 from fed_core.errors import UserError
 from fed_core.imports import tf
@@ -92,6 +92,9 @@ class Subspace(Change):
         super().__init__(shared, reseeded)
         self._basis = SubspaceBasis(self.specs, size, seed)
         self.specs = self._basis.specs
+
+    def initialize(self) -> dict[str, Any]:
+        return super().initialize() | {averages.IN_SUBSPACE: ()}
 
     def upload(self, update: Tensors) -> Tensors:
         return self._times_ratios(self._basis.project(update), 0.5)

@@ -86,7 +86,8 @@ def _combine(digits: tf.Tensor, base: int, planes: int) -> tf.Tensor:
 
 def _in_planes(digits: tf.Tensor, planes: int) -> tf.Tensor:
     """Returns a vector as that many rows, filled up with zeros."""
-    if (size := digits.shape[0]) is None or size % planes:
+    size = digits.shape[0]
+    if size is None or size % planes:
         missing = -(tf.size(digits) if size is None else size) % planes
         digits = tf.concat([digits, tf.zeros([missing], digits.dtype)], 0)
     return tf.reshape(digits, [planes, -1])

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fed_core import collector, weights
+from fed_core.compat import private
 from fed_core.imports import tf, tff
 from fed_runtime import values
 from fed_runtime.backends.interface import (
@@ -60,6 +61,7 @@ class CompilingContext(Context):
         self._notes: dict[str, None] = {}  # The programs' notes, each once.
         self.compilations = 0
         threads.keep_freed_memory()
+        private.eager_context.ensure_initialized()  # A computation may be the first op of all.
 
     @property
     @abc.abstractmethod

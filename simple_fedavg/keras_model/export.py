@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+from fed_core import averages
 from fed_core.errors import UserError
 from fed_core.imports import keras, tf
 from simple_fedavg.keras_model import keras_setup
@@ -11,14 +12,15 @@ from simple_fedavg.keras_model import keras_setup
 def to_keras_model(
     model_fn: Callable[[], keras.Model], state: Any, *, example: Any = None
 ) -> keras.Model:
-    """Returns a new model from `model_fn` that has the trained weights.
+    """Returns a new model from `model_fn` that has the trained weights, or their average.
 
     Args:
         model_fn: The function that the process was built with.
-        state: The process's state, or its `ModelWeights`.
+        state: The process's state, or `ModelWeights`. If the server optimizer keeps an average,
+            as `RecentAverage` does, the model gets that.
         example: A batch of features; needed only by a model that has no weights until it is called.
     """
-    trained = getattr(state, "global_model_weights", state)
+    trained = averages.final_weights(state)
     model = keras_setup.checked(model_fn(), "model_fn")
     if example is not None:
         model(example, training=False)

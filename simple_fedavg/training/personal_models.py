@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from fed_core import averages
 from fed_core.imports import tf
 from simple_fedavg.keras_model.pure_model import ModelWeights
 from simple_fedavg.process import StatefulProcess
@@ -21,7 +22,7 @@ def personal_weights(
         client_states: The clients' states by id, such as a trainer's `client_states`.
         ids: The clients.
     """
-    server = getattr(state, "global_model_weights", state)
+    server = averages.final_weights(state, process)
     for id_ in ids:
         kept = client_states.get(id_) if isinstance(process, StatefulProcess) else None
         yield server if kept is None else process.personal.weights(server, kept.personal)
@@ -38,7 +39,7 @@ def with_mean_local_layers(
     No server could compute it without one upload of those layers. The mean is over the clients
     that have trained them, weighted by `sizes`; the other arguments are as for `personal_weights`.
     """
-    server, shared = getattr(state, "global_model_weights", state), process.personal.shared
+    server, shared = averages.final_weights(state, process), process.personal.shared
     first = shared.local(server)
     sums, total = [np.zeros(np.shape(leaf)) for leaf in tf.nest.flatten(first)], 0.0
     for id_, size in sizes.items() if sums else ():

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from fed_core import metrics
+from fed_core import averages, metrics
 from fed_core.errors import UserError
 from fed_core.imports import tff
 from simple_fedavg.training.sinks import Row
@@ -71,7 +71,7 @@ def scorer(
     """Returns a function from a state to its scores, to give to a `Trainer` as `evaluate`.
 
     The scores are pooled over the test examples. With several clients, they include the clients'
-    mean and worst scores too.
+    mean and worst scores too. They are those of the server optimizer's average, if it keeps one.
 
     Args:
         process: The process whose states are to be scored.
@@ -86,7 +86,7 @@ def scorer(
     )
 
     def evaluate(state: Any) -> Row:
-        weights = process.get_model_weights(state)
+        weights = averages.final_weights(state, process)
         result = evaluation(weights, data)
         return (
             pooled_scores(result)

@@ -1,7 +1,5 @@
 """A traced TensorFlow function that runs on the calling thread, and can be sent to a worker."""
 
-import contextlib
-import threading
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -10,7 +8,6 @@ from fed_core.imports import tf
 from fed_runtime.execution.threads import Cancellation
 
 _INLINE_EXECUTOR = "SINGLE_THREADED_EXECUTOR"
-_optimizing = threading.Lock()
 
 
 def register(library: Iterable[Any]) -> None:
@@ -44,7 +41,6 @@ class Function:
         self._traced = tf.function(fn, autograph=False).get_concrete_function(*specs)
         self._traced.add_to_graph()
         inline = not _waits_for_threads(self._traced.graph)
-        self._ready: set[str] = set()  # The devices for which TensorFlow has optimized it.
         self._count = len(self._traced.outputs)
         self._attrs = (
             *("Tin", [spec.dtype.as_datatype_enum for spec in specs]),
@@ -55,31 +51,13 @@ class Function:
 
     def __call__(self, args: Sequence[tf.Tensor], cancellation: Cancellation) -> list[tf.Tensor]:
         """Runs the function. If `cancellation` starts, it raises at the next turn of any loop."""
-        device = private.eager_context.context().device_name
-        if device not in self._ready:
-            self._optimize(args, device)
-        return self._execute(args, cancellation)
-
-    def _optimize(self, args: Sequence[tf.Tensor], device: str) -> None:
-        """Has TensorFlow optimize the graph once, where shards that start together each would.
-
-        It does that in a first call, even in one that is cancelled and so runs no op.
-        """
-        cancelled = Cancellation()
-        cancelled.start_cancel()
-        with _optimizing:
-            with contextlib.suppress(tf.errors.CancelledError):
-                self._execute(args, cancelled)
-            self._ready.add(device)
-
-    def _execute(self, args: Sequence[tf.Tensor], cancellation: Cancellation) -> list[tf.Tensor]:
         context = private.eager_context.context()
         return private.execute_with_cancellation(
             b"StatefulPartitionedCall", self._count, list(args), self._attrs, context, cancellation
         )
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_traced": None, "_ready": set()}
+        return {**vars(self), "_traced": None}
 
     def library(self) -> list[Any]:
         """Returns the FunctionDefs that another process must `register` to call its copy."""

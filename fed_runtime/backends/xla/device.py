@@ -65,9 +65,7 @@ class Device:
     def _start(self) -> None:
         gpu = environment.gpu_for(self.name)
         try:
-            self.worker = process.Worker(
-                gpu, tf32=self._tf32, cache_bytes=self._cache_bytes
-            )
+            self.worker = process.Worker(gpu, tf32=self._tf32, cache_bytes=self._cache_bytes)
         except process.WorkerError as error:
             fix = "Compare what nvidia-smi shows with the oldest card and driver in docs/gpu.md"
             raise self._error(error, "did not start", fix) from None

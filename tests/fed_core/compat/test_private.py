@@ -2,6 +2,7 @@
 
 import ast
 import collections
+import concurrent.futures
 import ctypes
 import re
 from pathlib import Path
@@ -9,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from fed_core.compat import dataset_internals, keras_internals, private
+from fed_core.compat import dataset_internals, inlining, keras_internals, private
 from fed_core.imports import keras, tf, tff
 
 ROOT = Path(__file__).parents[3]
@@ -48,62 +49,63 @@ def test_where_keras_and_tensorflow_keep_their_seeds(monkeypatch):
     context = private.eager_context.context()
     for name in ("_seed", "_rng"):
         monkeypatch.setattr(context, name, None, raising=False)
-    monkeypatch.setattr(private.KERAS_SEED_GENERATOR, "generator", None, raising=False)
-    keras.utils.set_random_seed(5)
-    assert context._seed == 5 and context._rng and private.KERAS_SEED_GENERATOR.generator
+    kept = private.keras_state.get_global_attribute
+    before = kept("global_random_seed"), kept("global_seed_generator")
+    with keras_internals.seeded(5):
+        keras.random.normal([1])
+        assert context._seed == kept("global_random_seed") == 5 and context._rng
+        assert keras_internals.is_seed(kept("global_seed_generator").state)
+    assert before == (kept("global_random_seed"), kept("global_seed_generator"))
 
 
 def test_where_keras_counts_the_names_of_layers():
     keras.layers.Dense(1)
-    private.KERAS_NAME_COUNTS.clear()
-    assert [keras.layers.Dense(1).name for _ in range(2)] == ["dense", "dense_1"]
+    with keras_internals.fresh_names():
+        assert [keras.layers.Dense(1).name for _ in range(2)] == ["dense", "dense_1"]
+    assert keras.layers.Dense(1).name != "dense"
 
 
 def test_batch_norm_trains_by_what_its_moments_method_returns():
     layer = keras.layers.BatchNormalization(epsilon=0.0)
-    assert isinstance(layer, private.BatchNormalizationBase)
-    layer._moments = lambda *args, **kwargs: (tf.constant([1.0]), tf.constant([4.0]))
+    vars(layer).update(keras_internals.with_moments(layer, lambda mean, *_: (mean - 6, mean - 3)))
     assert layer(tf.constant([[7.0]]), training=True).numpy().item() == pytest.approx(3)
 
 
-def test_keras_s_container_of_losses():
-    model = keras.Sequential([keras.layers.Dense(1, input_shape=[1])])
+def test_where_a_model_keeps_its_compiled_loss():
+    model = keras.Sequential([keras.Input([1]), keras.layers.Dense(1)])
+    assert keras_internals.compiled_loss(model) == (None, None)
     model.compile(loss="mse", loss_weights=[2.0])
-    losses, utils = model.compiled_loss, private.keras_compile_utils
-    assert isinstance(losses, utils.LossesContainer)
-    assert (losses._user_losses, losses._user_loss_weights) == ("mse", [2.0])
-    assert callable(losses._create_metrics) and callable(losses._conform_to_outputs)
-    assert utils.create_pseudo_output_names([0, 0]) == ["output_1", "output_2"]
-    labels, *_ = utils.match_dtype_and_rank(tf.zeros(3, tf.float64), tf.zeros([3, 1]), None)
-    assert (labels.shape, labels.dtype) == ([3, 1], tf.float32)
+    assert keras_internals.compiled_loss(model) == ("mse", [2.0])
+    vars(model).update(keras_internals.with_loss(lambda *_: 7))
+    assert model.compute_loss() == 7
+    assert isinstance(keras.losses.MeanSquaredError(), private.LossFunctionWrapper)
+    assert keras_internals.loss_of_function(lambda y, p: y - p)(tf.ones(2), tf.zeros(2)) == 1
 
 
-def test_the_switches_of_keras_s_special_kernels():
-    assert keras.layers.GRU(1)._could_use_gpu_kernel
-    assert callable(keras.layers.Conv2D(2, 1, groups=2)._jit_compiled_convolution_op)
-
-
-def test_a_mask_a_late_metric_and_a_variable_under_mixed_precision():
+def test_a_mask_and_a_late_metric():
     embedded = keras.layers.Embedding(3, 1, mask_zero=True)(tf.constant([[2, 0]]))
     assert keras_internals.mask_of(embedded).numpy().tolist() == [[True, False]]
     late = keras.metrics.AUC(multi_label=True)
     assert not keras_internals.is_built(late)
     late.update_state(tf.eye(2), tf.eye(2))
     assert keras_internals.is_built(late)
-    dense = keras.layers.Dense(1, dtype=keras.mixed_precision.Policy("mixed_float16"))
-    dense.build([None, 1])
-    assert type(dense.kernel._variable) is private.ResourceVariable
 
 
-def test_a_variable_is_read_through_one_method():
-    class Seven(private.ResourceVariable):
-        def _read_variable_op(self, no_copy=False):
-            return tf.constant(7.0)
+def test_functions_are_inlined_in_one_thread_only():
+    is_plain = tf.function(lambda: tf.executing_eagerly(), autograph=False)
+    with concurrent.futures.ThreadPoolExecutor(1) as other, inlining.nested_functions():
+        assert is_plain() and not other.submit(is_plain).result()
+    assert private.eager_function_run.RUN_FUNCTIONS_EAGERLY is False
 
-    variable = tf.Variable(1.0)
-    assert variable.handle is variable._handle
-    variable.__class__ = Seven
-    assert float(variable + 1) == 8
+
+def test_autograph_converts_inside_a_trace_that_does_not():
+    def magnitude(x):
+        if x < 0:
+            x = -x
+        return x
+
+    converted = private.autograph.convert(recursive=True, user_requested=False)(magnitude)
+    assert tf.function(lambda x: converted(x), autograph=False)(tf.constant(-2)) == 2
 
 
 def test_a_dataset_shows_its_arrays_batches_and_seeds():

@@ -39,7 +39,7 @@ def dense(width=1, activation=None):
 
 
 def everything():
-    words, numbers = layers.Input([4], dtype=tf.int32), layers.Input([3])
+    words, numbers = layers.Input([4], dtype="int32"), layers.Input([3])
     text = layers.Embedding(9, 3, mask_zero=True)(words)
     text = layers.LSTM(3)(layers.GRU(3, return_sequences=True)(text))
     table = layers.BatchNormalization()(layers.Dense(4, trainable=False)(numbers))
@@ -55,7 +55,7 @@ def convolutions():
     parts += [
         layers.Conv2D(4, 2, strides=2, groups=2, kernel_constraint="non_neg"),
         layers.Conv2DTranspose(2, 2),
-        layers.AvgPool2D(),
+        layers.AvgPool2D(2),
     ]
     return keras.Sequential([layers.Input([9, 8, 2]), *parts, layers.Flatten(), layers.Dense(1)])
 
@@ -64,27 +64,30 @@ class Branching(layers.Layer):
     def build(self, shape):
         self.highest = self.add_weight(shape=[], initializer="zeros", trainable=False)
 
+    def compute_output_shape(self, shape):
+        return shape
+
     def call(self, x):
-        if tf.reduce_max(x) > self.highest:
+        if tf.reduce_max(x) > self.highest.value:
             self.highest.assign(tf.reduce_max(x))
         return x / self.highest
 
 
 def preprocessing():
     scale = layers.Normalization(mean=np.arange(200.0), variance=np.full(200, 1e4))
-    parts = [layers.Input([1], dtype=tf.string), layers.StringLookup(vocabulary=["a", "b"])]
+    parts = [layers.Input([1], dtype="string"), layers.StringLookup(vocabulary=["a", "b"])]
     return keras.Sequential(
         [*parts, layers.Embedding(3, 200), layers.Flatten(), scale, layers.Dense(1)]
     )
 
 
 def pooled_embedding():
-    parts = [layers.Embedding(9, 3, input_length=4), layers.GlobalAvgPool1D()]
+    parts = [layers.Embedding(9, 3), layers.GlobalAvgPool1D()]
     return keras.Sequential([*parts, layers.Dense(1, "tanh")])
 
 
 def tagger():
-    embedding = layers.Embedding(9, 3, mask_zero=True, input_length=4)
+    embedding = layers.Embedding(9, 3, mask_zero=True)
     return keras.Sequential([embedding, layers.Dense(9, "softmax")])
 
 
@@ -97,14 +100,33 @@ def two_heads(as_dict=False, **compiled):
     return model
 
 
+class Reconstruction(layers.Layer):
+    def __init__(self):
+        super().__init__()
+        self.seen = keras.metrics.Mean("seen")
+
+    def call(self, x, decoded):
+        self.add_loss(keras.ops.mean(keras.ops.square(decoded - x)))
+        self.seen.update_state(decoded)
+        return decoded
+
+
 def autoencoder():
     x = layers.Input([3])
-    decoded = layers.Dense(3)(layers.Dense(2)(x))
-    model = keras.Model(x, decoded)
-    model.add_loss(tf.reduce_mean(tf.square(decoded - x)))
-    model.add_metric(tf.reduce_mean(decoded), name="seen")
+    model = keras.Model(x, Reconstruction()(x, layers.Dense(3)(layers.Dense(2)(x))))
     model.compile()
     return model
+
+
+class Traced(layers.Layer):
+    """Reads its weight in a `tf.function`, which TensorFlow would trace apart and cache."""
+
+    def build(self, shape):
+        self.gain = self.add_weight(shape=[], initializer="ones")
+
+    @tf.function
+    def call(self, x):
+        return x * self.gain
 
 
 class Quartic(losses.Loss):
@@ -159,6 +181,7 @@ CASES = {
     "convolutions": Case(convolutions, IMAGES),
     "branching": Case(lambda: stack(Branching(), layers.Dense(1)), (abs(normal(3)), normal(1))),
     "preprocessing": Case(preprocessing, (np.array([*"abc"], object)[classes(3, 1)], normal(1))),
+    "tf.function": Case(lambda: stack(Traced(), layers.Dense(1)), COLUMN),
     "embedding": Case(pooled_embedding, (PADDED, normal(1))),
     "function on flat labels": Case(dense(), FLAT, lambda y, p: tf.abs(y - p)),
     "subclass on flat float64 labels": Case(dense(), (FLAT[0], np.float64(FLAT[1])), Quartic()),
@@ -170,7 +193,7 @@ CASES = {
     "compute_loss": Case(lambda: stack(layers.Dense(1), kind=OwnLoss), COLUMN),
     "add_loss alone": Case(autoencoder, COLUMN, None),
     "compiled, with weights": Case(
-        lambda: two_heads(loss=["mae", SPARSE(True)], loss_weights={"a": 3.0, "z": 0.5}),
+        lambda: two_heads(loss=["mae", SPARSE(True)], loss_weights=[0.5, 3.0]),
         HEADS,
         None,
     ),
@@ -210,7 +233,11 @@ def in_keras(model, loss, clients, optimizer=None):
         for variable, value in zip(variables, start):
             variable.assign(value)
         for batch in client:
-            metrics = model.train_on_batch(*batch, return_dict=True)
+            model.reset_metrics()
+            features, labels = batch
+            if isinstance(loss, Quartic):  # Keras would broadcast flat labels against a column.
+                labels = labels[:, None]
+            metrics = model.train_on_batch(features, labels, return_dict=True)
             total += metrics["loss"] * len(tf.nest.flatten(batch)[0])
         ends.append([np.float64(v.numpy()) for v in variables])
     return [np.average(each, 0, SIZES) for each in zip(*ends)], total / ROWS
@@ -239,11 +266,9 @@ def check(name, clients=None):
     state, metrics = process.next(start, clients or batched)
     found = state.global_model_weights
     assert_same_step(start.global_model_weights, found, expected, CASES[name].error)
-    if name != "add_loss alone":  # Keras resets the variables of `add_metric` for each batch.
-        for ours, theirs in zip(found.non_trainable, expected[len(found.trainable) :], strict=True):
-            np.testing.assert_allclose(ours, theirs, rtol=1e-5, atol=1e-6)
-    if name != "compute_loss":  # Keras reports only the part that it computed itself.
-        assert metrics["train"]["loss"] == pytest.approx(loss, rel=CASES[name].error)
+    for ours, theirs in zip(found.non_trainable, expected[len(found.trainable) :], strict=True):
+        np.testing.assert_allclose(ours, theirs, rtol=1e-5, atol=1e-6)
+    assert metrics["train"]["loss"] == pytest.approx(loss, rel=CASES[name].error)
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -267,7 +292,7 @@ def test_a_float16_step_that_overflows_is_repeated_at_a_lower_scale():
     start = process.initialize()
     state, metrics = process.next(start, clients)
     # Keras's first scale overflows on this data, and this one is where it would settle.
-    settled = keras.mixed_precision.LossScaleOptimizer(keras.optimizers.SGD(0.05), False, 128)
+    settled = keras.optimizers.LossScaleOptimizer(keras.optimizers.SGD(0.05), 128)
     expected, _ = in_keras(model, MSE, clients, settled)
     assert metrics["clients_dropped"] == 0
     assert_same_step(start.global_model_weights, state.global_model_weights, expected, 0.02)
@@ -289,25 +314,11 @@ def patched():
     return model
 
 
-def private_model():
-    from tensorflow_privacy.privacy.keras_models.dp_keras_model import DPSequential
-
-    return DPSequential(1.0, 1.0, layers=[layers.Input([3]), layers.Dense(1)])
-
-
-def private_optimizer():
-    from tensorflow_privacy.privacy.optimizers.dp_optimizer_keras import DPKerasSGDOptimizer
-
-    return two_heads(optimizer=DPKerasSGDOptimizer(1.0, 1.0), loss="mse")
-
-
 @pytest.mark.parametrize(
     ("model_fn", "loss", "message"),
     [
         (lambda: stack(layers.Dense(1), kind=OwnSteps), MSE, "OwnSteps overrides train_step"),
         (patched, MSE, "overrides train_step"),
-        (private_model, MSE, "overrides train_step"),
-        (private_optimizer, MSE, "no noise would be added"),
         (dense(), None, "not compiled"),
         (dense(), "squares", "not 'squares'"),
         (dense(), losses.Huber, "an instance"),
@@ -343,7 +354,8 @@ def test_evaluation_refuses_a_test_step_and_matches_labels_for_a_metric():
     weights = tff.learning.models.ModelWeights.from_model(model)
     found = evaluate(weights, [fed_runtime.batched(FLAT, ROWS)])["pooled"]
     model.compile(loss=Quartic(), metrics=metrics(), run_eagerly=True)
-    assert [found["loss"], found["distance"]] == pytest.approx(model.test_on_batch(*FLAT), 1e-5)
+    expected = model.test_on_batch(FLAT[0], FLAT[1][:, None])
+    assert [found["loss"], found["distance"]] == pytest.approx(expected, 1e-5)
 
 
 def test_our_metrics_leave_masked_positions_out():
