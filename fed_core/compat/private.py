@@ -11,7 +11,6 @@ from keras.src.losses.losses import LossFunctionWrapper
 from tensorflow.compiler.tf2xla.python import xla
 from tensorflow.compiler.xla.service.hlo_pb2 import HloModuleProto
 from tensorflow.core.framework.function_pb2 import FunctionDef
-from tensorflow.python.autograph.impl import api as autograph
 from tensorflow.python.data.ops.batch_op import _BatchDataset as BatchDataset
 from tensorflow.python.data.ops.from_tensor_slices_op import (
     _TensorSliceDataset as TensorSliceDataset,

@@ -6,7 +6,7 @@ import operator
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from fed_core.compat import keras_internals
+from fed_core.compat import autograph, keras_internals
 from fed_core.errors import UserError
 from fed_core.imports import keras, tf
 from simple_fedavg.keras_model import keras_setup
@@ -79,7 +79,7 @@ class KerasLoss:
             raise UserError("The model has no loss: give one, and labels for the same output.")
         options = {"training": training} if "training" in _parameters(compute) else {}
         if overrides(model, "compute_loss"):
-            compute = keras_setup.with_autograph(compute)
+            compute = autograph.converted(compute)
         changes = keras_internals.with_loss(self._total) | {"compiled_loss": self._total}
         with keras_setup.attributes(model, changes):
             return compute(features, labels, outputs, weights, **options)

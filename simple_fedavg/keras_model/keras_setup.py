@@ -1,12 +1,13 @@
 """Builds a user's Keras model from a seed, and adapts its layers while fedlean traces them."""
 
+import collections
 import contextlib
 import functools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from fed_core import seeds
-from fed_core.compat import keras_internals, private
+from fed_core.compat import autograph, keras_internals, private
 from fed_core.errors import UserError
 from fed_core.imports import keras, tf
 from simple_fedavg.keras_model import norms, recurrent
@@ -65,7 +66,7 @@ def adapted(model: keras.Model) -> Iterator[None]:
         for layer in private.layers_of(model):
             changes = _portable(layer) | norms.short_form(layer) | recurrent.short_gradients(layer)
             if not is_stock(layer.call):
-                changes["call"] = with_autograph(layer.call)
+                changes["call"] = autograph.converted(layer.call)
             stack.enter_context(attributes(layer, changes))
         yield
 
@@ -90,9 +91,13 @@ def is_stock(code: object) -> bool:
     return package in ("keras", "keras_hub", "tensorflow", "simple_fedavg")
 
 
-def with_autograph(function: Callable) -> Callable:
-    """Returns a function whose `if` and `while` may test tensors, when it is traced."""
-    return private.autograph.convert(recursive=True, user_requested=False)(function)
+def arranged(features: Any, model: keras.Model) -> Any:
+    """Returns named features in the order of the model's inputs. Keras goes by that order alone."""
+    inputs = model.input if hasattr(model, "output_names") else None
+    if isinstance(inputs, dict) and isinstance(features, dict) and inputs.keys() == features.keys():
+        kind = collections.OrderedDict if isinstance(inputs, collections.OrderedDict) else dict
+        return kind((name, features[name]) for name in inputs)
+    return features
 
 
 def _portable(layer: keras.Layer) -> dict[str, Any]:

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from fed_core.checks import check_whole
+from fed_core.compat import autograph
 from fed_core.imports import keras, tf
-from simple_fedavg.keras_model import keras_setup
 
 MAX_AUC_CLASSES = 100
 _BINS = 1024
@@ -62,7 +62,7 @@ def classification_metrics(
         confusion: Adds the matrix `confusion`, for up to 100 classes, with a row for each true
             class and a column for each predicted one. An evaluation gives it pooled only.
     """
-    converted = keras_setup.with_autograph(probabilities)
+    converted = autograph.converted(probabilities)
     if positive_class is not None:
         check_whole("positive_class", positive_class, 0, num_classes - 1)
     elif num_classes == 2:

@@ -65,7 +65,7 @@ class PureModel:
         if not all(map(keras_internals.is_built, tf.nest.flatten(self._metrics))):
             keras_setup.call_to_build(
                 self._model,
-                lambda x, y: self._update_metrics(y, self._model(x, training=False)),
+                lambda x, y: self._update_metrics(y, self._outputs(x, training=False)),
                 features,
                 labels,
             )
@@ -200,7 +200,7 @@ class PureModel:
             with tf.GradientTape() as tape:
                 if training:
                     tape.watch(current.trainable)
-                outputs = self._model(features, training=training)
+                outputs = self._outputs(features, training=training)
                 rows = _sample_weights(batch)
                 loss = self._loss(features, labels, outputs, rows, training=training)
             if training:
@@ -220,6 +220,9 @@ class PureModel:
             return Pass(tally, (), {})
         statistics = {i: after[i] for i in range(split) if scope.was_assigned(others[i])}
         return Pass(tally, gradients, statistics)
+
+    def _outputs(self, features: Any, *, training: bool) -> Any:
+        return self._model(keras_setup.arranged(features, self._model), training=training)
 
     def _update_metrics(self, labels: Any, outputs: Any) -> None:
         names = self._loss.output_names(outputs)

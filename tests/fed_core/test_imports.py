@@ -39,8 +39,9 @@ import gc, os, sys
 import keras, numpy as np, tensorflow as tf, tensorflow_federated as tff
 
 def snapshot():
-    watched = ("tensorflow.", "keras.", "typing", "jax.")
+    watched = ("tensorflow.", "keras.", "jax.")
     modules = [vars(m) for name, m in list(sys.modules.items()) if name.startswith(watched)]
+    modules.append(vars(sys.modules["typing"]))
     spaces = modules + [vars(tf.Graph), vars(tf.Variable), vars(keras.Layer)]
     return {(id(space), name): each for space in spaces for name, each in space.items()
             if callable(each)}

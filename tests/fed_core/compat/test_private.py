@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from fed_core.compat import dataset_internals, inlining, keras_internals, private
+from fed_core.compat import autograph, dataset_internals, inlining, keras_internals, private
 from fed_core.imports import keras, tf, tff
 
 ROOT = Path(__file__).parents[3]
@@ -104,7 +104,7 @@ def test_autograph_converts_inside_a_trace_that_does_not():
             x = -x
         return x
 
-    converted = private.autograph.convert(recursive=True, user_requested=False)(magnitude)
+    converted = autograph.converted(magnitude)
     assert tf.function(lambda x: converted(x), autograph=False)(tf.constant(-2)) == 2
 
 

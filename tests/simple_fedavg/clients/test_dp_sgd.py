@@ -44,7 +44,7 @@ def test_each_row_adds_its_own_clipped_gradient_and_changes_no_other(model_fn, l
     total = lambda x, y: np.concatenate([np.ravel(g) for g in traced(x, y)])
     assert ("While" in str(traced.graph.as_graph_def())) == loops
 
-    each = np.array([clipped_by_hand(model.keras, *row) for row in zip(X, Y)])
+    each = np.array([clipped_by_hand(model.keras_model, *row) for row in zip(X, Y)])
     norms = np.linalg.norm(each, axis=1)
     assert norms.min() < CLIP / 2 and norms.max() == pytest.approx(CLIP)
     for row in range(len(X)):

@@ -68,7 +68,7 @@ class Branching(layers.Layer):
         return shape
 
     def call(self, x):
-        if tf.reduce_max(x) > self.highest.value:
+        if tf.reduce_max(x) > self.highest:
             self.highest.assign(tf.reduce_max(x))
         return x / self.highest
 
@@ -79,6 +79,11 @@ def preprocessing():
     return keras.Sequential(
         [*parts, layers.Embedding(3, 200), layers.Flatten(), scale, layers.Dense(1)]
     )
+
+
+def unsorted_inputs():
+    inputs = collections.OrderedDict((name, layers.Input([3], name=name)) for name in "ba")
+    return keras.Model(inputs, layers.Dense(1)(inputs["b"]) + 0 * inputs["a"][:, :1])
 
 
 def pooled_embedding():
@@ -235,6 +240,7 @@ def in_keras(model, loss, clients, optimizer=None):
         for batch in client:
             model.reset_metrics()
             features, labels = batch
+            features = dict(features) if isinstance(features, dict) else features
             if isinstance(loss, Quartic):  # Keras would broadcast flat labels against a column.
                 labels = labels[:, None]
             metrics = model.train_on_batch(features, labels, return_dict=True)
@@ -282,6 +288,15 @@ def test_a_round_is_keras_training_on_the_native_executor(name, on_native):
     dataset = tf.data.Dataset.from_tensor_slices(split(CASES[name].arrays)[0]).batch(3)
     with on_native():
         check(name, [dataset, *clients[1:]])
+
+
+def test_named_features_reach_their_own_inputs_in_any_order():
+    model, arrays = unsorted_inputs(), ({"a": normal(3), "b": normal(3)}, normal(1))
+    evaluate = simple_fedavg.build_fed_eval(lambda: model, MSE, specs(arrays))
+    weights = tff.learning.models.ModelWeights.from_model(model)
+    found = evaluate(weights, [fed_runtime.batched(arrays, ROWS)])["pooled"]["loss"]
+    kernel, bias = model.get_weights()
+    assert found == pytest.approx(np.mean((arrays[0]["b"] @ kernel + bias - arrays[1]) ** 2))
 
 
 def test_a_float16_step_that_overflows_is_repeated_at_a_lower_scale():
