@@ -59,16 +59,16 @@ def loss() -> keras.losses.Loss:
 
 def shared_model(name: str, classes: int = 10) -> keras.Model:
     """Returns a model with the starting weights that every system shares."""
-    stack, dense = [layers.InputLayer((28, 28, 1))], []
+    stack, dense = [layers.Input((28, 28, 1))], []
     *hidden, (last, _) = measure.initial_layers(name)
     for kernel, _ in hidden:
-        options = {"activation": "relu", "kernel_initializer": tf.constant_initializer(kernel)}
+        options = {"activation": "relu", "kernel_initializer": keras.initializers.Constant(kernel)}
         if kernel.ndim == 4:
             stack += [layers.Conv2D(kernel.shape[-1], 5, padding="same", **options)]
             stack += [layers.MaxPool2D()]
         else:
             dense += [layers.Dense(kernel.shape[-1], **options)]
-    start = tf.constant_initializer(np.resize(last, (len(last), classes)))
+    start = keras.initializers.Constant(np.resize(last, (len(last), classes)))
     dense += [layers.Dense(classes, kernel_initializer=start, dtype="float32")]
     return keras.Sequential([*stack, layers.Flatten(), *dense])
 
@@ -90,7 +90,7 @@ def _generated(workload: workloads.Workload, **options: Any) -> Case:
 
 def _batch_norm() -> Case:
     def build() -> list[Any]:
-        stack = [layers.InputLayer((28, 28, 1))]
+        stack = [layers.Input((28, 28, 1))]
         for filters in (8, 16):
             stack += [layers.Conv2D(filters, 3), layers.BatchNormalization(momentum=0.8)]
             stack += [layers.ReLU(), layers.MaxPool2D()]
@@ -101,8 +101,8 @@ def _batch_norm() -> Case:
 
 def _separable() -> Case:
     def build() -> list[Any]:
-        stack = [layers.InputLayer((28, 28, 1)), layers.Conv2D(16, 3, 2, activation="relu")]
-        stack += [layers.SeparableConv2D(32, 3, activation="relu"), layers.AveragePooling2D()]
+        stack = [layers.Input((28, 28, 1)), layers.Conv2D(16, 3, 2, activation="relu")]
+        stack += [layers.SeparableConv2D(32, 3, activation="relu"), layers.AveragePooling2D(2)]
         return [*stack, layers.Flatten(), layers.Dropout(0.25), layers.Dense(10)]
 
     return _generated(workloads.Workload("", 500, 32, 100, 20, 0.05), model_fn=_seeded(build))
@@ -110,7 +110,7 @@ def _separable() -> Case:
 
 def _layer_norm() -> Case:
     def build() -> list[Any]:
-        stack = [layers.InputLayer((28, 28, 1)), layers.Reshape((28, 28))]
+        stack = [layers.Input((28, 28, 1)), layers.Reshape((28, 28))]
         for pool in (layers.MaxPool1D(), layers.GlobalMaxPool1D()):
             stack += [layers.Conv1D(30, 3), layers.LayerNormalization(), pool]
         return [*stack, layers.Dense(10)]
@@ -127,7 +127,7 @@ def _table() -> Case:
         return features, (features @ truth + rng.normal(size=count) > 0).astype(np.int32)
 
     clients = [rows(1 + int(rng.lognormal(3.7, 0.6))) for _ in range(1000)]
-    build = lambda: [layers.Dense(32, "relu", input_shape=[20]), layers.Dense(2)]
+    build = lambda: [layers.Input([20]), layers.Dense(32, "relu"), layers.Dense(2)]
     workload = workloads.Workload("", 1000, 200, 50, 16, 0.05)
     return Case(workload, _seeded(build), clients, lambda: rows(5000))
 
@@ -143,7 +143,11 @@ def _gru() -> Case:
         if len(rows := codes[: len(codes) // 6 * 6].reshape(-1, 6)):
             clients.append((rows[:, :5].copy(), rows[:, 5].copy()))
     test = tuple(np.concatenate(parts) for parts in zip(*clients[:30]))
-    build = lambda: [layers.Embedding(128, 8, input_length=5), layers.GRU(256), layers.Dense(128)]
+
+    def build() -> list[Any]:
+        text = layers.Input([5], dtype="int32")
+        return [text, layers.Embedding(128, 8), layers.GRU(256), layers.Dense(128)]
+
     workload = workloads.Workload("", len(clients) - 30, 32, 128, 8, 0.5)
     return Case(workload, _seeded(build), clients[30:], lambda: test)
 

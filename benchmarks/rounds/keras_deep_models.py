@@ -12,22 +12,22 @@ import tensorflow as tf
 import measure
 import workloads
 
-layers = keras.layers
+layers, Constant = keras.layers, keras.initializers.Constant
 Draw = Callable[..., Any]
 
 
 def _dense(draw: Draw, x: Any, units: int, activation: str | None = None) -> Any:
-    start = tf.constant_initializer(draw(x.shape[-1], units))
+    start = Constant(draw(x.shape[-1], units))
     return layers.Dense(units, activation, kernel_initializer=start)(x)
 
 
 def _convolved(draw: Draw, x: Any, filters: int, size: int, **options: Any) -> Any:
-    start = tf.constant_initializer(draw(size, size, x.shape[-1], filters))
+    start = Constant(draw(size, size, x.shape[-1], filters))
     return layers.Conv2D(filters, size, kernel_initializer=start, **options)(x)
 
 
 def _embedding(draw: Draw, count: int, width: int) -> layers.Embedding:
-    return layers.Embedding(count, width, tf.constant_initializer(10 * draw(count, width)))
+    return layers.Embedding(count, width, Constant(10 * draw(count, width)))
 
 
 def pfl_cifar() -> keras.Model:
@@ -64,7 +64,7 @@ class _Positions(layers.Layer):
 
     def __init__(self, start: Any) -> None:
         super().__init__()
-        self.table = self.add_weight("table", start.shape, None, tf.constant_initializer(start))
+        self.table = self.add_weight(start.shape, Constant(start))
 
     def call(self, x: tf.Tensor) -> tf.Tensor:
         return x + self.table
@@ -86,7 +86,7 @@ class _Projections(keras.initializers.Initializer):
 def transformer() -> keras.Model:
     """Two causal blocks of width 128 with 4 heads, with the norms before the sublayers."""
     tokens, length = workloads.TEXTS["transformer"]
-    draw, text = measure.kernel_source(), layers.Input((length,), dtype=tf.int32)
+    draw, text = measure.kernel_source(), layers.Input((length,), dtype="int32")
     x = _embedding(draw, tokens, 128)(text)
     x = _Positions(draw(length, 128))(x)
     for _ in range(2):
@@ -101,13 +101,13 @@ def transformer() -> keras.Model:
 def lstm() -> keras.Model:
     """An embedding of 8 and two LSTMs of 256, which predict at each position."""
     tokens, length = workloads.TEXTS["lstm"]
-    draw, text = measure.kernel_source(), layers.Input((length,), dtype=tf.int32)
+    draw, text = measure.kernel_source(), layers.Input((length,), dtype="int32")
     x = _embedding(draw, tokens, 8)(text)
     for _ in range(2):
         x = layers.LSTM(
             256,
-            kernel_initializer=tf.constant_initializer(draw(x.shape[-1], 1024)),
-            recurrent_initializer=tf.constant_initializer(draw(256, 1024)),
+            kernel_initializer=Constant(draw(x.shape[-1], 1024)),
+            recurrent_initializer=Constant(draw(256, 1024)),
             unit_forget_bias=False,
             return_sequences=True,
         )(x)
