@@ -1,26 +1,25 @@
-PYTHON ?= $(shell command -v python3.11 || echo python3)
+PYTHON ?= python3
 BIN := .venv/bin
+PINNED := --no-deps --ignore-requires-python
 ALL_METHODS := --expected_clients_per_round=6 --compression=drive --num_blocks=2 --replay=gaussian
 
 # In CI pip compiles no file, since most are never imported. Python keeps those that it compiles.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup gpu xla demo test lint unit wheel bench requirements
+.PHONY: setup gpu demo test lint unit wheel bench requirements
 
 setup: .venv/.installed
 
-.venv/.installed: requirements.txt setup.cfg
+.venv/.installed: requirements.txt setup.cfg fedlean.pth
 	@$(PYTHON) fed_core/support.py
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet $(if $(CI),--no-compile) --no-deps -r requirements.txt
+	$(BIN)/pip install --quiet $(if $(CI),--no-compile) $(PINNED) -r requirements.txt
 	$(BIN)/pip install --quiet --no-deps --no-build-isolation --editable .
+	cp fedlean.pth $$($(BIN)/python -c 'import site; print(site.getsitepackages()[0])')
 	@touch $@
 
 gpu: setup
-	$(BIN)/fedlean-install-xla
-
-xla: setup
-	$(BIN)/fedlean-install-xla --cpu
+	$(BIN)/pip install --quiet "$$($(BIN)/pip freeze | sed -n 's/^jax==/jax[cuda12]==/p')"
 
 demo: setup
 	$(BIN)/fedlean-train $(ALL_METHODS)
@@ -33,27 +32,25 @@ lint: setup
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-unit: xla
+unit: setup
 	$(BIN)/pytest -q -n auto --maxprocesses=4 --dist=loadfile --no-loadscope-reorder
 
 # Installs the wheel with plain pip, outside the checkout, and trains with it.
-wheel: xla
+wheel: setup
 	tmp=$$(mktemp -d) && trap 'rm -rf "$$tmp"' EXIT && \
 	$(BIN)/python -m build --no-isolation --outdir "$$tmp" . > "$$tmp/build.log" && \
 	$(BIN)/python -m venv "$$tmp/env" && cd "$$tmp" && \
 	env/bin/pip install --quiet --no-compile fedlean-*.whl && \
-	env/bin/pip install --quiet --no-compile --no-deps tensorflow-federated==0.87.0 && \
-	env/bin/fedlean-install-xla --help > /dev/null && \
-	FEDLEAN_XLA_ENV=$(CURDIR)/.venv/fedlean-xla \
+	env/bin/pip install --quiet --no-compile $(PINNED) tensorflow-federated==0.87.0 \
+		tensorflow-privacy==0.9.0 tensorflow-model-optimization==0.8.1 && \
+	env/bin/python -c 'import tensorflow_federated' 2> import.log && \
 	env/bin/fedlean-train $(ALL_METHODS) --total_rounds=5 --devices=XLA_CPU:0
 
 bench: setup
 	$(BIN)/python benchmarks/rounds/compare.py --write docs/benchmarks.md
 
-# Pins everything anew. It needs uv, for its override.
+# Pins everything anew, for each Python. It needs uv, which pyproject.toml tells what TFF requires.
 requirements:
-	tmp=$$(mktemp -d) && trap 'rm -rf "$$tmp"' EXIT && \
-	printf 'tensorflow-federated==0.87.0\nsetuptools\nwheel\n' > "$$tmp/more.in" && \
-	grep -o 'jaxlib==.*' setup.cfg > "$$tmp/override.txt" && \
-	uv pip compile --quiet setup.cfg "$$tmp/more.in" --override "$$tmp/override.txt" \
-		--extra dev --extra ray --python-version 3.11 --no-header --no-annotate -o requirements.txt
+	echo setuptools | uv pip compile --quiet setup.cfg - --universal --python-version 3.11 \
+		--extra tff --extra keras2 --extra ray --extra dev \
+		--no-header --no-annotate -o requirements.txt

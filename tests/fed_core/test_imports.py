@@ -40,17 +40,16 @@ import keras, numpy as np, tensorflow as tf, tensorflow_federated as tff
 
 def snapshot():
     watched = ("tensorflow.", "keras.", "jax.")
-    modules = [vars(m) for name, m in list(sys.modules.items()) if name.startswith(watched)]
-    modules.append(vars(sys.modules["typing"]))
-    spaces = modules + [vars(tf.Graph), vars(tf.Variable), vars(keras.Layer)]
-    return {(id(space), name): each for space in spaces for name, each in space.items()
+    spaces = [m for name, m in list(sys.modules.items()) if name.startswith(watched)]
+    spaces += [sys.modules["typing"], tf.Graph, tf.Variable, keras.Layer]
+    return {(id(space), name): each for space in spaces for name, each in vars(space).items()
             if callable(each)}
 
 before, settings = snapshot(), (dict(os.environ), gc.isenabled(), gc.get_threshold())
 import block_replay, compression, fed_data, fed_runtime, simple_fedavg
 compression.Drive
 after = snapshot()
-print([name for (_, name), each in before.items() if after[_, name] is not each])
+print([name for (space, name), each in before.items() if after[space, name] is not each])
 print(settings == (dict(os.environ), gc.isenabled(), gc.get_threshold()))
 print(tff.tensorflow.computation(lambda x: x + 1, np.int32)(1))"""
     )

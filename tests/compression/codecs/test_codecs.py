@@ -27,6 +27,18 @@ def round_trip(codec, x, seed=0):
     return [t.numpy() for t in codec.decode(codec.encode(x, [0, seed]), x)]
 
 
+@pytest.mark.parametrize("name", sorted(compression.METHODS))
+def test_a_user_s_tf_function_gives_the_same_payload(name, caplog):
+    codec = getattr(compression.build_aggregator(name, seed=0), "codec", None)
+    codec = codec if isinstance(codec, compression.Codec) else compression.Uniform(5)
+    x, seed = gaussian((37, 29)), tf.constant([0, 9], tf.int64)
+    payload = tf.function(codec.encode)(list(map(tf.constant, x)), seed)
+    np.testing.assert_array_equal(payload, codec.encode(x, seed))
+    decoded = tf.function(lambda sent: codec.decode(sent, x))(payload)
+    np.testing.assert_allclose(decoded[0], codec.decode(payload, x)[0], atol=1e-5)
+    assert "AutoGraph" not in caplog.text
+
+
 def error(codec, x):
     return sum(np.sum((a - b) ** 2) for a, b in zip(x, round_trip(codec, x))) / sum(
         np.sum(a**2) for a in x

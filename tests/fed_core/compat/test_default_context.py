@@ -88,7 +88,7 @@ def test_choices_made_before_the_import_stay_and_tff_s_defaults_go(run):
         before = contexts()
 
         with tff.framework.get_context_stack().install(Own()):
-            in_thread(lambda: __import__("compression"))
+            in_thread(lambda: __import__("compression").Drive)
             print(total())
         print(*(a is b for a, b in zip(before, contexts())))
         print(total(), threads[-1].submit(total).result())

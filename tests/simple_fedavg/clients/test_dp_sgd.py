@@ -27,6 +27,12 @@ def mixing():
     return keras.Sequential([layers.Dense(8, "tanh"), centered, layers.Dense(3)])
 
 
+def mixing_by_an_operation():
+    x = layers.Input([100])
+    hidden = layers.Dense(8, "tanh")(x)
+    return keras.Model(x, layers.Dense(3)(hidden - 0.5 * keras.ops.mean(hidden, 0, keepdims=True)))
+
+
 def clipped_by_hand(model, x, y):
     with tf.GradientTape() as tape:
         loss = tf.reduce_mean((model(x[None]) - y) ** 2)
@@ -34,7 +40,9 @@ def clipped_by_hand(model, x, y):
     return np.concatenate([np.ravel(g) for g in gradients])
 
 
-@pytest.mark.parametrize(("model_fn", "loops"), [(dense, False), (mixing, True)])
+@pytest.mark.parametrize(
+    ("model_fn", "loops"), [(dense, False), (mixing, True), (mixing_by_an_operation, True)]
+)
 def test_each_row_adds_its_own_clipped_gradient_and_changes_no_other(model_fn, loops):
     model = PureModel(model_fn, "mse", SPEC, seed=0)
     clipped = example_gradients.trace(model, model.trace(training=True)[0], CLIP)
@@ -54,6 +62,29 @@ def test_each_row_adds_its_own_clipped_gradient_and_changes_no_other(model_fn, l
         spoiled = total(np.vstack([X, X[:1] * bad]), np.vstack([Y, Y[:1] * bad]))
         assert np.linalg.norm(spoiled - total(X, Y)) < CLIP + 1e-5
     assert not total(X[:0], Y[:0]).any()
+
+
+@pytest.mark.parametrize(
+    ("loss", "labels"),
+    [
+        (keras.losses.SparseCategoricalCrossentropy(True, ignore_class=-1), [1, 0, 0, -1, -1, -1]),
+        (keras.losses.Dice(), np.abs(Y)),
+        (keras.losses.CategoricalCrossentropy(True, axis=0), np.abs(Y)),
+    ],
+)
+def test_under_a_loss_that_pools_its_rows_one_row_changes_no_other(loss, labels):
+    labels = np.float32(labels)
+    spec = SPEC[0], tf.TensorSpec([None, *labels.shape[1:]])
+    model = PureModel(dense, loss, spec, seed=0)
+    clipped = example_gradients.trace(model, model.trace(training=True)[0], CLIP)
+    start = tf.nest.map_structure(tf.constant, model.initial_weights), model.empty_tally()
+
+    def total(rows):
+        batch = tf.constant(X[rows]), tf.constant(labels[rows])
+        found = clipped(*start, batch, tf.zeros(2, tf.int64)).gradients
+        return np.concatenate([np.ravel(g) for g in found])
+
+    np.testing.assert_allclose(total(np.s_[:]) - total(np.s_[1:]), total(np.s_[:1]), atol=1e-5)
 
 
 @functools.cache

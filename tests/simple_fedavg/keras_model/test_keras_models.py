@@ -1,5 +1,6 @@
 """What a Keras model keeps, draws and scores in a round. test_against_keras.py has its steps."""
 
+import concurrent.futures
 import random
 
 import numpy as np
@@ -71,6 +72,34 @@ def test_the_seed_fixes_the_starting_weights_and_nothing_else():
     first, again, other = (state.global_model_weights.trainable[0] for state in starts)
     assert np.array_equal(first, again) and not np.array_equal(first, other)
     np.testing.assert_equal((random.getstate(), np.random.get_state()), before)
+
+
+def test_builds_in_threads_give_the_same_round_and_leave_no_switch_on():
+    arrays = normal(3), normal(1)
+
+    with concurrent.futures.ThreadPoolExecutor(3) as threads:
+        processes = [*threads.map(lambda s: build(with_dropout, arrays, seed=s), [1, 2, 1])]
+    processes.append(build(with_dropout, arrays, seed=2))
+    data = [fed_runtime.batched(arrays, 4)]
+    ends = [p.next(p.initialize(), data).state.global_model_weights for p in processes]
+    np.testing.assert_equal(ends[:2], ends[2:])
+    assert not np.array_equal(ends[0].trainable[0], ends[1].trainable[0])
+    assert tf.config.functions_run_eagerly() is False
+
+
+def with_dropout():
+    return keras.Sequential([layers.Dense(4), layers.Dropout(0.5), layers.Dense(1)])
+
+
+def test_a_user_s_model_is_left_as_it_was():
+    model = keras.Sequential(
+        [layers.Input([4, 2]), layers.LayerNormalization(), layers.GRU(2), layers.Dense(1)]
+    )
+    before = [set(vars(layer)) for layer in model.layers], model.get_weights()
+    build(lambda: model, (normal(4, 2), normal(1)))
+    np.testing.assert_equal(
+        ([set(vars(each)) for each in model.layers], model.get_weights()), before
+    )
 
 
 def test_augmentation_layers_draw_from_the_seed():
