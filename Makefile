@@ -53,4 +53,5 @@ bench: setup
 requirements:
 	echo setuptools | uv pip compile --quiet setup.cfg - --universal --python-version 3.11 \
 		--extra tff --extra keras2 --extra ray --extra dev \
-		--no-header --no-annotate -o requirements.txt
+		--no-header --no-annotate | \
+	sed -E "s/ and platform_machine.*//; s/ (;|and) python_full_version < '3.14'//" > requirements.txt

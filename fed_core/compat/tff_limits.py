@@ -5,47 +5,44 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any, NoReturn
 
+import keras
 import tensorflow as tf
-
-_NEEDS_KERAS_2 = (
-    "takes Keras 2 only. Give a Keras 3 model to simple_fedavg.build_fed_avg; or install "
-    "fedlean's extra [keras2], set TF_USE_LEGACY_KERAS=1, and build the model with tf.keras."
-)
-_NEEDS_OLD_JAX = "needs JAX 0.4, which cannot be installed here. Use tff.tensorflow.computation."
 
 
 def refuse_what_cannot_work(tff: ModuleType) -> None:
-    """Replaces each such function where it is public, and where TFF's own modules call it."""
-    models = tff.learning.models
-    _replace(tff.jax, "computation", _refusal("tff.jax.computation", _NEEDS_OLD_JAX))
-    for name in ("from_keras_model", "functional_model_from_keras"):
-        _replace(models, name, _only_for_keras_2(getattr(models, name)))
-    for name in ("from_keras_model_and_layers", "from_keras_model_and_variables"):
-        method = getattr(models.ReconstructionModel, name)
-        setattr(models.ReconstructionModel, name, staticmethod(_only_for_keras_2(method)))
+    """Replaces each such function where it is public."""
+    tff.jax.computation = _jax_computation
+    models, baselines = tff.learning.models, tff.simulation.baselines
+    for_keras_2 = [
+        (models, "from_keras_model"),
+        (models, "functional_model_from_keras"),
+        (models.ReconstructionModel, "from_keras_model_and_layers"),
+        (models.ReconstructionModel, "from_keras_model_and_variables"),
+        (tff.learning.metrics, "create_functional_metric_fns"),
+    ]
+    for package in (each for each in vars(baselines).values() if isinstance(each, ModuleType)):
+        for_keras_2 += [(package, name) for name in vars(package) if name.endswith("_task")]
+    for owner, name in for_keras_2:
+        setattr(owner, name, _only_for_keras_2(getattr(owner, name)))
 
 
-def _replace(package: ModuleType, name: str, replacement: Callable) -> None:
-    original = getattr(package, name)
-    for module in (package, *vars(package).values()):
-        if isinstance(module, ModuleType) and vars(module).get(name) is original:
-            setattr(module, name, replacement)
-
-
-def _refusal(name: str, reason: str) -> Callable[..., NoReturn]:
-    def refuse(*_: Any, **__: Any) -> NoReturn:
-        raise NotImplementedError(f"{name} {reason}")
-
-    return refuse
+def _jax_computation(*_: Any, **__: Any) -> NoReturn:
+    raise NotImplementedError(
+        "tff.jax.computation needs JAX 0.4, which cannot be installed beside fedlean. Use "
+        "tff.tensorflow.computation."
+    )
 
 
 def _only_for_keras_2(function: Callable) -> Callable:
     @functools.wraps(function)
-    def checked(keras_model: Any, *args: Any, **kwargs: Any) -> Any:
-        import keras
-
-        if tf.keras.Model is keras.Model or isinstance(keras_model, keras.Model):
-            raise NotImplementedError(f"TFF's {function.__name__} {_NEEDS_KERAS_2}")
-        return function(keras_model, *args, **kwargs)
+    def checked(*args: Any, **kwargs: Any) -> Any:
+        given = (*args, *kwargs.values())
+        if tf.keras.Model is keras.Model or any(isinstance(each, keras.Model) for each in given):
+            raise NotImplementedError(
+                f"TFF's {function.__name__} takes Keras 2 only. Give a Keras 3 model to "
+                f"simple_fedavg.build_fed_avg; or install fedlean's extra [keras2], set "
+                f"TF_USE_LEGACY_KERAS=1, and build the model with tf.keras."
+            )
+        return function(*args, **kwargs)
 
     return checked

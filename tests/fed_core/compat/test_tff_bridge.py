@@ -49,6 +49,7 @@ def test_what_cannot_work_says_so_in_one_line():
         (lambda: models.functional_model_from_keras(keras_model=model), "takes Keras 2 only"),
         (lambda: models.ReconstructionModel.from_keras_model_and_layers(model), "Keras 2 only"),
         (lambda: emnist(tasks.ClientSpec(1, 1), use_synthetic_data=True), "takes Keras 2 only"),
+        (lambda: tff.learning.metrics.create_functional_metric_fns(keras.metrics.Mean), "Keras 2"),
         (lambda: tff.jax.computation(lambda: 1), "needs JAX 0.4"),
         (lambda: tensorflow_privacy.DPKerasSGDOptimizer, "only its DP queries"),
     ]:
