@@ -18,7 +18,7 @@ blocks = [np.flatnonzero(labels[:TRAINING_ROWS] // 5 == block) for block in (0, 
 def train(replay: block_replay.CovarianceReplay | None) -> tff.learning.models.ModelWeights:
     """Returns the weights at the end of the second night."""
     process = simple_fedavg.build_fed_avg(
-        lambda: keras.Sequential([keras.layers.Dense(10, input_shape=[64])]),
+        lambda: keras.Sequential([keras.Input([64]), keras.layers.Dense(10)]),
         keras.losses.SparseCategoricalCrossentropy(from_logits=True),
         (tf.TensorSpec([None, 64]), tf.TensorSpec([None], tf.int32)),
         client_optimizer=tff.learning.optimizers.build_sgdm(0.5),

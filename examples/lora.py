@@ -10,7 +10,7 @@ from sklearn.neural_network import MLPClassifier
 import fed_data
 import fed_runtime
 import simple_fedavg
-from fed_core.imports import keras, tf, tff
+from fed_core.imports import keras, tff
 
 RANK, ROUNDS = 4, 40
 
@@ -20,10 +20,10 @@ class LoraDense(keras.layers.Layer):
 
     def __init__(self, kernel, bias):
         super().__init__()
-        self.kernel = tf.Variable(kernel, trainable=False)
-        self.bias = tf.Variable(bias, trainable=False)
-        self.down = self.add_weight("down", (kernel.shape[0], RANK), initializer="glorot_uniform")
-        self.up = self.add_weight("up", (RANK, kernel.shape[1]), initializer="zeros")
+        self.kernel = keras.Variable(kernel, dtype="float32", trainable=False)
+        self.bias = keras.Variable(bias, dtype="float32", trainable=False)
+        self.down = self.add_weight((kernel.shape[0], RANK), "glorot_uniform", name="down")
+        self.up = self.add_weight((RANK, kernel.shape[1]), "zeros", name="up")
 
     def call(self, x):
         return x @ self.kernel + x @ self.down @ self.up + self.bias
@@ -38,8 +38,8 @@ base.fit(x.reshape(-1, 64), y)
 
 def model_fn():
     first, second, last = map(LoraDense, base.coefs_, base.intercepts_)
-    flatten, relu = keras.layers.Flatten(input_shape=(8, 8, 1)), keras.layers.ReLU
-    return keras.Sequential([flatten, first, relu(), second, relu(), last])
+    flatten, relu = keras.layers.Flatten(), keras.layers.ReLU
+    return keras.Sequential([keras.Input((8, 8, 1)), flatten, first, relu(), second, relu(), last])
 
 
 def mirrored(rows):

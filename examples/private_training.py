@@ -20,7 +20,7 @@ account = simple_fedavg.PrivacyAccount.of_clients(
 
 def model_fn():
     layers = keras.layers
-    return keras.Sequential([layers.Flatten(input_shape=(8, 8, 1)), layers.Dense(10)])
+    return keras.Sequential([keras.Input((8, 8, 1)), layers.Flatten(), layers.Dense(10)])
 
 
 def cohort(round_number):
