@@ -26,6 +26,7 @@ _ELEMENTWISE: dict[str, Callable] = {
     "clamp": lax.clamp,
     "cosine": lax.cos,
     "divide": lax.div,
+    "erf": lax.erf,
     "exponential": lax.exp,
     "exponential-minus-one": lax.expm1,
     "floor": lax.floor,

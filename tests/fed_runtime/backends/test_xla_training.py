@@ -162,7 +162,7 @@ def linear():
     return build("linear", clients("linear", [1]))
 
 
-def test_200_changing_cohorts_compile_at_most_three_times_and_resume(linear, xla_python):
+def test_200_changing_cohorts_compile_at_most_three_times_and_resume(linear):
     rng = np.random.default_rng(0)
     population = clients("linear", rng.lognormal(2, 1, 100).astype(int))
     cohorts = [rng.choice(100, rng.integers(1, 40), replace=False) for _ in range(200)]
@@ -197,7 +197,7 @@ def test_data_stays_on_the_device_until_it_changes(linear, agree, xla, monkeypat
         agree(lambda: train(linear, data, rounds=1), 4)
 
 
-def test_a_small_cache_and_a_small_memory_change_no_result(xla_python):
+def test_a_small_cache_and_a_small_memory_change_no_result():
     data = clients("mlp", [7, 3, 12, 5, 9, 11, 2])
     process = build("mlp", data, aggregator=simple_fedavg.UniformSamplingFactory(3, seed=0))
     with fed_runtime.set_local_context("XLA_CPU:0", cache_bytes=20 * 129 * 4) as context:
