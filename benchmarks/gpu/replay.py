@@ -37,7 +37,7 @@ def replay(folder: Path, gpu: str | None, tf32: bool, passes: int) -> dict[str, 
     """Returns the figures of one recording in a new worker."""
     facts, arrays = recording.load(folder)
     requests = [request for each in facts["rounds"] for request in each["requests"]]
-    worker = process.Worker(sys.executable, gpu, tf32=tf32, cache_bytes=None if gpu else 1 << 28)
+    worker = process.Worker(gpu, tf32=tf32, cache_bytes=None if gpu else 1 << 28)
     (program,) = (r["header"]["program"] for r in requests if r["header"]["request"] == "load")
     layout = records.Layout(program["records"]["sums"])
 

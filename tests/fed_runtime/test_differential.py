@@ -8,10 +8,9 @@ import numpy as np
 import pytest
 
 import fed_runtime
-from fed_core.imports import keras, tf, tff
+from fed_core.imports import tf, tff
 from fed_runtime.backends.tf_graph.compiler import Sizes
 
-SPEC = (tf.TensorSpec([None, 3]), tf.TensorSpec([None, 1]))
 SGD = tff.learning.optimizers.build_sgdm
 at_clients = lambda type_: tff.FederatedType(type_, tff.CLIENTS)
 at_server = lambda type_: tff.FederatedType(type_, tff.SERVER)
@@ -52,17 +51,6 @@ def agree(on_native):
     return check
 
 
-def keras_model():
-    start = keras.initializers.Constant(0.1)
-    return keras.Sequential([keras.layers.Dense(1, kernel_initializer=start, input_dim=3)])
-
-
-def model_fn():
-    metrics = [keras.metrics.MeanAbsoluteError()]
-    loss = keras.losses.MeanSquaredError()
-    return tff.learning.models.from_keras_model(keras_model(), loss, SPEC, metrics=metrics)
-
-
 def datasets():
     rng = np.random.default_rng(0)
     arrays = [tuple(rng.normal(size=(n, d)).astype("f") for d in (3, 1)) for n in (5, 2, 9, 5)]
@@ -75,21 +63,21 @@ def two_rounds(process, data):
 
 algorithms = tff.learning.algorithms
 ALGORITHMS = {
-    "weighted": lambda: algorithms.build_weighted_fed_avg(model_fn, SGD(0.1, 0.9)),
-    "unweighted": lambda: algorithms.build_unweighted_fed_avg(model_fn, SGD(0.1)),
-    "iterator": lambda: algorithms.build_weighted_fed_avg(
-        model_fn, SGD(0.1), loop_implementation=tff.learning.LoopImplementation.DATASET_ITERATOR
+    "weighted": lambda model: algorithms.build_weighted_fed_avg(model, SGD(0.1, 0.9)),
+    "unweighted": lambda model: algorithms.build_unweighted_fed_avg(model, SGD(0.1)),
+    "iterator": lambda model: algorithms.build_weighted_fed_avg(
+        model, SGD(0.1), loop_implementation=tff.learning.LoopImplementation.DATASET_ITERATOR
     ),
-    "prox": lambda: algorithms.build_weighted_fed_prox(model_fn, 0.5, SGD(0.1)),
-    "sgd": lambda: algorithms.build_fed_sgd(model_fn),
-    "mime": lambda: algorithms.build_weighted_mime_lite(model_fn, SGD(0.1, 0.9)),
-    "evaluation": lambda: algorithms.build_fed_eval(model_fn),
+    "prox": lambda model: algorithms.build_weighted_fed_prox(model, 0.5, SGD(0.1)),
+    "sgd": lambda model: algorithms.build_fed_sgd(model),
+    "mime": lambda model: algorithms.build_weighted_mime_lite(model, SGD(0.1, 0.9)),
+    "evaluation": lambda model: algorithms.build_fed_eval(model),
 }
 
 
 @pytest.mark.parametrize("name", ALGORITHMS)
-def test_stock_algorithms(name, agree):
-    process = ALGORITHMS[name]()
+def test_stock_algorithms(name, agree, variable_model):
+    process = ALGORITHMS[name](variable_model)
     expected = agree(lambda: two_rounds(process, datasets()))
     pipelines = [data.map(lambda x, y: (x, y)) for data in datasets()]
     assert_same(two_rounds(process, pipelines), expected)
@@ -336,9 +324,9 @@ def test_random_computations(seed, agree):
         assert_same(program(*args), expected)
 
 
-def test_epochs_with_short_last_batches(agree):
+def test_epochs_with_short_last_batches(agree, variable_model):
     rng = np.random.default_rng(0)
     arrays = [(rng.normal(size=(n, 3)), rng.normal(size=(n, 1))) for n in (5, 2, 7)]
     data = [fed_runtime.batched(client, 3, epochs=2, shuffle_seed=0) for client in arrays]
-    process = ALGORITHMS["weighted"]()
+    process = ALGORITHMS["weighted"](variable_model)
     agree(lambda: two_rounds(process, data))

@@ -4,10 +4,11 @@ import collections
 
 import numpy as np
 import pytest
+from keras.src.backend import rnn
 from tensorflow.python.framework import kernels as registry
 
 import fed_runtime
-from fed_core.imports import keras, tf, tff
+from fed_core.imports import tf, tff
 from fed_runtime.backends.tf_graph import bfloat16, functions
 
 rng = np.random.default_rng(0)
@@ -70,6 +71,7 @@ def assert_as_plain(function, *arrays, error=1e-5, batches=(None,)):
         for a, b in zip(compiled(args), function(*map(tf.constant, args)), strict=True):
             assert a.shape == b.shape
             np.testing.assert_allclose(a, b, atol=error * np.abs(b).max(initial=0))
+    return compiled
 
 
 @pytest.mark.parametrize(
@@ -83,8 +85,12 @@ def assert_as_plain(function, *arrays, error=1e-5, batches=(None,)):
 )
 def test_winograd_s_method(size, window, padding, emitted):
     convolve = lambda x, w: tf.nn.conv2d(x, w, 1, padding)
-    arrays = normal(3, *size, 40), normal(*window, 40, 48) / 30
-    assert_as_plain(convolve, *arrays, error=2e-5, batches=(3, 1, 0))
+    x, w = normal(3, *size, 40), normal(*window, 40, 48) / 30
+    compiled = assert_as_plain(convolve, x, w, error=2e-5, batches=(3, 1))
+    # oneDNN's plain op gives an empty batch the wrong shape, so it is no oracle for one.
+    value, of_x, of_w = compiled((x[:0], w))
+    assert value.shape == (0, *convolve(x, w).shape[1:]) and of_x.shape == x[:0].shape
+    np.testing.assert_array_equal(of_w, np.zeros_like(w), strict=True)
     assert not any("Conv2D" in op for op in count(emitted))
 
 
@@ -145,7 +151,7 @@ def test_only_the_recurrent_products_stay_in_a_loop(masked, emitted):
             return mixed, [mixed[:, :5] * mixed[:, -5:]]
 
         first, mask = [tf.zeros([tf.shape(x)[0], 5])], x[..., 0] > -0.5 if masked else None
-        return keras.backend.rnn(step, x, first, go_backwards=masked, mask=mask)[1]
+        return rnn(step, x, first, go_backwards=masked, mask=mask)[1]
 
     arrays = normal(3, 4, 40), normal(40, 512) / 6, normal(5, 512) / 4, normal(512)
     assert_as_plain(recur, *arrays, batches=(3, 1))

@@ -144,15 +144,11 @@ def test_a_codec_stays_on_the_host_and_says_so(agree, xla):
     assert "On the CPU: the aggregator's work on each update" in xla.describe()
 
 
-def test_stock_fed_avg_gives_the_same_values(agree, xla):
-    data = clients("linear", [7, 3, 12])
-
-    def model_fn():
-        last = layers.Dense(3, kernel_initializer=keras.initializers.Constant(0.01))
-        model = keras.Sequential([layers.Input((8, 8, 2)), layers.Flatten(), last])
-        return tff.learning.models.from_keras_model(model, LOSS, spec(data))
-
-    process = tff.learning.algorithms.build_weighted_fed_avg(model_fn, optimizers.build_sgdm(0.1))
+def test_stock_fed_avg_gives_the_same_values(agree, xla, variable_model):
+    data = [(x[:, 0, :3, 0], x[:, 1, :1, 0]) for x, _ in clients("linear", [7, 3, 12])]
+    process = tff.learning.algorithms.build_weighted_fed_avg(
+        variable_model, optimizers.build_sgdm(0.1)
+    )
     agree(lambda: train(process, data), 0)
     assert "On the CPU: a loop over a client's batches, as" in xla.describe()
 

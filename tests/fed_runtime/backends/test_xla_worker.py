@@ -28,7 +28,7 @@ def total(data):
     return tff.federated_sum(tff.federated_map(tff.tensorflow.computation(add, BATCHES), data))
 
 
-def test_the_worker_is_apart_and_its_death_is_an_error_that_passes(xla_python, monkeypatch):
+def test_the_worker_is_apart_and_its_death_is_an_error_that_passes(monkeypatch):
     with fed_runtime.set_local_context("XLA_CPU:0") as context:
         (device,) = context.xla_devices
         assert total(DATA) == 19 and device.busy_steps == 7
@@ -55,11 +55,11 @@ def test_the_worker_is_apart_and_its_death_is_an_error_that_passes(xla_python, m
     assert last.poll() is not None
 
 
-def test_the_worker_ends_with_a_python_that_is_killed(xla_python):
-    script = f"""if True:
+def test_the_worker_ends_with_a_python_that_is_killed():
+    script = """if True:
         import os, time
         from fed_xla import process
-        worker = process.Worker({str(xla_python)!r}, None, tf32=True, cache_bytes=4)
+        worker = process.Worker(None, tf32=True, cache_bytes=4)
         if not (child := os.fork()):  # It keeps the pipes open.
             time.sleep(60)
         print(worker.process.pid, child, flush=True)
@@ -73,7 +73,8 @@ def test_the_worker_ends_with_a_python_that_is_killed(xla_python):
     assert not [each for each in alive if each.status() != psutil.STATUS_ZOMBIE]
 
 
-def test_every_gpu_is_used_unasked(gpu_stand_in, monkeypatch):
+def test_every_gpu_is_used_unasked(gpu_stand_in, monkeypatch, tmp_path):
+    monkeypatch.syspath_prepend(tmp_path)  # The stand-in's PYTHONPATH, for this process.
     for name, value in {**gpu_stand_in, "CUDA_VISIBLE_DEVICES": "GPU-bb,0,7,1"}.items():
         monkeypatch.setenv(name, value)
     with fed_runtime.set_local_context(tf32=False) as context:
@@ -87,20 +88,39 @@ def test_every_gpu_is_used_unasked(gpu_stand_in, monkeypatch):
         fed_runtime.LocalContext("GPU:0,CPU:0")
 
 
-def test_a_gpu_without_the_worker_gets_one_line(gpu_stand_in, monkeypatch, caplog, tmp_path):
-    for name, value in {**gpu_stand_in, "FEDLEAN_XLA_ENV": str(tmp_path / "none")}.items():
+def test_a_gpu_without_cuda_libraries_gets_one_line(gpu_stand_in, monkeypatch, caplog):
+    for name, value in gpu_stand_in.items():
         monkeypatch.setenv(name, value)
+    for major in (12, 13):
+        monkeypatch.setitem(sys.modules, f"jax_cuda{major}_plugin", None)
     monkeypatch.setattr(sys.modules["logging"].getLogger("fed_runtime"), "propagate", True)
     assert fed_runtime.LocalContext().devices == ["CPU:0"]
-    assert [environment.INSTALL_COMMAND in line for line in set(caplog.messages)] == [True]
-    for name in ("GPU:0", "XLA_CPU:0"):
-        with pytest.raises(UserError, match=f"{name} needs the XLA worker. Run fedlean-install"):
-            fed_runtime.LocalContext(name)
+    assert [environment.INSTALL_HINT in line for line in set(caplog.messages)] == [True]
+    with pytest.raises(UserError, match=r"GPU:0 needs JAX's CUDA libraries. Install .*\[gpu\]"):
+        fed_runtime.LocalContext("GPU:0")
 
 
-def test_a_worker_that_cannot_start_says_why():
+def test_a_worker_that_cannot_start_says_why(monkeypatch):
+    monkeypatch.setattr(sys, "executable", "false")
     with pytest.raises(process.WorkerError, match="it ended with status 1"):
-        process.Worker("false", None, tf32=True)
+        process.Worker(None, tf32=True)
+
+
+def test_a_device_that_cannot_convolve_is_named_at_the_start(monkeypatch, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(
+        "import jax\n"
+        "def unsupported(*_):\n"
+        "    raise jax.errors.JaxRuntimeError('CUDNN_STATUS_ARCH_MISMATCH\\nin cuda_dnn.cc')\n"
+        "jax.lax.conv = unsupported\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    with pytest.raises(UserError) as caught:
+        fed_runtime.LocalContext("XLA_CPU:0")
+    assert str(caught.value) == (
+        "The XLA worker of XLA_CPU:0 did not start: RuntimeError: cpu cannot run a convolution: "
+        "CUDNN_STATUS_ARCH_MISMATCH. Compare what nvidia-smi shows with the oldest card and driver "
+        "in docs/gpu.md."
+    )
 
 
 @hypothesis.given(st.lists(st.integers(0, 9), min_size=1, max_size=30), st.integers(1, 8))

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from fed_core.imports import keras, tf
-from simple_fedavg.keras_model import norms, recurrent
+from simple_fedavg.keras_model import keras_setup
 
 layers = keras.layers
 rng = np.random.default_rng(0)
@@ -26,12 +26,12 @@ def results(layer, x, traced=False, **options):
     return function(tf.constant(x)), function.graph.as_graph_def()
 
 
-def assert_same(shorten, layer, x, error=1e-4, **options):
+def assert_same(layer, x, error=1e-4, **options):
     layer(x, **options)
     layer.set_weights([normal(*w.shape) / 2 for w in layer.weights])
     expected, _ = results(layer, x, **options)
-    shorten(layer)
-    found, graph = results(layer, x, traced=True, **options)
+    with keras_setup.adapted(layer):
+        found, graph = results(layer, x, traced=True, **options)
     for a, b in zip(found, expected, strict=True):
         assert a.dtype == b.dtype
         a, b = np.float32(a), np.float32(b)
@@ -51,25 +51,20 @@ def assert_same(shorten, layer, x, error=1e-4, **options):
     ],
 )
 def test_norms(layer, shape):
-    ops = assert_same(norms.use_short_form, layer, 20 + normal(*shape))
+    ops = assert_same(layer, 20 + normal(*shape))
     assert not ops & {"FusedBatchNormV3", "SquaredDifference"}
 
 
 def test_a_norm_in_mixed_precision():
     layer = layers.LayerNormalization(dtype="mixed_bfloat16")
-    assert_same(norms.use_short_form, layer, normal(3, 4, 6), error=0.05)
+    assert_same(layer, normal(3, 4, 6), error=0.05)
 
 
 def test_what_the_short_norms_do_not_cover_is_left_to_keras():
-    mask = tf.constant(np.arange(4)[:, None] < [[[3]], [[2]], [[4]]])
-    assert_same(norms.use_short_form, layers.GroupNormalization(2), normal(3, 4, 6), mask=mask)
-    assert_same(norms.use_short_form, layers.GroupNormalization(2), normal(3, 6))
-    assert_same(norms.use_short_form, layers.LayerNormalization([2, 3]), normal(3, 4, 2, 5))
-
-
-def portable(layer):
-    layer._could_use_gpu_kernel = False
-    return layer
+    assert_same(layers.GroupNormalization(2, axis=2), normal(3, 4, 6, 5))
+    assert_same(layers.GroupNormalization(2), normal(3, 6))
+    assert_same(layers.LayerNormalization([2, 3]), normal(3, 4, 2, 5))
+    assert_same(layers.LayerNormalization(rms_scaling=True), normal(3, 6))
 
 
 @pytest.mark.parametrize(
@@ -81,18 +76,17 @@ def portable(layer):
     ],
 )
 def test_cells_ask_for_no_broadcasts(layer):
-    ops = assert_same(recurrent.use_short_gradients, portable(layer), normal(2, 4, 5))
+    ops = assert_same(layer, normal(2, 4, 5))
     assert "BroadcastGradientArgs" not in ops
 
 
 def test_a_cell_with_a_given_first_state_still_asks():
     options = {"initial_state": tf.constant(normal(2, 3))}
-    layer = portable(layers.GRU(3))
-    ops = assert_same(recurrent.use_short_gradients, layer, normal(2, 4, 5), **options)
+    layer = layers.GRU(3)
+    ops = assert_same(layer, normal(2, 4, 5), **options)
     assert "BroadcastGradientArgs" in ops
 
 
 def test_a_wrapper_still_passes_its_mask_on():
-    inner, mask = portable(layers.GRU(2)), tf.constant(rng.random((2, 3, 4)) < 0.6)
-    shorten = lambda _: recurrent.use_short_gradients(inner)
-    assert_same(shorten, layers.TimeDistributed(inner), normal(2, 3, 4, 5), mask=mask)
+    inner, mask = layers.GRU(2), tf.constant(rng.random((2, 3, 4)) < 0.6)
+    assert_same(layers.TimeDistributed(inner), normal(2, 3, 4, 5), mask=mask)
