@@ -10,20 +10,20 @@ from sklearn.neural_network import MLPClassifier
 import fed_data
 import fed_runtime
 import simple_fedavg
-from fed_core.imports import tf, tff
+from fed_core.imports import keras, tff
 
 RANK, ROUNDS = 4, 40
 
 
-class LoraDense(tf.keras.layers.Layer):
+class LoraDense(keras.layers.Layer):
     """Computes x(W + AB) + b, and trains A and B alone. B starts at 0, which gives the base."""
 
     def __init__(self, kernel, bias):
         super().__init__()
-        self.kernel = tf.Variable(kernel, trainable=False)
-        self.bias = tf.Variable(bias, trainable=False)
-        self.down = self.add_weight("down", (kernel.shape[0], RANK), initializer="glorot_uniform")
-        self.up = self.add_weight("up", (RANK, kernel.shape[1]), initializer="zeros")
+        self.kernel = keras.Variable(kernel, dtype="float32", trainable=False)
+        self.bias = keras.Variable(bias, dtype="float32", trainable=False)
+        self.down = self.add_weight((kernel.shape[0], RANK), "glorot_uniform", name="down")
+        self.up = self.add_weight((RANK, kernel.shape[1]), "zeros", name="up")
 
     def call(self, x):
         return x @ self.kernel + x @ self.down @ self.up + self.bias
@@ -38,8 +38,8 @@ base.fit(x.reshape(-1, 64), y)
 
 def model_fn():
     first, second, last = map(LoraDense, base.coefs_, base.intercepts_)
-    flatten, relu = tf.keras.layers.Flatten(input_shape=(8, 8, 1)), tf.keras.layers.ReLU
-    return tf.keras.Sequential([flatten, first, relu(), second, relu(), last])
+    flatten, relu = keras.layers.Flatten(), keras.layers.ReLU
+    return keras.Sequential([keras.Input((8, 8, 1)), flatten, first, relu(), second, relu(), last])
 
 
 def mirrored(rows):
@@ -53,7 +53,7 @@ def accuracy(model):
 
 process = simple_fedavg.build_fed_avg(
     model_fn,
-    tf.keras.losses.SparseCategoricalCrossentropy(from_logits=True),
+    keras.losses.SparseCategoricalCrossentropy(from_logits=True),
     data.input_spec,
     client_optimizer=tff.learning.optimizers.build_adam(0.01),
     seed=0,

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fed_core import collector, weights
-from fed_core.compat import fast_tracing
+from fed_core.compat import private
 from fed_core.imports import tf, tff
 from fed_runtime import values
 from fed_runtime.backends.interface import (
@@ -61,6 +61,7 @@ class CompilingContext(Context):
         self._notes: dict[str, None] = {}  # The programs' notes, each once.
         self.compilations = 0
         threads.keep_freed_memory()
+        private.eager_context.ensure_initialized()  # A computation may be the first op of all.
 
     @property
     @abc.abstractmethod
@@ -103,7 +104,7 @@ class CompilingContext(Context):
     def _compile(
         self, comp: tff.Computation, leaves: list[Any], forms: tuple, variant: Any
     ) -> _Compiled:
-        with collector.paused(), fast_tracing.one_traceback():
+        with collector.paused():
             graph, constants = from_tff.to_graph(comp, [form is not None for form in forms])
             program = self._backend.compile(graph, (*forms, *[None] * len(constants)), variant)
         self.compilations += 1

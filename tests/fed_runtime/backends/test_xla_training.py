@@ -6,11 +6,11 @@ import pytest
 import compression
 import fed_runtime
 import simple_fedavg
-from fed_core.imports import tf, tff
+from fed_core.imports import keras, tf, tff
 
-layers, optimizers = tf.keras.layers, tff.learning.optimizers
-LOSS = tf.keras.losses.SparseCategoricalCrossentropy(from_logits=True)
-stack = lambda *makers: lambda: tf.keras.Sequential([*(make() for make in makers), layers.Dense(3)])
+layers, optimizers = keras.layers, tff.learning.optimizers
+LOSS = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+stack = lambda *makers: lambda: keras.Sequential([*(make() for make in makers), layers.Dense(3)])
 
 
 def resnet():
@@ -19,7 +19,7 @@ def resnet():
     x = layers.ReLU()(normalized(images, 4, 3, 1))
     x = layers.ReLU()(normalized(x, 6, 3, 2) + layers.Conv2D(6, 1, 2)(x))
     pooled = layers.BatchNormalization(epsilon=0.1)(layers.GlobalAveragePooling2D()(x))
-    return tf.keras.Model(images, layers.Dense(3)(pooled))
+    return keras.Model(images, layers.Dense(3)(pooled))
 
 
 def transformer():
@@ -27,7 +27,7 @@ def transformer():
     x = layers.Embedding(9, 8, mask_zero=True)(tokens)
     x = layers.LayerNormalization()(x + layers.MultiHeadAttention(2, 4)(x, x, use_causal_mask=True))
     x = layers.LayerNormalization()(x + layers.Dropout(0.2)(layers.Dense(8, "gelu")(x)))
-    return tf.keras.Model(tokens, layers.Dense(3)(layers.GlobalAveragePooling1D()(x)))
+    return keras.Model(tokens, layers.Dense(3)(layers.GlobalAveragePooling1D()(x)))
 
 
 def extremes():
@@ -37,7 +37,7 @@ def extremes():
     normalized = lambda: layers.LayerNormalization()(layers.Conv1D(6, 3, padding="same")(x))
     pooled = [pool(normalized()) for pool in (layers.MaxPool1D(), layers.GlobalMaxPool1D())]
     features = layers.Concatenate()([layers.Flatten()(each) for each in pooled])
-    return tf.keras.Model(images, layers.Dense(3)(features))
+    return keras.Model(images, layers.Dense(3)(features))
 
 
 MODELS = {
@@ -144,15 +144,11 @@ def test_a_codec_stays_on_the_host_and_says_so(agree, xla):
     assert "On the CPU: the aggregator's work on each update" in xla.describe()
 
 
-def test_stock_fed_avg_gives_the_same_values(agree, xla):
-    data = clients("linear", [7, 3, 12])
-
-    def model_fn():
-        last = layers.Dense(3, kernel_initializer=tf.keras.initializers.Constant(0.01))
-        model = tf.keras.Sequential([layers.Input((8, 8, 2)), layers.Flatten(), last])
-        return tff.learning.models.from_keras_model(model, LOSS, spec(data))
-
-    process = tff.learning.algorithms.build_weighted_fed_avg(model_fn, optimizers.build_sgdm(0.1))
+def test_stock_fed_avg_gives_the_same_values(agree, xla, variable_model):
+    data = [(x[:, 0, :3, 0], x[:, 1, :1, 0]) for x, _ in clients("linear", [7, 3, 12])]
+    process = tff.learning.algorithms.build_weighted_fed_avg(
+        variable_model, optimizers.build_sgdm(0.1)
+    )
     agree(lambda: train(process, data), 0)
     assert "On the CPU: a loop over a client's batches, as" in xla.describe()
 
@@ -162,7 +158,7 @@ def linear():
     return build("linear", clients("linear", [1]))
 
 
-def test_200_changing_cohorts_compile_at_most_three_times_and_resume(linear, xla_python):
+def test_200_changing_cohorts_compile_at_most_three_times_and_resume(linear):
     rng = np.random.default_rng(0)
     population = clients("linear", rng.lognormal(2, 1, 100).astype(int))
     cohorts = [rng.choice(100, rng.integers(1, 40), replace=False) for _ in range(200)]
@@ -197,7 +193,7 @@ def test_data_stays_on_the_device_until_it_changes(linear, agree, xla, monkeypat
         agree(lambda: train(linear, data, rounds=1), 4)
 
 
-def test_a_small_cache_and_a_small_memory_change_no_result(xla_python):
+def test_a_small_cache_and_a_small_memory_change_no_result():
     data = clients("mlp", [7, 3, 12, 5, 9, 11, 2])
     process = build("mlp", data, aggregator=simple_fedavg.UniformSamplingFactory(3, seed=0))
     with fed_runtime.set_local_context("XLA_CPU:0", cache_bytes=20 * 129 * 4) as context:

@@ -6,12 +6,12 @@ import pytest
 import fed_runtime
 import simple_fedavg
 from fed_core.errors import UserError
-from fed_core.imports import tf, tff
+from fed_core.imports import keras, tf, tff
 from fed_runtime.backends.xla import hlo
 from simple_fedavg.keras_model import example_gradients
 from simple_fedavg.keras_model.pure_model import PureModel
 
-layers = tf.keras.layers
+layers = keras.layers
 SPEC = tf.TensorSpec([None, 100]), tf.TensorSpec([None, 3])
 RNG = np.random.default_rng(0)
 X = np.float32(RNG.standard_normal((6, 100)) * np.logspace(-2, 1, 6)[:, None])
@@ -20,12 +20,18 @@ CLIP, NOISE, BATCH, RATE = 2.0, 1.5, 4, 0.1
 
 
 def dense():
-    return tf.keras.Sequential([layers.Dense(8, "tanh"), layers.Dense(3)])
+    return keras.Sequential([layers.Dense(8, "tanh"), layers.Dense(3)])
 
 
 def mixing():
     centered = layers.Lambda(lambda rows: rows - 0.5 * tf.reduce_mean(rows, 0))
-    return tf.keras.Sequential([layers.Dense(8, "tanh"), centered, layers.Dense(3)])
+    return keras.Sequential([layers.Dense(8, "tanh"), centered, layers.Dense(3)])
+
+
+def mixing_by_an_operation():
+    x = layers.Input([100])
+    hidden = layers.Dense(8, "tanh")(x)
+    return keras.Model(x, layers.Dense(3)(hidden - 0.5 * keras.ops.mean(hidden, 0, keepdims=True)))
 
 
 def clipped_by_hand(model, x, y):
@@ -35,7 +41,9 @@ def clipped_by_hand(model, x, y):
     return np.concatenate([np.ravel(g) for g in gradients])
 
 
-@pytest.mark.parametrize(("model_fn", "loops"), [(dense, False), (mixing, True)])
+@pytest.mark.parametrize(
+    ("model_fn", "loops"), [(dense, False), (mixing, True), (mixing_by_an_operation, True)]
+)
 def test_each_row_adds_its_own_clipped_gradient_and_changes_no_other(model_fn, loops):
     model = PureModel(model_fn, "mse", SPEC, seed=0)
     clipped = example_gradients.trace(model, model.trace(training=True)[0], CLIP)
@@ -45,7 +53,7 @@ def test_each_row_adds_its_own_clipped_gradient_and_changes_no_other(model_fn, l
     total = lambda x, y: np.concatenate([np.ravel(g) for g in traced(x, y)])
     assert ("While" in str(traced.graph.as_graph_def())) == loops
 
-    each = np.array([clipped_by_hand(model.keras, *row) for row in zip(X, Y)])
+    each = np.array([clipped_by_hand(model.keras_model, *row) for row in zip(X, Y)])
     norms = np.linalg.norm(each, axis=1)
     assert norms.min() < CLIP / 2 and norms.max() == pytest.approx(CLIP)
     for row in range(len(X)):
@@ -57,10 +65,33 @@ def test_each_row_adds_its_own_clipped_gradient_and_changes_no_other(model_fn, l
     assert not total(X[:0], Y[:0]).any()
 
 
+@pytest.mark.parametrize(
+    ("loss", "labels"),
+    [
+        (keras.losses.SparseCategoricalCrossentropy(True, ignore_class=-1), [1, 0, 0, -1, -1, -1]),
+        (keras.losses.Dice(), np.abs(Y)),
+        (keras.losses.CategoricalCrossentropy(True, axis=0), np.abs(Y)),
+    ],
+)
+def test_under_a_loss_that_pools_its_rows_one_row_changes_no_other(loss, labels):
+    labels = np.float32(labels)
+    spec = SPEC[0], tf.TensorSpec([None, *labels.shape[1:]])
+    model = PureModel(dense, loss, spec, seed=0)
+    clipped = example_gradients.trace(model, model.trace(training=True)[0], CLIP)
+    start = tf.nest.map_structure(tf.constant, model.initial_weights), model.empty_tally()
+
+    def total(rows):
+        batch = tf.constant(X[rows]), tf.constant(labels[rows])
+        found = clipped(*start, batch, tf.zeros(2, tf.int64)).gradients
+        return np.concatenate([np.ravel(g) for g in found])
+
+    np.testing.assert_allclose(total(np.s_[:]) - total(np.s_[1:]), total(np.s_[:1]), atol=1e-5)
+
+
 @functools.cache
 def private_process():
     return simple_fedavg.build_fed_avg(
-        lambda: tf.keras.Sequential([layers.Dense(201, None, False, "zeros")]),
+        lambda: keras.Sequential([layers.Dense(201, None, False, "zeros")]),
         "mse",
         (SPEC[0], tf.TensorSpec([None, 201])),
         client_optimizer=tff.learning.optimizers.build_sgdm(RATE),
@@ -104,7 +135,7 @@ def test_so_it_has_on_xla_where_no_tf32_product_sums_the_clipped_rows(on_xla, mo
 def test_statistics_of_the_rows_are_refused():
     with pytest.raises(UserError, match="BatchNormalization"):
         simple_fedavg.build_fed_avg(
-            lambda: tf.keras.Sequential([layers.BatchNormalization(), layers.Dense(3)]),
+            lambda: keras.Sequential([layers.BatchNormalization(), layers.Dense(3)]),
             "mse",
             SPEC,
             dp_sgd=simple_fedavg.DpSgd(CLIP, NOISE, BATCH),

@@ -11,9 +11,9 @@ import pytest
 import fed_runtime
 import simple_fedavg
 from fed_core.errors import UserError
-from fed_core.imports import tf, tff
+from fed_core.imports import keras, tf, tff
 
-layers, losses = tf.keras.layers, tf.keras.losses
+layers, losses = keras.layers, keras.losses
 MSE = losses.MeanSquaredError()
 SIZES = [5, 5, 5, 5, 2]  # Four clients are computed together where that is possible.
 ROWS = sum(SIZES)
@@ -30,7 +30,7 @@ class Case(NamedTuple):
     error: float = 1e-4  # Relative to how far Keras moves each tensor.
 
 
-def stack(*parts, kind=tf.keras.Sequential):
+def stack(*parts, kind=keras.Sequential):
     return kind([layers.Input([3]), *parts])
 
 
@@ -39,7 +39,7 @@ def dense(width=1, activation=None):
 
 
 def everything():
-    words, numbers = layers.Input([4], dtype=tf.int32), layers.Input([3])
+    words, numbers = layers.Input([4], dtype="int32"), layers.Input([3])
     text = layers.Embedding(9, 3, mask_zero=True)(words)
     text = layers.LSTM(3)(layers.GRU(3, return_sequences=True)(text))
     table = layers.BatchNormalization()(layers.Dense(4, trainable=False)(numbers))
@@ -47,7 +47,7 @@ def everything():
         layers.concatenate([text, table])
     )
     outputs = [layers.Dense(1, name="z")(both), layers.Dense(2, name="a")(both)]
-    return tf.keras.Model({"words": words, "numbers": numbers}, outputs)
+    return keras.Model({"words": words, "numbers": numbers}, outputs)
 
 
 def convolutions():
@@ -55,14 +55,17 @@ def convolutions():
     parts += [
         layers.Conv2D(4, 2, strides=2, groups=2, kernel_constraint="non_neg"),
         layers.Conv2DTranspose(2, 2),
-        layers.AvgPool2D(),
+        layers.AvgPool2D(2),
     ]
-    return tf.keras.Sequential([layers.Input([9, 8, 2]), *parts, layers.Flatten(), layers.Dense(1)])
+    return keras.Sequential([layers.Input([9, 8, 2]), *parts, layers.Flatten(), layers.Dense(1)])
 
 
 class Branching(layers.Layer):
     def build(self, shape):
         self.highest = self.add_weight(shape=[], initializer="zeros", trainable=False)
+
+    def compute_output_shape(self, shape):
+        return shape
 
     def call(self, x):
         if tf.reduce_max(x) > self.highest:
@@ -72,39 +75,63 @@ class Branching(layers.Layer):
 
 def preprocessing():
     scale = layers.Normalization(mean=np.arange(200.0), variance=np.full(200, 1e4))
-    parts = [layers.Input([1], dtype=tf.string), layers.StringLookup(vocabulary=["a", "b"])]
-    return tf.keras.Sequential(
+    parts = [layers.Input([1], dtype="string"), layers.StringLookup(vocabulary=["a", "b"])]
+    return keras.Sequential(
         [*parts, layers.Embedding(3, 200), layers.Flatten(), scale, layers.Dense(1)]
     )
 
 
+def unsorted_inputs():
+    inputs = collections.OrderedDict((name, layers.Input([3], name=name)) for name in "ba")
+    return keras.Model(inputs, layers.Dense(1)(inputs["b"]) + 0 * inputs["a"][:, :1])
+
+
 def pooled_embedding():
-    parts = [layers.Embedding(9, 3, input_length=4), layers.GlobalAvgPool1D()]
-    return tf.keras.Sequential([*parts, layers.Dense(1, "tanh")])
+    parts = [layers.Embedding(9, 3), layers.GlobalAvgPool1D()]
+    return keras.Sequential([*parts, layers.Dense(1, "tanh")])
 
 
 def tagger():
-    embedding = layers.Embedding(9, 3, mask_zero=True, input_length=4)
-    return tf.keras.Sequential([embedding, layers.Dense(9, "softmax")])
+    embedding = layers.Embedding(9, 3, mask_zero=True)
+    return keras.Sequential([embedding, layers.Dense(9, "softmax")])
 
 
 def two_heads(as_dict=False, **compiled):
     x = layers.Input([3])
     heads = {"z": layers.Dense(1, name="z")(x), "a": layers.Dense(2, name="a")(x)}
-    model = tf.keras.Model(x, heads if as_dict else list(heads.values()))
+    model = keras.Model(x, heads if as_dict else list(heads.values()))
     if compiled:
         model.compile(**compiled)
     return model
 
 
+class Reconstruction(layers.Layer):
+    def __init__(self):
+        super().__init__()
+        self.seen = keras.metrics.Mean("seen")
+
+    def call(self, x, decoded):
+        self.add_loss(keras.ops.mean(keras.ops.square(decoded - x)))
+        self.seen.update_state(decoded)
+        return decoded
+
+
 def autoencoder():
     x = layers.Input([3])
-    decoded = layers.Dense(3)(layers.Dense(2)(x))
-    model = tf.keras.Model(x, decoded)
-    model.add_loss(tf.reduce_mean(tf.square(decoded - x)))
-    model.add_metric(tf.reduce_mean(decoded), name="seen")
+    model = keras.Model(x, Reconstruction()(x, layers.Dense(3)(layers.Dense(2)(x))))
     model.compile()
     return model
+
+
+class Traced(layers.Layer):
+    """Reads its weight in a `tf.function`, which TensorFlow would trace apart and cache."""
+
+    def build(self, shape):
+        self.gain = self.add_weight(shape=[], initializer="ones")
+
+    @tf.function
+    def call(self, x):
+        return x * self.gain
 
 
 class Quartic(losses.Loss):
@@ -112,7 +139,7 @@ class Quartic(losses.Loss):
         return (y_pred - y_true) ** 4 / 20
 
 
-class OwnLoss(tf.keras.Sequential):
+class OwnLoss(keras.Sequential):
     def compute_loss(self, x=None, y=None, y_pred=None, sample_weight=None):
         loss = super().compute_loss(x, y, y_pred, sample_weight)
         if tf.reduce_mean(x) > 0:
@@ -122,11 +149,11 @@ class OwnLoss(tf.keras.Sequential):
 
 def with_policy(policy, model_fn):
     def build():
-        tf.keras.mixed_precision.set_global_policy(policy)
+        keras.mixed_precision.set_global_policy(policy)
         try:
             return model_fn()
         finally:
-            tf.keras.mixed_precision.set_global_policy("float32")
+            keras.mixed_precision.set_global_policy("float32")
 
     return build
 
@@ -134,11 +161,11 @@ def with_policy(policy, model_fn):
 def strided():
     parts = [layers.Conv2D(4, 3), layers.Conv2D(4, 2, strides=2), layers.Flatten(), layers.Dense(1)]
     last = layers.Activation("linear", dtype="float32")
-    return tf.keras.Sequential([layers.Input([9, 8, 2]), *parts, last])
+    return keras.Sequential([layers.Input([9, 8, 2]), *parts, last])
 
 
 def many_classes():
-    small = tf.keras.initializers.RandomNormal(stddev=1e-4)
+    small = keras.initializers.RandomNormal(stddev=1e-4)
     parts = [layers.Dense(4), layers.Dense(4000, kernel_initializer=small)]
     return stack(*parts, layers.Rescaling(0.01), layers.Activation("softmax", dtype="float32"))
 
@@ -159,6 +186,7 @@ CASES = {
     "convolutions": Case(convolutions, IMAGES),
     "branching": Case(lambda: stack(Branching(), layers.Dense(1)), (abs(normal(3)), normal(1))),
     "preprocessing": Case(preprocessing, (np.array([*"abc"], object)[classes(3, 1)], normal(1))),
+    "tf.function": Case(lambda: stack(Traced(), layers.Dense(1)), COLUMN),
     "embedding": Case(pooled_embedding, (PADDED, normal(1))),
     "function on flat labels": Case(dense(), FLAT, lambda y, p: tf.abs(y - p)),
     "subclass on flat float64 labels": Case(dense(), (FLAT[0], np.float64(FLAT[1])), Quartic()),
@@ -170,7 +198,7 @@ CASES = {
     "compute_loss": Case(lambda: stack(layers.Dense(1), kind=OwnLoss), COLUMN),
     "add_loss alone": Case(autoencoder, COLUMN, None),
     "compiled, with weights": Case(
-        lambda: two_heads(loss=["mae", SPARSE(True)], loss_weights={"a": 3.0, "z": 0.5}),
+        lambda: two_heads(loss=["mae", SPARSE(True)], loss_weights=[0.5, 3.0]),
         HEADS,
         None,
     ),
@@ -205,12 +233,17 @@ def in_keras(model, loss, clients, optimizer=None):
     start, ends, total = [v.numpy() for v in variables], [], 0
     given = {"loss": loss} if loss else model._compile_config.config
     given = {name: given.get(name) for name in ("loss", "loss_weights")}
-    model.compile(optimizer or tf.keras.optimizers.SGD(0.05), **given, run_eagerly=True)
+    model.compile(optimizer or keras.optimizers.SGD(0.05), **given, run_eagerly=True)
     for client in clients:
         for variable, value in zip(variables, start):
             variable.assign(value)
         for batch in client:
-            metrics = model.train_on_batch(*batch, return_dict=True)
+            model.reset_metrics()
+            features, labels = batch
+            features = dict(features) if isinstance(features, dict) else features
+            if isinstance(loss, Quartic):  # Keras would broadcast flat labels against a column.
+                labels = labels[:, None]
+            metrics = model.train_on_batch(features, labels, return_dict=True)
             total += metrics["loss"] * len(tf.nest.flatten(batch)[0])
         ends.append([np.float64(v.numpy()) for v in variables])
     return [np.average(each, 0, SIZES) for each in zip(*ends)], total / ROWS
@@ -219,7 +252,7 @@ def in_keras(model, loss, clients, optimizer=None):
 @functools.cache
 def prepared(name):
     case = CASES[name]
-    tf.keras.utils.set_random_seed(0)
+    keras.utils.set_random_seed(0)
     model = case.model_fn()
     clients = [fed_runtime.batched(client, 3) for client in split(case.arrays)]
     process = build(model, case.arrays, case.loss)
@@ -239,11 +272,9 @@ def check(name, clients=None):
     state, metrics = process.next(start, clients or batched)
     found = state.global_model_weights
     assert_same_step(start.global_model_weights, found, expected, CASES[name].error)
-    if name != "add_loss alone":  # Keras resets the variables of `add_metric` for each batch.
-        for ours, theirs in zip(found.non_trainable, expected[len(found.trainable) :], strict=True):
-            np.testing.assert_allclose(ours, theirs, rtol=1e-5, atol=1e-6)
-    if name != "compute_loss":  # Keras reports only the part that it computed itself.
-        assert metrics["train"]["loss"] == pytest.approx(loss, rel=CASES[name].error)
+    for ours, theirs in zip(found.non_trainable, expected[len(found.trainable) :], strict=True):
+        np.testing.assert_allclose(ours, theirs, rtol=1e-5, atol=1e-6)
+    assert metrics["train"]["loss"] == pytest.approx(loss, rel=CASES[name].error)
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -259,15 +290,24 @@ def test_a_round_is_keras_training_on_the_native_executor(name, on_native):
         check(name, [dataset, *clients[1:]])
 
 
+def test_named_features_reach_their_own_inputs_in_any_order():
+    model, arrays = unsorted_inputs(), ({"a": normal(3), "b": normal(3)}, normal(1))
+    evaluate = simple_fedavg.build_fed_eval(lambda: model, MSE, specs(arrays))
+    weights = tff.learning.models.ModelWeights.from_model(model)
+    found = evaluate(weights, [fed_runtime.batched(arrays, ROWS)])["pooled"]["loss"]
+    kernel, bias = model.get_weights()
+    assert found == pytest.approx(np.mean((arrays[0]["b"] @ kernel + bias - arrays[1]) ** 2))
+
+
 def test_a_float16_step_that_overflows_is_repeated_at_a_lower_scale():
-    tf.keras.utils.set_random_seed(0)
+    keras.utils.set_random_seed(0)
     model, arrays = with_policy("mixed_float16", dense())(), (FLAT[0], FLAT[1] + 10)
     clients = [fed_runtime.batched(client, 3) for client in split(arrays)]
     process = build(model, arrays)
     start = process.initialize()
     state, metrics = process.next(start, clients)
     # Keras's first scale overflows on this data, and this one is where it would settle.
-    settled = tf.keras.mixed_precision.LossScaleOptimizer(tf.keras.optimizers.SGD(0.05), False, 128)
+    settled = keras.optimizers.LossScaleOptimizer(keras.optimizers.SGD(0.05), 128)
     expected, _ = in_keras(model, MSE, clients, settled)
     assert metrics["clients_dropped"] == 0
     assert_same_step(start.global_model_weights, state.global_model_weights, expected, 0.02)
@@ -275,7 +315,7 @@ def test_a_float16_step_that_overflows_is_repeated_at_a_lower_scale():
     assert process.next(start, [*clients, broken]).metrics["clients_dropped"] == 1
 
 
-class OwnSteps(tf.keras.Sequential):
+class OwnSteps(keras.Sequential):
     def train_step(self, data):
         return super().train_step((data[0], -data[1]))
 
@@ -289,25 +329,11 @@ def patched():
     return model
 
 
-def private_model():
-    from tensorflow_privacy.privacy.keras_models.dp_keras_model import DPSequential
-
-    return DPSequential(1.0, 1.0, layers=[layers.Input([3]), layers.Dense(1)])
-
-
-def private_optimizer():
-    from tensorflow_privacy.privacy.optimizers.dp_optimizer_keras import DPKerasSGDOptimizer
-
-    return two_heads(optimizer=DPKerasSGDOptimizer(1.0, 1.0), loss="mse")
-
-
 @pytest.mark.parametrize(
     ("model_fn", "loss", "message"),
     [
         (lambda: stack(layers.Dense(1), kind=OwnSteps), MSE, "OwnSteps overrides train_step"),
         (patched, MSE, "overrides train_step"),
-        (private_model, MSE, "overrides train_step"),
-        (private_optimizer, MSE, "no noise would be added"),
         (dense(), None, "not compiled"),
         (dense(), "squares", "not 'squares'"),
         (dense(), losses.Huber, "an instance"),
@@ -331,7 +357,7 @@ def test_evaluation_refuses_a_test_step_and_matches_labels_for_a_metric():
             lambda: stack(layers.Dense(1), kind=OwnSteps), MSE, specs(FLAT)
         )
 
-    class Distance(tf.keras.metrics.Mean):
+    class Distance(keras.metrics.Mean):
         def update_state(self, y_true, y_pred, sample_weight=None):
             super().update_state(tf.abs(y_true - y_pred))
 
@@ -343,7 +369,8 @@ def test_evaluation_refuses_a_test_step_and_matches_labels_for_a_metric():
     weights = tff.learning.models.ModelWeights.from_model(model)
     found = evaluate(weights, [fed_runtime.batched(FLAT, ROWS)])["pooled"]
     model.compile(loss=Quartic(), metrics=metrics(), run_eagerly=True)
-    assert [found["loss"], found["distance"]] == pytest.approx(model.test_on_batch(*FLAT), 1e-5)
+    expected = model.test_on_batch(FLAT[0], FLAT[1][:, None])
+    assert [found["loss"], found["distance"]] == pytest.approx(expected, 1e-5)
 
 
 def test_our_metrics_leave_masked_positions_out():
