@@ -70,7 +70,7 @@ class FederatedData:
         target_scale: So an error in raw units is the error in labels times this. For several
             targets, both may be tuples with a value for each.
         blocks: Empty unless blocks were asked for.
-        encoder: Turns raw features into the model's, with NumPy or with Keras layers.
+        encoder: Turns raw features into the model's.
         description: A paragraph on what was read, imputed and left out.
         trained: Which rows train, for `load(trained=...)` when a model goes on training.
         held_out: A checksum of the test and validation rows. Scores compare where it is equal.

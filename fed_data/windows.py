@@ -4,12 +4,10 @@ A series is split in order before it is cut into windows, and a window goes with
 label it predicts. It looks only back, so no training window holds a value of a held-out row.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
-
-from fed_core.imports import keras, tf
 
 
 class Window(NamedTuple):
@@ -26,13 +24,6 @@ class Window(NamedTuple):
         result = np.empty(places.shape, np.int64)
         result[order] = np.where(places >= starts[:, np.newaxis], order[places.clip(0)], -1)
         return result
-
-    def layers(self, inputs: dict[str, Any], features: Any) -> tuple[dict[str, Any], Any]:
-        """Turns the Keras inputs and features of one row into those of a whole window."""
-        columns = {n: keras.Input((self.length,), dtype=one.dtype) for n, one in inputs.items()}
-        rows = {name: tf.reshape(column, [-1, 1]) for name, column in columns.items()}
-        encoded = keras.Model(inputs, features)(rows)
-        return columns, tf.reshape(encoded, [-1, self.length, features.shape[-1]])
 
 
 def series(size: int, owners: np.ndarray | None, is_test: np.ndarray | None = None) -> np.ndarray:

@@ -1,7 +1,6 @@
 """Texts of any length as a fixed number of words."""
 
 import dataclasses
-from typing import Any
 
 import numpy as np
 
@@ -32,21 +31,17 @@ class WordTokenizer(Tokenizer):
         return cls(vocabulary, min(max(length, 1), MAX_LENGTH))
 
     def __call__(self, texts: np.ndarray) -> np.ndarray:
-        return self._tokens(tf.constant(texts, tf.string)).numpy()
-
-    def layers(self) -> tuple[Any, Any]:
-        raw = keras.Input((1,), dtype=tf.string)
-        return raw, self._tokens(raw)
-
-    def _tokens(self, texts: Any) -> Any:
-        tokens = keras.layers.TextVectorization(
-            standardize=None, vocabulary=list(self.characters), output_sequence_length=self.length
-        )(_spaced(texts))
-        words = tf.math.count_nonzero(tokens, 1)
-        return tf.cast(tf.reverse(tf.reverse_sequence(tokens, words, 1), [1]), tf.int32)
+        lookup = keras.layers.StringLookup(vocabulary=list(self.characters), mask_token="")
+        return lookup(padded_words(texts, self.length)).numpy().astype(np.int32)
 
 
-def _spaced(texts: Any) -> Any:
+def padded_words(texts: np.ndarray, length: int) -> tf.Tensor:
+    """Returns each text's first `length` words and marks, after empty strings if it has fewer."""
+    words = tf.strings.split(_spaced(tf.constant(texts, tf.string)))[:, :length]
+    return words[:, ::-1].to_tensor("", [None, length])[:, ::-1]
+
+
+def _spaced(texts: tf.Tensor) -> tf.Tensor:
     """Puts spaces around marks, and around the characters of scripts that are written without."""
     lower = tf.strings.regex_replace(tf.strings.lower(texts, "utf-8"), r"[\pZ\pC]", " ")
     apart = r"([^\pL\pM\pN' ]|[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}])"

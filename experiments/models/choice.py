@@ -13,7 +13,6 @@ from fed_core.errors import UserError
 from fed_core.imports import keras, tf
 from fed_data import FederatedData
 from fed_data.encoders import TableEncoder, Tokenizer
-from simple_fedavg.keras_model import keras_loss
 
 _BATCH_SIZE = 10
 _OUTPUTS_POWER = 0.75  # 1 would do for a linear model; hidden layers serve all the outputs.
@@ -76,7 +75,7 @@ def choose(
         if not own_loss:
             model_fn = user_losses.removed(model_fn)
             model = model_fn()
-        brings_loss = model.compiled_loss is not None or keras_loss.overrides(model, "compute_loss")
+        brings_loss = user_losses.brings_loss(model)
         loss, probabilities = objectives.of_model(model, data)
         loss = user_losses.of_model(name, model, data) or loss
     else:

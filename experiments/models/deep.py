@@ -1,10 +1,8 @@
 """The built-in residual models. They are of stock layers, and keep no statistics of the data."""
 
-from typing import Any
+from fed_core.imports import keras
 
-from fed_core.imports import keras, tf
-
-layers = keras.layers
+layers, Tensor = keras.layers, keras.KerasTensor
 _GROUPS = 2
 _WIDTH, _HEADS, _BLOCKS, _REACH = 64, 4, 2, 4
 
@@ -16,7 +14,7 @@ def resnet(shape: tuple[int, ...], outputs: int) -> keras.Model:
     differ between clients, so this has Wu and He's Group Normalization, 2018.
     """
 
-    def convolved(x: Any, width: int, size: int, stride: int = 1) -> Any:
+    def convolved(x: Tensor, width: int, size: int, stride: int = 1) -> Tensor:
         x = layers.Conv2D(width, size, stride, "same", use_bias=False)(x)
         return layers.GroupNormalization(_GROUPS)(x)
 
@@ -34,7 +32,7 @@ def transformer(tokens: int, outputs: int, every_position: bool) -> keras.Model:
     Vaswani et al., Attention Is All You Need, 2017, with the norms before the sublayers. A causal
     convolution stands in for the table of positions, so a text may have any length.
     """
-    text = layers.Input((None,), dtype=tf.int32)
+    text = layers.Input((None,), dtype="int32")
     x = layers.Embedding(tokens, _WIDTH, keras.initializers.RandomUniform(-1, 1))(text)
     x = layers.Add()([x, layers.Conv1D(_WIDTH, _REACH, padding="causal", activation="relu")(x)])
     for _ in range(_BLOCKS):

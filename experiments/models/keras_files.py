@@ -1,73 +1,54 @@
-"""model.keras: a trained model inside its preprocessing, and how to take it out again."""
+"""Reads and writes .keras files, and checks that what is written can be read again."""
 
-import dataclasses
+import inspect
 import itertools
 import json
+import os
+import tempfile
+import warnings
 import zipfile
-from typing import Any
+from collections.abc import Callable, Mapping
+from pathlib import Path
 
 import numpy as np
 
-from experiments.models import objectives
+from experiments import migrations
+from experiments.models import export
 from fed_core.compat import private
-from fed_core.errors import UserError
+from fed_core.errors import UserError, cause
 from fed_core.imports import keras, tf
 from fed_data import FederatedData
-from fed_data.encoders import TableEncoder, Tokenizer
-from fed_data.phrases import as_text, key
-from simple_fedavg.keras_model import keras_loss
+from fed_data.phrases import key
+from simple_fedavg.keras_model import keras_setup
 
-_TRAINED = "fedlean_trained"  # The name of the trained model inside an exported one.
-# Starts the name of the layer after it. The rest is `_meaning`, as JSON in hexadecimal: a name is
-# the only free text that a stock layer saves, and it allows few characters.
-_MEANING = "meaning_v1_"
+CustomObjects = Mapping[str, Callable]
+_ROWS = 8  # Of the test set, on which a model that was read back must give the same outputs.
 
 
-def exportable(model: keras.Model, data: FederatedData) -> keras.Model:
-    """Wraps a trained model in stock layers: raw features in, probabilities or raw targets out."""
-    # A loss, metric or optimizer of the user's own would keep stock Keras from loading the file.
-    for part in private.layers_of(model):
-        if isinstance(part, keras.Model):
-            part.get_compile_config = lambda: None
-    meaning: dict[str, Any] = _meaning(data)
-    if isinstance(data.encoder, TableEncoder):
-        meaning["reading"] = dataclasses.asdict(data.encoder.reading)
-    meaning["form"] = {
-        "multilabel": data.is_multilabel,
-        "reconstructs": data.reconstructs,
-        "from_pictures": data.from_pictures,
-        "window": data.window,
-    }
-    record = keras.layers.Identity(name=_MEANING + json.dumps(meaning).encode().hex())
-    trained = keras.Sequential([model, record], name=_TRAINED)
-    raw, features = data.encoder.layers()
-    if data.window:
-        raw, features = data.window.layers(raw, features)
-    outputs = trained(features)
-    if data.task == "regression":
-        mean, scale = (np.asarray(each).tolist() for each in (data.target_mean, data.target_scale))
-        unscale = keras.layers.Normalization(
-            mean=mean, variance=np.ones_like(mean).tolist(), invert=True, dtype=tf.float64
-        )
-        outputs = unscale(keras.layers.Flatten()(keras.layers.Rescaling(scale)(outputs)))
-        if data.reconstructs:
-            outputs = keras.layers.Reshape(raw.shape[1:], dtype=tf.float64)(outputs)
-        return keras.Model(raw, outputs)
-    probabilities = objectives.of_model(model, data)[1](outputs)
-    return keras.Model(raw, probabilities[:, :, 1] if data.is_multilabel else probabilities)
+def load_model(path: str | os.PathLike, custom_objects: CustomObjects | None = None) -> keras.Model:
+    """Loads a .keras file, uncompiled. One of Keras 2 is converted, and stays as it is on disk.
+
+    No code in the file is run. `custom_objects` has your own classes and functions, by name.
+    """
+    if migrations.is_keras2(path):
+        model, old_export = migrations.load(path, custom_objects or {})
+        return export.exportable(model, old_export) if old_export else model
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", export.NAME_WARNING)
+        model = keras.saving.load_model(path, custom_objects, compile=False)
+    if _is_exported(model) and export.is_newer(model):
+        raise UserError(f"{path} comes from a newer release of fedlean; upgrade to read it.")
+    return model
 
 
 def load(path: str, data: FederatedData) -> keras.Model:
-    """Loads a model; of one that `exportable` made, the part inside its preprocessing."""
-    model = _with_loss(path)
-    inner = next((layer.layers for layer in model.layers if layer.name == _TRAINED), None)
-    if inner is None:
-        return model
-    if not inner[-1].name.startswith(_MEANING):
-        raise UserError(f"--model={path} does not record its inputs and classes; export it again.")
-    recorded = recorded_meaning(model)
-    for what, names in _meaning(data).items():
-        same: Any = key if what == "input" and data.kind == "table" else str
+    """Loads a model to train: with its loss, or if it was exported without its preprocessing."""
+    model = load_model(path)
+    if not _is_exported(model):
+        return _with_loss(model, path)
+    recorded = export.recorded_meaning(model)
+    for what, names in export.names(data).items():
+        same: Callable[[str], str] = key if what == "input" and data.kind == "table" else str
         for number, pair in enumerate(itertools.zip_longest(recorded[what], names), 1):
             if None in pair or same(pair[0]) != same(pair[1]):
                 theirs, ours = ("absent" if name is None else repr(name) for name in pair)
@@ -76,28 +57,59 @@ def load(path: str, data: FederatedData) -> keras.Model:
                     f"and the data's is {ours}. Give the data the same columns, in the same "
                     "order, with the same categories and classes, or start from a new model."
                 )
-    return inner[0]
+    return model.get_layer(export.TRAINED).layers[-1]
 
 
-def recorded_meaning(exported: keras.Model) -> dict[str, Any]:
-    """Returns the names of each `input` and `class`, and perhaps a `reading` and a `form`."""
-    name = exported.get_layer(_TRAINED).layers[-1].name
-    return json.loads(bytes.fromhex(name.removeprefix(_MEANING)))
+def check_saving(name: str, model: keras.Model, data: FederatedData) -> None:
+    """Refuses a user's model that a run could not export, or that would load as another model."""
+    x = data.test[0]
+    try:
+        with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"):
+            part = export.with_meaning(model, keras.Input(x.shape[1:], dtype=x.dtype.name), "{}")
+            part.save(path := Path(folder, "model.keras"))
+            _check_outputs(load_model(path, _own_objects(model)), model, x[:_ROWS])
+    except Exception as error:
+        raise UserError(
+            f"--model={name} cannot be saved and loaded again ({cause(error)}). Use named "
+            "functions in place of lambdas, and give each class of your own a get_config that "
+            "returns all its arguments."
+        ) from error
 
 
-def _with_loss(path: str) -> keras.Model:
-    """Loads a model with its loss, but not its optimizer and metrics, which need not be known."""
-    if not zipfile.is_zipfile(path):  # Before version 2.13, Keras wrote HDF5 under this name.
-        return keras.models.load_model(path)
-    model = keras.models.load_model(path, compile=False)
+def save_checked(model: keras.Model, data: FederatedData, path: Path) -> None:
+    """Exports a trained model, and reads the file back."""
+    exported = export.exportable(model, data)
+    exported.save(path)
+    try:
+        loaded = load_model(path, _own_objects(model))
+        _check_outputs(loaded.get_layer(export.TRAINED), model, data.test[0][:_ROWS])
+        examples = tf.nest.map_structure(_example, exported.input)
+        if not isinstance(examples, dict) and examples.dtype == tf.string:
+            examples += "a" * (data.test[0].shape[1] - 1)  # A model may take only that length.
+        _check_outputs(loaded, exported, examples)
+    except Exception as error:
+        raise UserError(
+            f"The exported model cannot be read back ({cause(error)}). The checkpoints have its "
+            "weights, and the same command exports them again."
+        ) from error
+
+
+def _is_exported(model: keras.Model) -> bool:
+    return any(layer.name == export.TRAINED for layer in model.layers)
+
+
+def _with_loss(model: keras.Model, path: str) -> keras.Model:
+    """Gives a model its file's loss, but not its optimizer and metrics, which need not be known."""
     with zipfile.ZipFile(path) as archive:
         saved = json.loads(archive.read("config.json")).get("compile_config") or {}
-    keras_loss.check_optimizer(json.dumps(saved.get("optimizer")))
+    if migrations.is_keras2(path):
+        saved = migrations.compile_config(saved, path)
     if saved.get("loss"):
         try:
             parts = {name: saved.get(name) for name in ("loss", "loss_weights")}
-            model.compile(**keras.saving.deserialize_keras_object(parts))
-            tf.nest.map_structure(keras.losses.get, model.loss)
+            parts = keras.saving.deserialize_keras_object(parts)
+            tf.nest.map_structure(keras.losses.get, parts["loss"])
+            model.compile(None, **parts)
         except (TypeError, ValueError) as error:
             raise UserError(
                 f"--model={path} is compiled with a loss that Keras cannot load. Load and compile "
@@ -106,13 +118,32 @@ def _with_loss(path: str) -> keras.Model:
     return model
 
 
-def _meaning(data: FederatedData) -> dict[str, list[str]]:
-    """Returns the names of a model's inputs and classes, in order. Arrays' inputs have no names."""
-    encoder, inputs = data.encoder, []
-    if isinstance(encoder, TableEncoder):
-        known = (encoder.categories | encoder.embedded).items()
-        categories = [f"{name}={as_text(value)}" for name, values in known for value in values]
-        inputs = [*encoder.numeric, *categories, *encoder.texts]
-    elif isinstance(encoder, Tokenizer):
-        inputs = list(encoder.characters)
-    return {"input": inputs, "class": list(data.class_names)}
+def _own_objects(model: keras.Model) -> dict[str, Callable]:
+    """Returns the user's classes and named functions that the model's layers are or hold."""
+    layers = private.layers_of(model)
+    held = [part for layer in layers for part in keras.tree.flatten(list(vars(layer).values()))]
+    found = [each if inspect.isroutine(each) else type(each) for each in (*layers, *held)]
+    saveable = [each for each in found if inspect.isroutine(each) or hasattr(each, "get_config")]
+    return {
+        each.__name__: each
+        for each in saveable
+        if not keras_setup.is_stock(each) and not inspect.ismethod(each)
+    }
+
+
+def _example(tensor: keras.KerasTensor) -> tf.Tensor:
+    shape = [size or 1 for size in tensor.shape]
+    return tf.constant("a" if tensor.dtype == "string" else 1, tensor.dtype, shape)
+
+
+def _check_outputs(loaded: keras.Model, model: keras.Model, x: object) -> None:
+    """Compares weights; and outputs, unless the model draws random numbers even when it predicts."""
+    pairs = zip(loaded.get_weights(), model.get_weights(), strict=True)
+    if not all(np.array_equal(*pair, equal_nan=pair[0].dtype.kind == "f") for pair in pairs):
+        raise ValueError("it loads with other weights")
+    found, wanted, again = (
+        np.asarray(each(x, training=False), float) for each in (loaded, model, model)
+    )
+    is_random = not np.array_equal(wanted, again, equal_nan=True)
+    if not is_random and not np.allclose(found, wanted, 1e-4, 1e-6, equal_nan=True):
+        raise ValueError("it loads as a model with other outputs")

@@ -24,7 +24,7 @@ class _OnConvertedLabels(keras.losses.Loss):
     """Gives a loss the class numbers as floats for one output, and as one-hot rows for several."""
 
     def __init__(self, loss: keras.losses.Loss, width: int) -> None:
-        super().__init__(loss.reduction, loss.name)
+        super().__init__(loss.name, loss.reduction)
         self._loss, self._width = loss, width
 
     def __call__(self, y_true: Any, y_pred: tf.Tensor, sample_weight: Any = None) -> tf.Tensor:
@@ -35,8 +35,14 @@ class _OnConvertedLabels(keras.losses.Loss):
 
     def _converted(self, y_true: Any, y_pred: tf.Tensor) -> tf.Tensor:
         if self._width > 1:
-            y_true = tf.one_hot(y_true, self._width)
+            y_true = tf.one_hot(tf.cast(y_true, tf.int32), self._width)
         return tf.reshape(tf.cast(y_true, y_pred.dtype), tf.shape(y_pred))
+
+
+def brings_loss(model: keras.Model) -> bool:
+    """Tells whether the model is compiled with a loss, or has a `compute_loss` of its own."""
+    compiled = keras_internals.compiled_loss(model)[0]
+    return compiled is not None or keras_loss.overrides(model, "compute_loss")
 
 
 def of_model(name: str, model: keras.Model, data: FederatedData) -> keras.losses.Loss | None:
@@ -90,7 +96,7 @@ def removed(model_fn: Callable[[], keras.Model]) -> Callable[[], keras.Model]:
 
     def build() -> keras.Model:
         model = model_fn()
-        model.compiled_loss = None
+        vars(model).update(keras_internals.with_loss(None))
         model.compute_loss = types.MethodType(keras.Model.compute_loss, model)
         return model
 

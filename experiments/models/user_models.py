@@ -13,7 +13,7 @@ from fed_core.errors import UserError, cause
 from fed_core.imports import keras, tf
 from fed_data import FederatedData
 from fed_data.encoders import Scaler, TableEncoder
-from simple_fedavg.keras_model import keras_loss
+from simple_fedavg.keras_model import keras_loss, keras_setup
 
 
 def from_function(plugin: plugins.Plugin, data: FederatedData) -> Callable[[], Any]:
@@ -35,13 +35,12 @@ def checked(
     Returns a function that builds it, and one that is built: a deep model takes seconds each time.
     """
     try:
-        model = make()
+        made = make()
     except UserError:
         raise
     except Exception as error:
         raise UserError(f"--model={name} cannot be built: {cause(error)}") from error
-    if not isinstance(model, keras.Model):
-        raise UserError(f"--model={name} gave a {type(model).__name__}, not a keras.Model.")
+    model = keras_setup.checked(made, f"--model={name}")
     x, y = (part[:2] for part in data.test)
     inputs = [tuple(tensor.shape[1:]) for tensor in getattr(model, "inputs", None) or ()]
     shape = x.shape[1:]
@@ -52,12 +51,12 @@ def checked(
 
     def fitted(built: keras.Model) -> keras.Model:
         if reshaped or flattened:
-            reshape = keras.layers.Reshape(inputs[0] if reshaped else shape, input_shape=shape)
+            reshape = keras.layers.Reshape(inputs[0] if reshaped else shape)
             flatten = [keras.layers.Flatten()] if flattened else []
-            whole = keras.Sequential([reshape, built, *flatten])
+            whole = keras.Sequential([keras.Input(shape), reshape, built, *flatten])
             loss, weights = keras_internals.compiled_loss(built)
             if loss:
-                whole.compile(loss=tf.nest.flatten(loss), loss_weights=tf.nest.flatten(weights))
+                whole.compile(None, tf.nest.flatten(loss)[0], tf.nest.flatten(weights)[0])
             return whole
         built(x)  # A model that names no input shape gets its weights here.
         return built

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from experiments.models import deep
-from fed_core.imports import keras, tf
+from fed_core.imports import keras
 
 layers = keras.layers
 Shape = tuple[int, ...]
@@ -46,7 +46,7 @@ def gru(tokens: int, outputs: int, every_position: bool) -> keras.Model:
     """An embedding of 16 and a GRU of 128, which predicts at each position or only at the last."""
     return keras.Sequential(
         [
-            layers.InputLayer((None,), dtype=tf.int32),
+            layers.Input((None,), dtype="int32"),
             layers.Embedding(tokens, 16, keras.initializers.RandomUniform(-1, 1)),
             layers.GRU(128, return_sequences=every_position),
             layers.Dense(outputs),
@@ -63,7 +63,7 @@ def with_embedding(
     """
     x = layers.Input(shape)
     plain = shape[0] - len(sizes)
-    vectors = layers.Embedding(1 + sum(sizes), _EMBEDDING)(tf.cast(x[:, plain:], tf.int32))
+    vectors = layers.Embedding(1 + sum(sizes), _EMBEDDING)(keras.ops.cast(x[:, plain:], "int32"))
     vectors = layers.Rescaling(_EMBEDDING_GAIN)(layers.Flatten()(vectors))
     y = layers.Concatenate()([x[:, :plain], vectors]) if plain else vectors
     for layer in build(tuple(y.shape[1:]), outputs).layers:

@@ -13,6 +13,7 @@ from experiments import models
 from experiments.config import plugins
 from experiments.config.train_flags import Settings
 from experiments.folders import history, judging, private_files, run_folder
+from experiments.models import keras_files
 from experiments.runs import constant_loss, personal, scoring, trained_rows
 from fed_core import files, metrics, tables
 from fed_core.imports import tf, tff
@@ -81,7 +82,7 @@ def finish(
         trained = simple_fedavg.to_keras_model(model.model_fn, weights)
         path.parent.mkdir(exist_ok=True)
         with files.replacing(path) as partial:
-            models.exportable(trained, data).save(partial)
+            keras_files.save_checked(trained, data, partial)
             if guarantee:  # The record of the rows has a checksum of their labels.
                 private_files.write_guarantee(partial, guarantee)
             else:

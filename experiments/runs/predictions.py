@@ -1,6 +1,5 @@
 """A run's exported model applied to new data."""
 
-import collections
 import csv
 import re
 from collections.abc import Mapping, Sequence
@@ -11,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from experiments.config import plugins
-from experiments.models import keras_files
+from experiments.models import export, keras_files
 from experiments.runs import forecasts
 from fed_core import files, tables
 from fed_core.errors import UserError, cause
@@ -19,11 +18,11 @@ from fed_core.imports import keras, tf
 from fed_data import Options, lazy_images, new_data
 from fed_data.encoders import Reading
 from fed_data.phrases import key
-from fed_data.tables.new_rows import Inputs, NewRows
+from fed_data.tables.new_rows import Inputs, NewRows, categories_by_column
 from fed_data.tables.sheets import TrainingTable
 from fed_data.windows import Window
 
-_TABLE_BATCH, _ARRAY_BATCH = 8192, 256
+_TABLE_BATCH, _ARRAY_BATCH = 2048, 256
 _MAX_PROBABILITIES = 100  # Past this many classes, only the predicted one's is written.
 _NUMBER = re.compile(r"[-+]?[\d.,]*\d([eE][-+]?\d+)?%?")
 
@@ -32,8 +31,10 @@ def load(path: Path, custom_objects: Sequence[str]) -> keras.Model:
     """Loads an exported model. Each of `custom_objects` is `module:name`."""
     objects = {name.rpartition(":")[2]: plugins.resolve(name) for name in custom_objects}
     try:
-        model = keras.models.load_model(path, objects, compile=False)
-        keras_files.recorded_meaning(model)
+        model = keras_files.load_model(path, objects)
+        export.recorded_meaning(model)
+    except UserError:
+        raise
     except Exception as error:
         raise UserError(
             f"Cannot load {path} ({cause(error)}). If it has layers of your own, give "
@@ -46,7 +47,7 @@ def read(
     model: keras.Model, data: Path, trained: Mapping[str, Any], given: Mapping[str, Any]
 ) -> NewRows:
     """Reads new rows. `trained` has the run's flags, and `given` those for this file's format."""
-    meaning = keras_files.recorded_meaning(model)
+    meaning = export.recorded_meaning(model)
     roles = ("label_column", "client_column", "drop_columns", "categorical_columns")
     options: dict[str, Any] = {name: trained.get(name) for name in roles} | dict(given)
     form = meaning.get("form", {})
@@ -57,14 +58,15 @@ def read(
             raise UserError(
                 "This model continues running text; it has no one prediction for a row."
             )
-        shape = None if model.input.dtype == tf.string else tuple(model.input.shape[1:])
+        shape = None if model.input.dtype == "string" else tuple(model.input.shape[1:])
         return new_data.array(
             data, shape, Options(**options), from_pictures=form.get("from_pictures", False)
         )
 
     reading = Reading(**meaning.get("reading", {}))  # A model of release 0.1.0 has none.
-    is_text = {name: tensor.dtype == tf.string for name, tensor in model.input.items()}
-    inputs = Inputs(is_text, _categories(meaning["input"], is_text), reading)
+    columns = export.columns(model).items()
+    is_text = {column: model.input[name].dtype == "string" for name, column in columns}
+    inputs = Inputs(is_text, categories_by_column(meaning["input"], is_text), reading)
     options["missing"] = [*(trained.get("missing") or ()), *(given["missing"] or ())]
     trained_on = TrainingTable(
         columns=[inputs.source(name)[0] for name in is_text],
@@ -77,26 +79,24 @@ def read(
 
 def predict(model: keras.Model, rows: NewRows) -> dict[str, np.ndarray]:
     """Returns the column `prediction`, and for classes those of their probabilities."""
-    if window := keras_files.recorded_meaning(model).get("form", {}).get("window"):
+    if window := export.recorded_meaning(model).get("form", {}).get("window"):
         return forecasts.of_rows(lambda cut: _of_examples(model, cut), rows, Window(*window))
     return _of_examples(model, rows)
 
 
 def _of_examples(model: keras.Model, rows: NewRows) -> dict[str, np.ndarray]:
-    form = keras_files.recorded_meaning(model).get("form", {})
+    form = export.recorded_meaning(model).get("form", {})
     step = _TABLE_BATCH if isinstance(rows.inputs, dict) else _ARRAY_BATCH
     if form.get("from_pictures"):
         step = min(step, lazy_images.piece_rows(model.input))
     batches = []
     for start in range(0, len(rows.cells), step):
         batch = tf.nest.map_structure(lambda x, at=start: x[at : at + step], rows.inputs)
-        # `model.predict` would round the inputs to float32.
-        batch = tf.nest.map_structure(lambda x, to: tf.constant(x, to.dtype), batch, model.input)
+        batch = export.model_inputs(model, batch)
         outputs = model(batch, training=False).numpy()
         if form.get("reconstructs"):  # Each row's error, over the values that it has.
-            errors = np.ma.array(outputs - batch.numpy(), mask=np.isnan(batch)).reshape(
-                len(batch), -1
-            )
+            errors = np.ma.array(np.subtract(outputs, batch, dtype=float), mask=np.isnan(batch))
+            errors = errors.reshape(len(batch), -1)
             outputs = np.sqrt(np.square(errors).mean(1, keepdims=True).filled(0))
         batches.append(outputs)
     outputs = np.concatenate(batches)
@@ -105,7 +105,7 @@ def _of_examples(model: keras.Model, rows: NewRows) -> dict[str, np.ndarray]:
             f"The model's output for row {rows.cells.index[finite.argmin()]} is not finite; look "
             "for a huge number in that row."
         )
-    classes = keras_files.recorded_meaning(model)["class"]
+    classes = export.recorded_meaning(model)["class"]
     if form.get("multilabel"):
         held = ["|".join(map(str, np.flatnonzero(row > 0.5))) for row in outputs]
         each = {f"probability_{label}": column for label, column in enumerate(outputs.T)}
@@ -138,13 +138,3 @@ def write(path: Path, cells: pd.DataFrame, predicted: Mapping[str, np.ndarray]) 
 def _cell(value: Any) -> Any:
     """Escapes text that a spreadsheet would run, such as =1+1, but not a number such as -3.5."""
     return value if isinstance(value, str) and _NUMBER.fullmatch(value) else tables.cell(value)
-
-
-def _categories(features: Sequence[str], inputs: Mapping[str, bool]) -> dict[str, list[str]]:
-    """Groups features named `COLUMN=VALUE` by column. Either part may itself contain `=`."""
-    found = collections.defaultdict(list)
-    for feature in (feature for feature in features if feature not in inputs):
-        ends = (mark.start() for mark in re.finditer("=", feature))
-        end = max(end for end in ends if feature[:end] in inputs)
-        found[feature[:end]].append(feature[end + 1 :])
-    return dict(found)

@@ -16,6 +16,7 @@ import simple_fedavg
 from experiments import models
 from experiments.config import data_flags, recorded_flags, train_flags
 from experiments.folders import history, judging, private_files, run_folder
+from experiments.models import keras_files
 from experiments.reporting import report_page, results
 from experiments.runs import (
     local_only,
@@ -162,6 +163,8 @@ class Run:
     def _train(self) -> dict[str, Any]:
         settings, path = self.settings, self.folder.path
         with announced("Building the process", settings.progress):
+            if self._model.digest:  # A user's model.
+                keras_files.check_saving(self._model.name, self._model.model_fn(), self.data)
             process, state, scorer = self._build()
         checkpoints = simple_fedavg.Checkpoints(
             path / "checkpoints", seconds=settings.checkpoint_seconds

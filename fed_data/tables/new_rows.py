@@ -2,7 +2,7 @@
 
 import collections
 import unicodedata
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -42,6 +42,16 @@ class NewRows(NamedTuple):
     unseen: dict[str, list[str]]  # By input, the categories that training did not have.
     series: Any = None  # For a model of windows, the number of each row's series.
     labelled: Any = None  # For a model of windows, whether each row has the label that it takes.
+
+
+def categories_by_column(features: Sequence[str], columns: Container[str]) -> dict[str, list[str]]:
+    """Groups features named `COLUMN=VALUE` by column. Either part may itself contain `=`."""
+    found = collections.defaultdict(list)
+    for feature in (feature for feature in features if feature not in columns):
+        ends = (place for place, mark in enumerate(feature) if mark == "=")
+        end = max(end for end in ends if feature[:end] in columns)
+        found[feature[:end]].append(feature[end + 1 :])
+    return dict(found)
 
 
 def read(sheets: list[Sheet], inputs: Inputs, options: Options) -> NewRows:

@@ -14,6 +14,7 @@ from experiments.reporting import report_page
 from experiments.runs import predictions
 from fed_core.errors import UserError
 from fed_core.imports import keras
+from fed_data import stock_layers
 
 
 def table(rows, seed):
@@ -145,9 +146,9 @@ def test_an_export_has_as_many_layers_for_many_text_columns_as_for_few():
     def layers(count):
         frame = pd.DataFrame({f"c{i}": np.roll(["a", "B", "c"] * 9, i) for i in range(count)})
         encoder = fed_data.load(frame.assign(y=["n", "y", "y"] * 9)).encoder
-        model = keras.Model(*encoder.layers())
+        model = keras.Model(*stock_layers.encoding(encoder))
         shouted = {name: frame[name].str.upper().to_numpy() for name in frame}
         np.testing.assert_array_equal(model(shouted), encoder(frame))
-        return len(model.layers) - count
+        return len(model.operations) - count
 
     assert layers(2) == layers(12)

@@ -8,6 +8,7 @@ import fed_data
 from experiments import models
 from fed_core.errors import UserError
 from fed_core.imports import keras
+from fed_data import stock_layers
 from fed_data.preprocessing import outliers
 
 
@@ -86,7 +87,7 @@ def test_the_exported_layers_limit_as_training_does(standardize, tmp_path):
     frame = table()
     frame.loc[0, "b"] = 9999
     encoder = load(frame, outliers="limit", standardize=standardize).encoder
-    keras.Model(*encoder.layers()).save(tmp_path / "m.keras")
+    keras.Model(*stock_layers.encoding(encoder)).save(tmp_path / "m.keras")
     new = pd.DataFrame({"a": [0, 1, 2, 99.0], "b": [9999, -9999, np.nan, 70]})
     found = keras.models.load_model(tmp_path / "m.keras")({n: new[n].to_numpy() for n in new})
     np.testing.assert_allclose(found, encoder(new), rtol=1e-5)
