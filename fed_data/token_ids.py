@@ -1,12 +1,10 @@
 """Arrays whose whole numbers are tokens already, and so must reach a model as they are."""
 
 import dataclasses
-from typing import Any
 
 import numpy as np
 
 from fed_core.errors import UserError
-from fed_core.imports import tf
 from fed_data.ambiguity import AmbiguityError
 from fed_data.encoders import Tokenizer
 from fed_data.options import Options
@@ -24,10 +22,6 @@ class TokenIds(Tokenizer):
 
     def __call__(self, ids: np.ndarray) -> np.ndarray:
         return ids.astype(np.int32)
-
-    def layers(self) -> tuple[Any, Any]:
-        raw = tf.keras.Input((self.length,), dtype=tf.int32)
-        return raw, raw
 
 
 def examples(found: Examples, name: str, options: Options) -> Examples | None:

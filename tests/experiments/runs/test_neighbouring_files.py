@@ -14,7 +14,7 @@ from experiments import cli, models
 from experiments.config import data_flags, train_flags
 from experiments.runs import methods, predictions
 from fed_core.errors import UserError
-from fed_core.imports import tf
+from fed_core.imports import keras
 
 ROWS = np.arange(48)
 SITES = ROWS % 3
@@ -68,7 +68,7 @@ def changed_rows(first, second):
 
 def saved_form(data, model, _):
     """Returns the exported model's configuration."""
-    tf.keras.backend.clear_session()
+    keras.backend.clear_session()
     config = models.exportable(model.model_fn(), data).to_json()
     return json.loads(re.sub(r'"shared_object_id": \d+', '"shared": 0', config))
 
