@@ -74,6 +74,8 @@ def outcome(summary: dict[str, Any]) -> str:
     parts = [
         form.format(summary[key]) for key, form in forms.items() if summary.get(key) is not None
     ]
+    if "rare_class" in summary:
+        parts.append(f"recall of {summary['rare_class']!r} {summary['rare_class_recall']:.1%}")
     up, down = summary["uplink_bytes"], summary["downlink_bytes"]
     if up is not None and down is not None:
         setup = summary.get("setup_bytes") or 0
@@ -89,7 +91,12 @@ def outcome(summary: dict[str, Any]) -> str:
     if "exported_round" in summary:
         when += f", with the model of round {summary['exported_round']}"
     line = f"{when}: {', '.join(parts)}."
-    return f"{line}\nWarning: {_why_at_chance(summary)}" if summary["at_chance"] else line
+    if summary["at_chance"]:
+        return f"{line}\nWarning: {_why_at_chance(summary)}"
+    if summary.get("still_improving"):
+        cost = ", at a larger ε" if "epsilon" in summary else ""
+        return f"{line} It was still improving: a larger --total_rounds trains on{cost}."
+    return line
 
 
 def _why_at_chance(summary: dict[str, Any]) -> str:

@@ -74,9 +74,8 @@ class Settings:
     model: str | None = _flag(
         str,
         None,
-        "linear, mlp, cnn, lenet, resnet, autoencoder, gru, transformer, a .keras file or "
-        "module:function. "
-        "Unset, mlp or gru.",
+        "linear, mlp, wide_deep, cnn, lenet, resnet, autoencoder, gru, transformer, a .keras file "
+        "or module:function. Unset, wide_deep for a table, mlp for images and gru for text.",
         plugin=True,
     )
     loss: str | None = _flag(
@@ -109,10 +108,12 @@ class Settings:
         "The class of precision, recall, f1 and pr_auc. Unset, the second of two classes, or the "
         "mean over more.",
     )
-    class_weights: str = _flag(
+    class_weights: str | None = _flag(
         ["none", "balanced"],
-        "none",
-        "balanced gives all classes equal shares of the training loss.",
+        None,
+        "balanced gives all classes equal shares of the training loss. Unset, balanced for a table "
+        "with 90% of its rows in one class.",
+        before="none",
     )
     patience: int | None = _flag(
         int, None, "Stops after this many evaluations with no better validation score.", _COUNT
@@ -197,7 +198,7 @@ class Settings:
     weight_decay: float | None = _flag(
         float,
         None,
-        "Adds this times w to each gradient. Unset, 0, but for mlp on a small table.",
+        "Adds this times w to each gradient. Unset, 0, but for wide_deep.",
         _NOT_NEGATIVE,
         before=0.0,
     )

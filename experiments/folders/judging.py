@@ -10,12 +10,15 @@ from fed_core.errors import UserError
 from fed_core.metrics import BY_CLASS, METRICS, sign
 
 if TYPE_CHECKING:
+    import pandas as pd
+
     from fed_data import FederatedData
 
 _BITS = {"false": "0", "true": "1"}  # The classes of a table's False and True.
 _DOMINANT = 0.8  # With this share of the rows in one class, accuracy says little of the others.
 _RARE = 0.1  # A table's class is rare below this share of the commonest one's rows.
 _CHANCE_MARGIN = 0.02  # A run is at chance if it removes less of a constant prediction's error.
+_CLEAR_GAIN = 0.02  # As a share of the error that was left.
 
 
 def default_metric(data: "FederatedData") -> str:
@@ -25,14 +28,19 @@ def default_metric(data: "FederatedData") -> str:
     if data.kind == "text":
         return "accuracy"
     # All the rows count, so that every seed and split of the same data is judged alike.
-    parts = [*data.clients.values(), data.test, *filter(None, [data.validation])]
-    counts = _class_counts(np.concatenate([y for _, y in parts]))
+    counts = class_counts_of_all_rows(data)
     dominated = counts.max() >= _DOMINANT * counts.sum()
     if _why_no_auc(data, by_rows=False) or not (
         dominated or (data.kind == "table" and counts.min() < _RARE * counts.max())
     ):
         return "accuracy"
     return "loss" if _why_no_auc(data) else "auc"
+
+
+def class_counts_of_all_rows(data: "FederatedData") -> np.ndarray:
+    """Returns the size of each class that occurs, in the training and held-out rows together."""
+    parts = [*data.clients.values(), data.test, *filter(None, [data.validation])]
+    return _class_counts(np.concatenate([y for _, y in parts]))
 
 
 def default_positive(names: Sequence[str]) -> int:
@@ -129,6 +137,32 @@ def at_chance(manifest: dict[str, Any], summary: dict[str, Any]) -> bool:
     score = summary[f"test_{name}"] if personal is None else personal
     gain = sign(name) * (score - chance)
     return not gain > max(_CHANCE_MARGIN * error, known.get(f"{name}_noise", 0.0))
+
+
+def still_improving(logged: "pd.DataFrame", name: str) -> bool:
+    """Returns whether the last third of the rounds clearly improved the score, and the loss too.
+
+    `logged` is metrics.csv, by round. Validation rows decide, if the run has any.
+    """
+    part = "validation" if f"validation_{name}" in logged.dropna(axis=1, how="all") else "test"
+
+    def gain(score: str) -> float:
+        errors = (logged[f"{part}_{score}"].dropna() - METRICS[score].perfect).abs()
+        before = errors[errors.index <= errors.index[-1] * 2 / 3].min()
+        return (before - errors.iloc[-1]) / before if before else 0.0
+
+    return bool(gain(name) > _CLEAR_GAIN and gain("loss") > 0)
+
+
+def rare_class(manifest: dict[str, Any], scores: dict[str, Any]) -> dict[str, Any]:
+    """Returns the rarest class of the test rows and its recall, which an AUC does not show."""
+    if manifest["score"] != "auc" or "confusion" not in scores:
+        return {}
+    confusion = np.array(scores["confusion"])
+    sizes = confusion.sum(1)
+    rarest = min(np.flatnonzero(sizes), key=sizes.__getitem__)
+    recall = float(confusion[rarest, rarest] / sizes[rarest])
+    return {"rare_class": manifest["classes"][rarest], "rare_class_recall": recall}
 
 
 def check_target(target: float | None, name: str) -> None:

@@ -2,19 +2,22 @@
 
 import dataclasses
 import functools
+import math
 import os
 from collections.abc import Callable
 
 import numpy as np
 
 from experiments.config import plugins
-from experiments.models import keras_files, objectives, user_losses, user_models, zoo
+from experiments.models import keras_files, objectives, user_losses, user_models, wide_deep, zoo
 from fed_core.errors import UserError
 from fed_core.imports import keras, tf
 from fed_data import FederatedData
 from fed_data.encoders import TableEncoder, Tokenizer
 
+_DEFAULTS = {"images": "mlp", "table": "wide_deep", "text": "gru"}
 _BATCH_SIZE = 10
+_RATE_OF_ALL_NUMBERS = 2.0
 _OUTPUTS_POWER = 0.75  # 1 would do for a linear model; hidden layers serve all the outputs.
 _LAZY_CLIENTS = 20  # The clients that are sampled, where images are read lazily.
 
@@ -33,6 +36,7 @@ class Choice:
         batch_size: The default batch size.
         digest: A hash of the model's file or source; empty for a built-in model.
         brings_loss: Whether the model is compiled, or has a `compute_loss` of its own.
+        fitted_bytes: The size of the model's constants that follow the rows of all clients.
     """
 
     name: str
@@ -43,6 +47,7 @@ class Choice:
     batch_size: int
     digest: str
     brings_loss: bool
+    fitted_bytes: int = 0
 
 
 def choose(
@@ -53,10 +58,11 @@ def choose(
     `options` are the run's `--option` values, for a model that is a user's function.
     Without `own_loss`, the loss follows the last layer even if the model brings another.
     """
-    default = "gru" if data.kind == "text" else "autoencoder" if data.reconstructs else "mlp"
-    name = default if name is None else name
+    if name is None:
+        name = "autoencoder" if data.reconstructs else _DEFAULTS[data.kind]
+    fitted_bytes = 0
     if name in zoo.MODELS:
-        model_fn, digest = _built_in(name, data), ""
+        (model_fn, fitted_bytes), digest = _built_in(name, data), ""
     elif name.endswith(".keras"):
         if not os.path.isfile(name):
             raise UserError(f"--model: there is no file {name}.")
@@ -80,14 +86,16 @@ def choose(
         loss = user_losses.of_model(name, model, data) or loss
     else:
         (loss, probabilities), brings_loss = objectives.of_logits(data), False
-    rate = zoo.MODELS.get(name, zoo.MODELS[default])[1][data.kind]
+    rate = zoo.MODELS.get(name, zoo.MODELS["gru" if data.kind == "text" else "mlp"])[1][data.kind]
     if data.task == "regression":
         rate = _stable_rate(data)
     elif data.kind == "images" and data.test[0][0].size <= 64:
         rate = 0.2
+    elif name == "wide_deep":  # A step's noise grows with the numbers in a row.
+        rate = min(rate, float(f"{_RATE_OF_ALL_NUMBERS / max(_numbers(data), 1):.1g}"))
     if data.has_several_outputs:  # The loss is their mean, so each one's gradient is smaller.
         rate = float(f"{min(rate * data.num_outputs**_OUTPUTS_POWER, 1):.1g}")
-    return Choice(name, model_fn, loss, probabilities, rate, _BATCH_SIZE, digest, brings_loss)
+    return Choice(name, model_fn, loss, probabilities, rate, _BATCH_SIZE, digest, brings_loss, fitted_bytes)
 
 
 def _stable_rate(data: FederatedData) -> float:
@@ -103,7 +111,8 @@ def _stable_rate(data: FederatedData) -> float:
     return float(f"{0.5 / max(worst, 50):.1g}")
 
 
-def _built_in(name: str, data: FederatedData) -> Callable[[], keras.Model]:
+def _built_in(name: str, data: FederatedData) -> tuple[Callable[[], keras.Model], int]:
+    """Returns the function that builds the model, and its `fitted_bytes`."""
     build, rates = zoo.MODELS[name]
     shape = data.test[0].shape[1:]
     if data.kind not in rates or (name in ("cnn", "lenet") and min(shape[:2]) < 4):
@@ -116,10 +125,20 @@ def _built_in(name: str, data: FederatedData) -> Callable[[], keras.Model]:
     if isinstance(data.encoder, Tokenizer):
         tokens = len(data.encoder.characters) + 2
         every_position = data.test[1].ndim > 1 and not data.has_several_outputs
-        return functools.partial(build, tokens, data.num_outputs, every_position)
+        return functools.partial(build, tokens, data.num_outputs, every_position), 0
+    if name == "wide_deep":
+        features = wide_deep.features(data)
+        return functools.partial(build, shape, data.num_outputs, features), features.fitted_bytes
     if sizes := list(map(len, _embedded(data).values())):
-        return functools.partial(zoo.with_embedding, build, shape, sizes, data.num_outputs)
-    return functools.partial(build, shape, data.num_outputs)
+        return functools.partial(zoo.with_embedding, build, shape, sizes, data.num_outputs), 0
+    return functools.partial(build, shape, data.num_outputs), 0
+
+
+def _numbers(data: FederatedData) -> int:
+    """Returns how many numbers an example has, without categories and words."""
+    *rows, width = data.test[0].shape[1:]
+    is_table = isinstance(data.encoder, TableEncoder)
+    return math.prod(rows) * (len(data.encoder.numeric) if is_table else width)
 
 
 def _embedded(data: FederatedData) -> dict[str, tuple[str, ...]]:

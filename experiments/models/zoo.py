@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from experiments.models import deep
+from experiments.models import deep, wide_deep
 from fed_core.imports import keras
 
 layers = keras.layers
@@ -87,6 +87,7 @@ def _stack(shape: Shape, first: list[Any], hidden: list[int], outputs: int) -> k
 MODELS: dict[str, tuple[Callable[..., keras.Model], dict[str, float]]] = {
     "linear": (linear, {"images": 0.05, "table": 0.02}),
     "mlp": (mlp, {"images": 0.05, "table": 0.02}),
+    "wide_deep": (wide_deep.build, {"table": 0.05}),
     "cnn": (cnn, {"images": 0.05}),
     "lenet": (lenet, {"images": 0.05}),
     "resnet": (deep.resnet, {"images": 0.05}),

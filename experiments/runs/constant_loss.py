@@ -38,7 +38,7 @@ def chances(data: FederatedData, choice: models.Choice) -> dict[str, float]:
     example = model(data.test[0][:1])
     compute = keras_loss.KerasLoss(model, choice.loss)
     penalty = 0 if own_method else float(sum(model.losses))  # A constant needs no weights.
-    ending = objectives.ending(model, data) if data.num_classes else ""
+    ending = objectives.ending(model, data.input_spec[0]) if data.num_classes else ""
     activation = _ACTIVATIONS.get(ending, tf.identity)
 
     def loss(rows: Rows, prediction: tf.Tensor) -> tf.Tensor:

@@ -24,9 +24,9 @@ from experiments.runs import (
     rates,
     robustness,
     schedule,
-    small_tables,
     stopping,
     user_parts,
+    weight_decay,
 )
 from fed_core.errors import UserError
 from fed_core.imports import tff
@@ -115,6 +115,8 @@ def derived(given: Settings, data: FederatedData, model: models.Choice) -> dict[
         lean = downlinks.lean_flags(given, downlinks.shared(given, data, model), cohort, data)
         given = given.with_values(lean)
     model = privacy.model_defaults(given, data, model)
+    weights = given.class_weights or class_weights.default(given, data, model)
+    model = class_weights.model_defaults(weights, data, model)
     client_rate = {
         "momentum": float(f"{model.learning_rate * (1 - given.client_momentum) ** 0.5:.3g}"),
         "adam": _ADAPTIVE_CLIENT_RATE,
@@ -135,7 +137,8 @@ def derived(given: Settings, data: FederatedData, model: models.Choice) -> dict[
         "server_learning_rate": None
         if given.baseline
         else _SERVER_RATES.get(given.server_optimizer, 1.0),
-        "weight_decay": small_tables.weight_decay(given, data, model),
+        "weight_decay": weight_decay.default(given, data, model),
+        "class_weights": weights,
         "rounds_per_block": visit,
         "rounds_per_eval": min(_ROUNDS_PER_EVAL, visit or _ROUNDS_PER_EVAL),
         **rates.defaults(given, rounds),

@@ -146,6 +146,8 @@ def summarize(
         "train_loss": logged["train_loss"].dropna().tail(_RECENT_ROUNDS).median(),
         "metric": name,
         "at_chance": judging.at_chance(manifest, scores),
+        "still_improving": judging.still_improving(logged, name),
+        **judging.rare_class(manifest, scores),
         "total_bytes": total("bytes"),
         "uplink_bytes": total("uplink_bytes"),
         "downlink_bytes": total("downlink_bytes"),

@@ -93,7 +93,8 @@ def _of_flags(settings: Settings) -> Iterator[tuple[Any, str]]:
     for field in dataclasses.fields(settings):
         if field.metadata and field.name not in inside:
             reason = _REASONS.get(field.name, "is outside the privacy account. Remove it")
-            yield getattr(settings, field.name) != field.default, f"--{field.name} {reason}"
+            is_set = getattr(settings, field.name) not in (field.default, "none")
+            yield is_set, f"--{field.name} {reason}"
     yield (
         settings.cohort == "by_size"
         or (by_client and "cohort" in given and settings.cohort != "poisson"),

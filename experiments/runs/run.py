@@ -124,7 +124,7 @@ class Run:
         manifest = outputs.manifest(self.settings, derived, data, model) | {"data_shards": shards}
         # A run that began before this was counted goes on without it.
         manifest["data_setup_bytes"] = (
-            saved.get("data_setup_bytes", 0) if saved else data.setup_bytes
+            saved.get("data_setup_bytes", 0) if saved else data.setup_bytes + model.fitted_bytes
         )
         self._network = network.build(self.settings, data)
         manifest["digests"] |= network.digests(self._network)
@@ -215,6 +215,7 @@ class Run:
         # A plug-in may be given the data, so only a built-in model is the same for other seeds.
         # Even its weights' shapes may differ, as a seed's training rows decide a vocabulary.
         key: tuple = model.name, model.digest and data.digest, data.input_spec, data.num_classes
+        key += (model.fitted_bytes and data.digest,)
         key += data.is_lazy, data.num_outputs, process.get_model_weights.type_signature.result
         scored = key, data.target_scale, model.digest and settings.option, settings.own_loss
         positive = judging.positive_class(settings.positive_class, data)

@@ -89,6 +89,6 @@ def check_takes_loss(origin: str, choice: models.Choice, data: FederatedData, gi
     keras_loss.KerasLoss(model, probe)(x, tf.constant(y), outputs)
     if not calls:
         raise UserError(
-            f"{origin} would be ignored: the model's compute_loss never calls self.compiled_loss."
+            f"{origin} would be ignored: the model's compute_loss never calls super().compute_loss."
         )
     keras_loss.KerasLoss(model, given)(x, tf.constant(y), outputs)
