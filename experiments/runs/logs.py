@@ -7,8 +7,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from tensorboard.plugins.text.summary_v2 import text_pb
-from tensorboard.summary.writer.record_writer import RecordWriter
 
 from experiments.folders import history, private_files, run_folder
 from fed_core import measurements
@@ -87,8 +85,10 @@ def reduce(metrics: Mapping[str, Any], *, federated: bool) -> Row:
 
 
 def _text_summary(tag: str, text: str) -> Any:
-    """TensorBoard has its own copy of the message's class."""
-    return tf.compat.v1.Summary.FromString(text_pb(tag, text).SerializeToString())
+    summary = tf.compat.v1.Summary()
+    value = summary.value.add(tag=tag, tensor=tf.make_tensor_proto(text))
+    value.metadata.plugin_data.plugin_name = "text"
+    return summary
 
 
 class TensorBoard(Sink):
@@ -103,7 +103,7 @@ class TensorBoard(Sink):
         for old in self._folder.glob("events.out.tfevents.*.fedlean"):
             old.unlink()
         path = self._folder / f"events.out.tfevents.{time.time_ns()}.fedlean"
-        self._writer = RecordWriter(path.open("wb"))
+        self._writer = tf.io.TFRecordWriter(str(path))
         self._write(tf.compat.v1.Event(file_version="brain.Event:2"))
         for tag, text in self._texts.items():
             self._write(tf.compat.v1.Event(summary=_text_summary(tag, text)))
