@@ -15,7 +15,7 @@ from fed_core.errors import UserError
 from fed_data.ambiguity import AmbiguityError
 from fed_data.options import Options
 from fed_data.phrases import are_quotable, as_text, key
-from fed_data.tables import amounts
+from fed_data.tables import amounts, older_rounding
 
 MISSING = ("", "?", "NA", "N/A", "n/a", "NaN", "nan", "null", "NULL", "#N/A")
 MAX_ONE_HOT = 256
@@ -213,7 +213,7 @@ class TableColumn:
             for word, value, mark in zip(self.words, values, decimals)
         ]
         plain = [word and bits.get(word, word) for word in plain]
-        return pd.to_numeric(np.array(plain, object), errors="coerce").astype(np.float64)
+        return self._parsed(plain)
 
     @functools.cached_property
     def _is_word(self) -> np.ndarray:
@@ -221,7 +221,13 @@ class TableColumn:
 
     @property
     def _marked_numbers(self) -> np.ndarray:
-        return pd.to_numeric(np.array(self.missing, object), errors="coerce")
+        return self._parsed(self.missing)
+
+    def _parsed(self, words: Sequence[str | None]) -> np.ndarray:
+        numbers = pd.to_numeric(np.array(words, object), errors="coerce")
+        if self.options.legacy_reading:
+            numbers = older_rounding.applied(numbers, words)
+        return numbers.astype(np.float64)
 
     def _finite(self, numbers: np.ndarray) -> np.ndarray:
         if self.missing:

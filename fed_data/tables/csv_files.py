@@ -17,13 +17,14 @@ from fed_data import text_files
 from fed_data.ambiguity import AmbiguityError
 from fed_data.options import Options
 from fed_data.phrases import key, listing
-from fed_data.tables import amounts, columns, features, row_roles
+from fed_data.tables import amounts, columns, features, older_rounding, row_roles
 from fed_data.tables.domain_entries import NONE_LEFT_OUT, Domains, is_text
 from fed_data.tables.row_roles import Record
 from fed_data.tables.sheets import Sheet, TrainingTable, expected_keys, label_key
 
 _HEAD = 1000  # The rows that decide the header and the decimal mark.
 _CELLS_AT_ONCE = 2**19  # Bounds the memory that the parser needs.
+_AS_TEXT = {"dtype": str, "na_values": [""]}
 _SEPARATOR_LINE = re.compile(rb'"?sep=(.)"?[ ,;\t]*\n', re.IGNORECASE)  # As Excel reads it.
 _GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")  # As 1,234 and 1.234: either mark may group.
 _QUOTED_STARTS = re.compile(rb'".*\n"')
@@ -77,13 +78,14 @@ def parse(
         raise AmbiguityError(f"{path} {problem}; give the `decimal` mark.", decimal=",")
 
     rest = lambda: (record for record in records() if record[0] >= start)
-    try:
-        chunks = pd.read_csv(
+
+    def chunks_of(conversions: Mapping[str, Any]) -> Iterator[pd.DataFrame]:
+        return pd.read_csv(
             io.BytesIO(content),
             sep=separator,
             decimal=decimal or ".",
             names=range(len(names)),
-            **({"dtype": str, "na_values": [""]} if trained_on else _conversions(top, options)),
+            **conversions,
             keep_default_na=False,
             skiprows=start - 1,
             skip_blank_lines=False,
@@ -91,6 +93,11 @@ def parse(
             low_memory=False,
             chunksize=1 + _CELLS_AT_ONCE // len(names),
         )
+
+    try:
+        chunks = chunks_of(_AS_TEXT if trained_on else _conversions(top, options))
+        if options.legacy_reading:
+            chunks = map(_rounded_as_before, chunks, chunks_of(_AS_TEXT))
         frame = _stacked([c.dropna(how="all") if c[0].hasnans else c for c in chunks])
     except pd.errors.ParserError as error:
         check(rest())
@@ -159,6 +166,14 @@ def _conversions(top: row_roles.Top, options: Options) -> dict[str, Any]:
         gaps = {i: [""] if name == ids else gaps for i, name in enumerate(keys)}
     dtype = {i: str for i, name in enumerate(keys) if name and name in as_written}
     return {"dtype": dtype, "na_values": gaps}
+
+
+def _rounded_as_before(chunk: pd.DataFrame, text: pd.DataFrame) -> pd.DataFrame:
+    for place, numbers in chunk.select_dtypes("float").items():
+        # Whole numbers were parsed exactly, even where a gap then made floats of them.
+        if not text[place][numbers.notna()].str.fullmatch(r"[-+\d ]{1,19}").all():
+            chunk[place] = older_rounding.applied(numbers.to_numpy(), text[place].tolist())
+    return chunk
 
 
 def _stacked(chunks: list[pd.DataFrame]) -> pd.DataFrame:

@@ -43,6 +43,8 @@ _COMPACT = re.compile(
     r"((?:19|20)\d\d)(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])(?:T?([01]\d|2[0-3])([0-5]\d)([0-5]\d)?)?"
 )
 _NO_DATE = "1970-1-1"
+# What nanoseconds can count. Any other year is a typo, or a code such as 9999-12-31 for "no end".
+_FIRST_YEAR, _LAST_YEAR = 1678, 2261
 _SAMPLE = 200
 
 
@@ -138,14 +140,15 @@ def _check_rivals(
 def varying_parts(times: pd.DatetimeIndex) -> list[str]:
     """Returns the parts to use as features: `days`, and month, weekday or hour if they vary."""
     known = times.dropna()
-    return ["days", *(p for p in FEATURES[1:] if getattr(known, p).nunique() > 1)]
+    return ["days", *(p for p in FEATURES[1:] if len(part(known, p).categories) > 1)]
 
 
 def part(times: pd.DatetimeIndex, name: str) -> Any:
     """Returns `days` since 1970 as numbers, or another part as categories in the cycle's order."""
     if name == "days":
         return ((times - pd.Timestamp(0).as_unit(times.unit)) / pd.Timedelta(days=1)).to_numpy()
-    numbers = (times.month % 12 // 3 if name == "season" else getattr(times, name)).to_numpy(float)
+    field = getattr(times, {"weekday": "day_of_week", "season": "month"}.get(name, name))
+    numbers = (field % 12 // 3 if name == "season" else field).to_numpy(float)
     names: Sequence[str] = {"weekday": _WEEKDAYS, "season": _SEASONS}.get(name, ())
     if not names:
         return pd.Categorical(numbers)
@@ -175,4 +178,4 @@ def _days(days: np.ndarray, formats: Sequence[str]) -> pd.DatetimeIndex:
     for form in formats:
         if found.hasnans:
             found = found.where(found.notna(), pd.to_datetime(plain, format=form, errors="coerce"))
-    return found
+    return found.where((found.year >= _FIRST_YEAR) & (found.year <= _LAST_YEAR)).as_unit("ns")

@@ -77,7 +77,7 @@ def names_all(head: list[Record], expected: Collection[str]) -> bool:
 def repeated_headers(frame: pd.DataFrame, names: list[str]) -> pd.Index:
     """Returns the rows that repeat the header, as in files that were joined end to end."""
     named = [index for index, name in enumerate(names) if name]
-    if len(named) < 2 or frame[named[-1]].dtype != object:
+    if len(named) < 2 or frame[named[-1]].dtype.kind != "O":
         return frame.index[:0]
     last = frame[named[-1]]
     spellings = [word for word in last.unique() if key(word) == key(names[named[-1]])]

@@ -70,9 +70,9 @@ class Table:
         self.names = {self.key(n): str(n) for s in self.sheets[::-1] for n in s.frame.columns}
         self._keys = [list(map(self.key, sheet.frame.columns)) for sheet in self.sheets]
         pairs = zip(self.sheets, self._keys)
-        frames = [sheet.frame.set_axis(keys, axis=1, copy=False) for sheet, keys in pairs]
+        frames = [sheet.frame.set_axis(keys, axis=1) for sheet, keys in pairs]
         filled = [frame for frame in frames if len(frame)] or frames
-        self.frame = filled[0] if len(filled) == 1 else pd.concat(filled, copy=False)
+        self.frame = filled[0] if len(filled) == 1 else pd.concat(filled)
         self._num_train, self._decimals = num_train, [sheet.decimal for sheet in sheets]
         self._place(np.repeat(np.arange(len(sheets)), [len(frame) for frame in frames]))
         self._marks: dict[str, list[str]] = collections.defaultdict(list)

@@ -59,7 +59,7 @@ def test_outliers_can_be_kept(options):
 
 def test_arrays_have_outliers_and_images_do_not():
     frame = table()
-    x, y = frame[["a", "b"]].to_numpy(), frame.y.to_numpy()
+    x, y = frame[["a", "b"]].to_numpy(copy=True), frame.y.to_numpy(copy=True)
     x[7, 1], y[2] = 9999, np.nan
     assert "row 7, column 1 (9999)" in fed_data.load((x, y)).description
     with pytest.raises(UserError, match="`outliers` has no effect"):

@@ -42,6 +42,8 @@ def with_cell(cells, odd):
         ("day", DAYS, "13/1/2020", {"date_order": "mdy"}),
         ("day", ["2020-01-05"] * 200, "soon", {}),
         ("day", [f"2020-01-{1 + i % 28}" for i in ROWS], "12:30", {}),
+        ("day", ["2020-01-05 03:04:05.123456789"] * 200, "9999-12-31", {}),
+        ("day", DAYS, "1/1/0202", {"date_order": "mdy"}),
         ("age", AMOUNTS, "5%", {}),
         ("code", [f"{i % 20:03}" for i in ROWS], "$5", {}),
         ("zip", [98000 + i % 9 for i in ROWS], "9800.5", {}),

@@ -73,7 +73,7 @@ def workbook(merged=(), settings="", **sheets):
 
 def parquet(frame):
     typed = lambda c: arro3.core.Array(c.tolist(), arro3.core.DataType.string())
-    columns = {name: typed(c) if c.dtype == object else c.to_numpy() for name, c in frame.items()}
+    columns = {name: typed(c) if c.dtype.kind == "O" else c.to_numpy() for name, c in frame.items()}
     arro3.io.write_parquet(arro3.core.Table.from_pydict(columns), content := io.BytesIO())
     return content.getvalue()
 
