@@ -46,7 +46,7 @@ def part(name: str, fields: Mapping[str, Any], client: Any = None) -> Part:
                 is_text = all(isinstance(item, str) for item in items)
                 array = np.array(items, object) if is_text else array.astype(np.float64)
             arrays[field] = np.atleast_1d(array.reshape(np.shape(values)) if array.ndim else array)
-        except (ValueError, TypeError) as error:
+        except (ValueError, TypeError, OverflowError) as error:
             raise UserError(
                 f"{name}: {field!r} must be numbers of one shape, or UTF-8 strings ({error})."
             ) from error

@@ -22,7 +22,7 @@ _CELEBA_SHAPE = (84, 84, 3)  # As LEAF's reference model resizes them.
 
 def read(path: Path) -> list[Part]:
     """One shard, `{"users": [...], "num_samples": [...], "user_data": {id: {"x": , "y": }}}`."""
-    shard = json.loads(text_files.read(path, "utf-8")[0])
+    shard = _shard(path)
     users, data = [str(user) for user in shard["users"]], shard["user_data"]
     if odd := collections.Counter(users).items() ^ dict.fromkeys(data, 1).items():
         raise UserError(
@@ -40,6 +40,22 @@ def read(path: Path) -> list[Part]:
         features, shape = _picture_paths(path, features), _CELEBA_SHAPE
     parts = (part(str(path), {"x": x, "y": data[u]["y"]}, u) for u, x in zip(users, features))
     return [each._replace(picture_shape=shape) for each in parts]
+
+
+def _shard(path: Path) -> dict[str, Any]:
+    try:
+        shard = json.loads(text_files.read(path, "utf-8")[0])
+    except RecursionError as error:
+        raise _not_leaf(path, "it is nested too deeply") from error
+    except json.JSONDecodeError as error:
+        raise _not_leaf(path, f"line {error.lineno} is malformed ({error.msg})") from error
+    if not (isinstance(shard, dict) and shard.keys() >= {"users", "user_data"}):
+        raise _not_leaf(path, "it is no object with users and user_data")
+    return shard
+
+
+def _not_leaf(path: Path, cause: str) -> UserError:
+    return UserError(f"{path} is not LEAF's JSON: {cause}. If it is a table, save it as CSV.")
 
 
 def _text_of_tweet(x: Any) -> Any:

@@ -11,7 +11,8 @@ _FORM = re.compile(
     rf"(?P<open>\()?(?P<sign>[-+])?(?:(?P<before>{_SYMBOL}|{_CODE}) ?(?P<later>[-+])?)?"
     rf"(?P<digits>[.,]?\d(?:[\d.,' ]*\d)?) ?(?P<after>%|{_SYMBOL}|{_UNIT})?(?(open)\))"
 )
-_DURATION = re.compile(r"(-?\d+) days \+?(\d\d):(\d\d):(\d\d(?:\.\d+)?)")  # As pandas writes one.
+# As pandas, Python and a spreadsheet write one: 1 days 06:30:00; 1 day, 6:30:00; and 30:30:00.
+_DURATION = re.compile(r"(?:(-?\d+) days?,? \+?)?(\d+):([0-5]\d):([0-5]\d(?:\.\d+)?)")
 _DIGITS = {  # By the decimal mark. Groups are of three digits, or in India of two before the last.
     mark: re.compile(
         rf"(?:[1-9]\d{{0,2}}([{other}' ])(?:(?:\d{{3}}\1)*|(?:\d\d\1)+)\d{{3}}|\d*)(?:[{mark}]\d+)?"
@@ -37,7 +38,7 @@ class Amount(NamedTuple):
 def parse(word: str, decimal: str) -> Amount | None:
     """Returns the amount, or None if the word does not have the form of one."""
     if fields := _DURATION.fullmatch(word):
-        days, hours, minutes, seconds = map(float, fields.groups())
+        days, hours, minutes, seconds = map(float, fields.groups("0"))
         return Amount(((days * 24 + hours) * 60 + minutes) * 60 + seconds, "s")
     found = _form(word)
     if not found:

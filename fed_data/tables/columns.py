@@ -23,6 +23,7 @@ MAX_ONE_HOT = 256
 _SPACES = " \t\n\r\v\f"  # What tf.strings.strip removes, in an exported model.
 _CODE = re.compile(r"[-+]?(0\d|\d{16}).*")  # As a float64 it would lose zeros or digits.
 _SERIAL = re.compile(r"[A-Z][^a-z].*\d")  # As the tickets PC 17599 and A/5 21171.
+_OLDER_AMOUNT = re.compile(r"[^:]*|-?\d+ days \+?\d\d:.*")  # Of durations, only pandas' own.
 _BITS = {"True": "1", "TRUE": "1", "true": "1", "False": "0", "FALSE": "0", "false": "0"}
 _SWAP_MARKS = str.maketrans(",.", ".,")
 _FEW, _SOME = 5, 30
@@ -242,6 +243,8 @@ class TableColumn:
         places, decimals = np.flatnonzero(self._is_word).tolist(), self._distinct.decimals
         parsed = ((i, amounts.parse(str(self.words[i]), decimals[i] or ".")) for i in places)
         found = {index: amount for index, amount in parsed if amount}
+        if self.options.legacy_reading:
+            found = {i: found[i] for i in found if _OLDER_AMOUNT.fullmatch(str(self.words[i]))}
         lettered = {index for index, amount in found.items() if amount.is_lettered}
         if needed or len(lettered) > max(_FEW, len(places) / 2):  # A few are categories, as 4G.
             return found

@@ -42,6 +42,7 @@ _SPLIT = re.compile(
 _COMPACT = re.compile(
     r"((?:19|20)\d\d)(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])(?:T?([01]\d|2[0-3])([0-5]\d)([0-5]\d)?)?"
 )
+_OVER_A_DAY = re.compile(r"(2[5-9]|[3-9]\d|[1-9]\d\d+|\d+ days?, \d\d?):\d\d:[\d.]+")
 _NO_DATE = "1970-1-1"
 # What nanoseconds can count. Any other year is a typo, or a code such as 9999-12-31 for "no end".
 _FIRST_YEAR, _LAST_YEAR = 1678, 2261
@@ -52,7 +53,13 @@ def holds_dates(column: TableColumn) -> bool:
     """Whether most of a column's values look like dates or times."""
     if column.cells.dtype.kind in "biufM":
         return column.cells.dtype.kind == "M"
-    return _most_match(column, _LOOKS)
+    return _most_match(column, _LOOKS) and not _holds_durations(column)
+
+
+def _holds_durations(column: TableColumn) -> bool:
+    """Whether more than a few cells are too long for a time of day, as 30:15:00 is."""
+    too_long = column.rows([bool(word and _OVER_A_DAY.fullmatch(word)) for word in column.words])
+    return bool(too_long.any()) and not are_few(too_long)
 
 
 def holds_compact_dates(column: TableColumn) -> bool:
@@ -90,11 +97,14 @@ def read(column: TableColumn, order: str | None) -> tuple[pd.DatetimeIndex, str]
     name = _order(column, order, misfits)
     if name != order:
         _check_rivals(column, name, readings, misfits)
-    if not column.options.legacy_reading:
-        known, bare = column.rows(present), column.rows([day == _NO_DATE for day, _ in fields])
-        for rows, what in ((bare, "a time among dates"), (known & ~bare, "a date among times")):
-            if are_few(rows[known]):
-                raise column.odd_cells_error(rows, f"is {what}.")
+    bare = column.rows([day == _NO_DATE for day, _ in fields])
+    dated = column.rows(present) & ~bare
+    if bare.any() and dated.any() and not column.options.legacy_reading:
+        # Excel takes a duration in the format h:mm for a time, and from 24 hours for a day of 1900.
+        hint = " Format durations as [h]:mm:ss." if 1900 in readings[name].year else ""
+        if bare.sum() < dated.sum():
+            raise column.odd_cells_error(bare, f"is a time among dates.{hint}")
+        raise column.odd_cells_error(dated, f"is a date among times.{hint}")
     times = readings[name] + pd.to_timedelta(seconds, "s")
     return times.take(column.codes, allow_fill=True, fill_value=pd.NaT), name
 

@@ -60,12 +60,29 @@ def top(head: list[Record], options: Options, expected: Collection[str]) -> Top:
                 f"`label_column={place!r}` may be a name or a place, and `domains` takes nothing "
                 "from the rows. Give `column_names`."
             )
-        named = (i for i in wide[:_NEAR] if any(key(cell) in expected for cell in head[i][1]))
-        first = next((i for i in named if i == wide[0] or _are_names(head[i][1])), wide[0])
+        first = _header(head, wide, options, expected)
         names, has_header = [cell.strip() for cell in head[first][1]], True
     skipped, body = [number for number, _ in head[:first]], head[first + has_header :]
     units = [body.pop(0)[0]] if _are_units(body[:_NEAR], names, options) else []
     return Top(names, body, body[0][0] if body else head[-1][0] + 1, skipped, units, has_header)
+
+
+def _header(
+    head: list[Record], wide: list[int], options: Options, expected: Collection[str]
+) -> int:
+    """Returns the first `wide` row that has an `expected` name and repeats none, or else the first.
+
+    A name repeats in a row that groups the columns, above their own names.
+    """
+    with_y = {tuple(cells) for _, cells in head if "y" in cells or "Y" in cells}
+    if len(with_y) > 1 and not (options.label_column or options.legacy_reading):
+        expected = {*expected} - {"y"}  # It means yes.
+    for index in wide[:_NEAR]:
+        cells = head[index][1]
+        may_be_header = _are_distinct(cells) if index == wide[0] else _are_names(cells)
+        if may_be_header and any(key(cell) in expected for cell in cells):
+            return index
+    return wide[0]
 
 
 def names_all(head: list[Record], expected: Collection[str]) -> bool:
@@ -124,7 +141,11 @@ def _numeric(cells: list[str]) -> list[bool]:
 
 
 def _are_names(cells: list[str]) -> bool:
-    return not any(_numeric(cells)) and len(set(filter(None, cells))) == _filled(cells)
+    return not any(_numeric(cells)) and _are_distinct(cells)
+
+
+def _are_distinct(cells: list[str]) -> bool:
+    return len(set(filter(None, cells))) == _filled(cells)
 
 
 def _is_numbered(rows: list[list[str]], options: Options) -> bool:

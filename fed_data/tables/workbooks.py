@@ -21,6 +21,7 @@ from fed_data.ambiguity import AmbiguityError
 from fed_data.options import Options
 from fed_data.phrases import as_text, key, listing
 from fed_data.tables import csv_files, formulas
+from fed_data.tables.formulas import Place
 from fed_data.tables.sheets import Sheet, TrainingTable, expected_keys
 
 SUFFIXES = (".xlsx", ".xlsm", ".xls")
@@ -43,11 +44,9 @@ def read(path: Path, options: Options, trained_on: TrainingTable | None = None) 
         with calamine.CalamineWorkbook.from_path(path) as book:
             name, others = _choice(path, book, options, trained_on)
             grid = book.get_sheet_by_name(name, load_merged_cells=True)
-            rows = grid.to_python(False, preserve_errors=True)
+            rows = grid.to_python(False, preserve_errors=True, empty_as_none=True)
         if not options.legacy_reading:
-            for row, column in formulas.uncalculated(path, name) if is_packed else ():
-                if row < len(rows) and column < len(rows[row]):
-                    rows[row][column] = _UNCALCULATED
+            _mark(rows, formulas.in_xlsx(path, name) if is_packed else formulas.in_xls(rows))
             _unmerge(rows, grid.merged_cell_ranges)
             rows = [list(map(_duration_as_seconds, cells)) for cells in rows]
     except _DAMAGE as error:
@@ -99,13 +98,28 @@ def _explains(notes: list[list], table: list[list], expected: Collection[str]) -
     return any(2 * len(names) > len(header) > 1 for names in listed)
 
 
-def _unmerge(rows: list[list], ranges: list[tuple[tuple[int, int], tuple[int, int]]]) -> None:
-    """Gives each cell of a merged range its value. A title, alone in its row, stays one cell."""
+def _mark(rows: list[list], uncalculated: list[Place]) -> None:
+    """Marks these cells. calamine's grid ends at the last value, so they may lie beyond it."""
+    if uncalculated:
+        height, width = (1 + max(places) for places in zip(*uncalculated))
+        width = max(width, len(rows[0]) if rows else 0)
+        rows += ([] for _ in range(height - len(rows)))
+        for cells in rows:
+            cells += [None] * (width - len(cells))
+    for row, column in uncalculated:
+        rows[row][column] = _UNCALCULATED
+
+
+def _unmerge(rows: list[list], ranges: list[tuple[Place, Place]]) -> None:
+    """Gives each cell of a merged range its value, in the rows that hold anything else.
+
+    So a title stays one cell, and a record whose cells all span two rows stays one row.
+    """
     for (top, left), (bottom, right) in ranges:
-        first = rows[top] if top < len(rows) else []
-        if left < len(first) and len(first) - first.count("") > 1:
-            for cells in rows[top : bottom + 1]:
-                cells[left : right + 1] = [first[left]] * len(cells[left : right + 1])
+        for cells in rows[top : bottom + 1]:
+            others = itertools.chain(cells[:left], cells[right + 1 :])
+            if left < len(cells) and any(cell not in (None, "") for cell in others):
+                cells[left : right + 1] = [rows[top][left]] * len(cells[left : right + 1])
 
 
 def _duration_as_seconds(value: object) -> object:
@@ -114,17 +128,25 @@ def _duration_as_seconds(value: object) -> object:
 
 def _refuse_uncalculated(sheet: Sheet, options: Options, trained_on: TrainingTable | None) -> None:
     """Raises if a column that is read has a formula with no value."""
+    problem = (
+        "has a formula that was never calculated. Open the workbook in a spreadsheet program, "
+        "recalculate and save it"
+    )
+    if _UNCALCULATED in sheet.frame:
+        raise UserError(f"The header of {sheet.name} {problem}.")
     for name, cells in sheet.frame.items():
         is_read = key(name) not in map(key, options.drop_columns)
         is_read = key(name) in map(key, trained_on.columns) if trained_on else is_read
         if is_read and len(rows := cells.index[cells.astype(str) == _UNCALCULATED]):
             raise UserError(
-                f"{sheet.name}, row {rows[0]}, column {name!r} has a formula that was never "
-                "calculated. Open the workbook in a spreadsheet program, recalculate and save it."
+                f"{sheet.name}, row {rows[0]}, column {name!r} {problem}; or name the column in "
+                "`drop_columns`."
             )
 
 
 def _cell(value: Any, decimal: str) -> str:
+    if value is None:
+        return ""
     if isinstance(value, float):
         return as_text(value).replace(".", decimal)
     return value.value if isinstance(value, calamine.CellError) else str(value)

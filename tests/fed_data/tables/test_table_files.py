@@ -5,6 +5,7 @@ import datetime
 import gzip
 import io
 import lzma
+import struct
 import zipfile
 
 import arro3.core
@@ -71,6 +72,36 @@ def workbook(merged=(), settings="", **sheets):
     return content.getvalue()
 
 
+def old_workbook(rows):
+    """Returns an .xls file of one sheet. A cell "" is a formula whose saved result is no text."""
+    record = lambda kind, body=b"": struct.pack("<HH", kind, len(body)) + body
+    begin = lambda part: record(0x809, struct.pack("<HH12x", 0x600, part))
+
+    def cell(row, column, value):
+        place = struct.pack("<HHH", row, column, 0)
+        if value == "":
+            return record(0x6, place + struct.pack("<B5xH6xHBH", 3, 0xFFFF, 3, 0x1E, 1))
+        if isinstance(value, str):
+            return record(0x204, place + struct.pack("<HB", len(value), 0) + value.encode())
+        return record(0x203, place + struct.pack("<d", value))
+
+    book = lambda at: begin(5) + record(0x85, struct.pack("<I2xBxc", at, 1, b"S")) + record(0xA)
+    cells = (cell(r, c, value) for r, row in enumerate(rows) for c, value in enumerate(row))
+    stream = book(len(book(0))) + begin(0x10) + b"".join(cells) + record(0xA)
+    # A compound file: its header, the table of its sectors, its directory, and the stream.
+    end, free = 0xFFFFFFFE, 0xFFFFFFFF
+    header = bytes.fromhex("d0cf11e0a1b11ae1") + struct.pack("<16x5H6x", 0x3E, 3, 0xFFFE, 9, 6)
+    header += struct.pack("<10I", 0, 1, 1, 0, 4096, end, 0, end, 0, 0)
+    sectors = struct.pack("<10I", 0xFFFFFFFD, end, *range(3, 10), end)
+    entry = lambda name, *fields: struct.pack(
+        "<64sHBx3I36xIQ", name.encode("utf-16-le"), 2 * len(name) + 2, *fields
+    )
+    directory = entry("Root Entry", 5, free, free, 1, end, 0)
+    directory += entry("Workbook", 2, free, free, free, 2, 4096)
+    tables = header.ljust(512, b"\xff") + sectors.ljust(512, b"\xff")
+    return tables + directory.ljust(512, b"\0") + stream.ljust(4096, b"\0")
+
+
 def parquet(frame):
     typed = lambda c: arro3.core.Array(c.tolist(), arro3.core.DataType.string())
     columns = {name: typed(c) if c.dtype.kind == "O" else c.to_numpy() for name, c in frame.items()}
@@ -94,6 +125,13 @@ SAVED = {
     "described.xlsx": (
         workbook(Notes=[[name, "Its meaning"] for name in FRAME], Data=ROWS),
         "Notes",
+    ),
+    "two_levels.xlsx": (
+        workbook(
+            ["A1:A2", "B1:C1", "D1:D2"],
+            Data=[["site", "who", "", "label"], ["", "age", "share", ""], *ROWS[1:]],
+        ),
+        "titles or notes: two_levels.xlsx, row 1.",
     ),
     "from_r.csv": (
         FRAME.to_csv(quoting=csv.QUOTE_NONNUMERIC, index_label=False).replace("\n0,", '\n"0",'),
@@ -150,6 +188,35 @@ def test_a_workbook_s_durations_are_seconds_and_merged_cells_share_their_value(r
     assert read("a.xlsx", book, legacy_reading=True).x.ward.isna().sum() == 4
 
 
+def test_a_merged_cell_is_in_the_rows_that_hold_anything_else(read):
+    rows = [
+        ["ward", "age", "y"],
+        ["A"],
+        ["", 1, "n"],
+        ["", 2, "y"],
+        ["B", 3, "n"],
+        [],
+        ["C", 4, "y"],
+    ]
+    x = read("a.xlsx", workbook(["A2:A4", "A5:A6", "B5:B6", "C5:C6"], Data=rows)).x
+    assert x.to_dict("list") == {"ward": [*"AABC"], "age": [1, 2, 3, 4]}
+
+
+@pytest.mark.parametrize("hours", [1, 9])
+@pytest.mark.parametrize("form", ["{}:30:00".format, lambda h: datetime.timedelta(hours=h + 0.5)])
+def test_durations_saved_as_text_are_seconds(read, form, hours):
+    content = "stay,y\n" + "".join(f'"{form(hours * i)}",n\n' for i in range(40))
+    assert read("a.csv", content).x.stay.tolist() == [3600 * hours * i + 1800 for i in range(40)]
+    if hours == 9:
+        assert read("a.csv", content, legacy_reading=True).x.select_dtypes(float).empty
+
+
+def test_durations_in_the_format_of_a_time_are_not_read_as_dates(read):
+    stays = ["01:30:00"] * 24 + ["1900-01-01 06:30:00"] * 16  # As calamine gives them.
+    with pytest.raises(UserError, match=r"row 26.* is a date among times. Format durations as \[h"):
+        read("a.csv", "stay,y\n" + "".join(f"{stay},n\n" for stay in stays))
+
+
 @pytest.mark.parametrize("saved", ["", "<v/>", "<v></v>", "<v>0</v>"])
 def test_a_formula_that_was_never_calculated_is_refused(read, saved):
     def book(*values, settings='<calcPr fullCalcOnLoad="1"/>'):
@@ -161,6 +228,37 @@ def test_a_formula_that_was_never_calculated_is_refused(read, saved):
     assert list(read("a.xlsx", book(saved, saved), drop_columns="bmi").x) == ["kg"]
     assert read("a.xlsx", book("<v>0</v>", "<v>2</v>")).x.bmi.tolist() == [0, 2]
     assert read("a.xlsx", book("<v>0</v>", settings="")).x.bmi.tolist() == [0]
+
+
+def test_empty_text_is_a_formula_s_result_only_if_it_was_saved(read):
+    def book(saved):
+        rows = [[1, f' t="str"><f>A2</f>{value}'.encode(), "n"] for value in ("<v>hi</v>", saved)]
+        return workbook(Data=[["kg", "flag", "y"], *rows])
+
+    assert read("a.xlsx", book("<v></v>")).x.flag.isna().tolist() == [False, True]
+    with pytest.raises(UserError, match="row 3, column 'flag' has a formula that was never"):
+        read("a.xlsx", book(""))
+
+
+def test_rows_of_nothing_but_uncalculated_formulas_do_not_vanish(read):
+    book = workbook(Data=[["kg", "y"], [1, "n"], [b"><f>A2</f>", b"><f>B2</f>"]])
+    with pytest.raises(UserError, match="row 3, column 'kg' has a formula that was never"):
+        read("a.xlsx", book)
+    with pytest.raises(UserError, match="The header of .* has a formula that was never"):
+        read("a.xlsx", workbook(Data=[[b"><f>Raw!A1</f>"] * 2] * 3))
+
+
+def test_an_xls_file_s_column_of_formulas_with_no_result_is_refused(read):
+    book = lambda last: old_workbook([["kg", "bmi", "y"], [1, "", "n"], [2, last, "y"]])
+    with pytest.raises(UserError, match="row 2, column 'bmi' has a formula that was never"):
+        read("a.xls", book(""))
+    assert read("a.xls", book(7)).x.fillna(0).to_dict("list") == {"kg": [1, 2], "bmi": [0, 7]}
+
+
+def test_a_row_that_says_y_for_yes_is_no_header(read):
+    content = "comment,happy\n" + "".join(f"ward {i} was cold,{'ny'[i % 2]}\n" for i in range(40))
+    with pytest.raises(UserError, match="`label_column` is needed.* the columns comment, happy"):
+        read("a.csv", content)
 
 
 def test_names_that_differ_only_in_case_are_two_columns(read):
@@ -176,9 +274,23 @@ def test_rows_that_are_wider_than_the_header_are_not_shifted(read):
             read("a.csv", content)
 
 
-def test_deep_json_is_refused_in_a_line(read):
-    with pytest.raises(UserError, match="a.json is not LEAF's JSON"):
-        read("a.json", "[" * 2000 + "]" * 2000)
+SHARD = '{"users": ["a"], "user_data": {"a": {"x": [%s], "y": [1]}}}'
+
+
+@pytest.mark.parametrize(
+    "content, problem",
+    [
+        ("[" * 200_000 + "]" * 200_000, "nested too deeply"),
+        ('[{"age": 1}]', "no object with users and user_data. If it is a table, save it as CSV"),
+        ('{"age": 1}\n{"age": 2}', "line 2 is malformed"),
+        (SHARD % ("[" * 99 + "]" * 99), "'x' must be numbers"),
+        (SHARD % 10**400, "'x' must be numbers"),
+    ],
+    ids=range(5),
+)
+def test_other_json_is_refused_in_a_line(read, content, problem):
+    with pytest.raises(UserError, match=f"a.json.*{problem}"):
+        read("a.json", content)
 
 
 def test_a_census_pair_needs_only_its_label(tmp_path):
