@@ -50,7 +50,7 @@ def read_or_explain(read: Callable[[Options], _T], options: Options) -> _T:
     fix: Fix = {}
     otherwise: Fix = {}
     while True:
-        changed = {
+        changed: Fix = {
             name: [*getattr(options, name), *value] if isinstance(value, list) else value
             for name, value in fix.items()
         }

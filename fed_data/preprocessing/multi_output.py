@@ -30,7 +30,7 @@ def encode(examples: Examples, options: Options) -> tuple[np.ndarray, tuple[str,
         options.refuse("label_threshold", because="with `task='reconstruction'`")
         if not isinstance(examples.encoder, Scaler):
             raise UserError("`task='reconstruction'` takes images or arrays of numbers, not text.")
-        codes, values = pd.factorize(y, sort=True) if y.ndim == 1 else (None, ())
+        codes, values = pd.factorize(y, sort=True) if y.ndim == 1 else (y, y[:0])
         if not 2 <= len(values) <= _MAX_GROUPS:
             return np.zeros((len(y), 1)), ()
         return codes.astype(np.int32), tuple(map(as_text, values.tolist()))
