@@ -8,7 +8,7 @@ from fed_core import order_statistics, products, random_ops
 from fed_core.compat import private
 from fed_core.errors import UserError
 from fed_core.imports import tf
-from fed_runtime.frontend import graph_defs, pooling, seeded_draws, sorting_network
+from fed_runtime.frontend import graph_defs, pooling, seeded_draws, slices, sorting_network
 from fed_runtime.ir import nodes as ir
 from fed_runtime.ir.elements import Element
 from fed_runtime.ir.graph import Graph
@@ -210,6 +210,8 @@ class TensorFlowFunction:
             return self._reduce(inputs, attrs)
         if (reordered := pooling.reordered(self._graph, op, attrs, inputs)) is not None:
             return [reordered]
+        if op == "AddN" and (joined := slices.joined_gradients(self._graph, inputs)) is not None:
+            return [joined]
         if op == "VarHandleOp":
             anonymous = private.eager_context.anonymous_name().encode()
             attrs["shared_name"] = tf.compat.v1.AttrValue(s=anonymous)

@@ -91,6 +91,14 @@ class Graph:
         attrs = {"SrcT": _type(value.dtype), "DstT": _type(dtype), "Truncate": _Attr(b=False)}
         return self.add(nodes.Op("Cast", attrs), [value], [dtype])[0]
 
+    def concat(self, values: Sequence[Ref], axis: int) -> Ref:
+        """Returns values joined along an axis."""
+        dtype, index = values[0].dtype, _type(tf.int32)
+        constant = {"value": _Attr(tensor=tf.make_tensor_proto(axis, tf.int32)), "dtype": index}
+        inputs = [*values, *self.add(nodes.Op("Const", constant), [], [tf.int32])]
+        attrs = {"N": _Attr(i=len(values)), "T": _type(dtype), "Tidx": index}
+        return self.add(nodes.Op("ConcatV2", attrs), inputs, [dtype])[0]
+
     def traced(self, function: Callable[..., Any], dtype: tf.DType, *inputs: Ref) -> Ref:
         """Returns the one tensor that a pure function makes of `inputs`."""
         return self.add(nodes.Traced(function), inputs, [dtype])[0]

@@ -29,7 +29,7 @@ def clients(sizes, seed=0):
 @pytest.fixture(scope="module")
 def process():
     return simple_fedavg.build_fed_avg(
-        lambda: keras.Sequential([keras.layers.Dense(5, "relu"), keras.layers.Dense(3)]),
+        lambda: keras.Sequential([keras.layers.Dense(256, "relu"), keras.layers.Dense(3)]),
         keras.losses.SparseCategoricalCrossentropy(from_logits=True),
         (tf.TensorSpec([None, 4]), tf.TensorSpec([None], tf.int64)),
         client_optimizer=tff.learning.optimizers.build_adam(0.01),

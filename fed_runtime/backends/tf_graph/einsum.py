@@ -11,8 +11,6 @@ from fed_core.imports import tf
 from fed_runtime.backends.tf_graph import kernels
 from fed_runtime.ir.nodes import Node
 
-_LEAST_WORK = 1 << 16  # Multiplications, counting 1 for each size that is not known while tracing.
-
 
 def as_product(node: Node, inputs: Sequence[tf.Tensor]) -> tf.Operation | None:
     """Emits a large `Einsum` in which each label stands in at least two of three places."""
@@ -26,7 +24,7 @@ def as_product(node: Node, inputs: Sequence[tf.Tensor]) -> tf.Operation | None:
     known: dict[str, int] = {}
     for term, tensor in zip(operands, inputs):
         known |= {a: size for a, size in zip(term, tensor.shape.with_rank(len(term))) if size}
-    if math.prod(known.values()) < _LEAST_WORK:
+    if math.prod(known.values()) < kernels.LEAST_BATCHED_WORK:
         return None
 
     sides = sorted(zip(operands, inputs), key=lambda side: result[-1:] in side[0])

@@ -12,11 +12,17 @@ from fed_runtime.frontend import pooling
 from fed_runtime.ir.nodes import CLIENT, SHARED, Node, Op, Ref
 
 CONVOLUTIONS = {"Conv2D", "Conv2DBackpropFilter", "Conv2DBackpropInput"}
+_DEPTHWISE = {f"DepthwiseConv2dNative{part}" for part in ("", "BackpropFilter", "BackpropInput")}
 _BATCHED_PRODUCTS = {"BatchMatMulV2", "Einsum"}
 _PRODUCTS = {"MatMul", *_BATCHED_PRODUCTS, *CONVOLUTIONS}
 # oneDNN transposes without a copy. It does a product that fits in the cache on the calling thread,
 # and hands any other to the thread pool, which pays only for a large one. In a matrix's elements:
 _TINY_MATRIX, _SMALL_MATRIX, _LARGE_MATRIX = 1 << 14, 1 << 16, 1 << 19
+# It hands every batched product and convolution to the pool. That pays from so many
+# multiplications for each example:
+LEAST_BATCHED_WORK, _LEAST_CONVOLUTION_WORK = 1 << 16, 1 << 17
+_USUAL_LENGTH = 32  # Stands for a side of a stack's matrices that is not known while tracing.
+_FEW_CHANNELS = 16  # With fewer, the usual convolutions are slow at any size.
 # Rows that start a multiple of this many values apart compete for the same lines of the cache.
 _CLASHING_WIDTH, PADDING = 256, 16
 _Attr = tf.compat.v1.AttrValue
@@ -39,15 +45,18 @@ def one_dnn(node: Node, inputs: Sequence[tf.Tensor]) -> tf.Operation | None:
             return _emit(op, [inputs[0], wider], attrs).outputs[0][:, :-PADDING].op
     elif node.op in _BATCHED_PRODUCTS and is_bfloat16:
         op = f"_Mkl{node.op}"
+    elif node.op == "BatchMatMulV2" and _suits_batched_product(node, *inputs):
+        op = "_MklBatchMatMulV2"
     elif node.op == "MaxPoolGrad" and (workspace := _workspace(inputs[1])) is not None:
         attrs["workspace_enabled"] = _Attr(b=True)
         inputs.append(workspace)
     elif node.op == "MaxPool" and is_usual(node) and attrs["ksize"].list.i[::3] == [1, 1]:
         attrs["workspace_enabled"] = _Attr(b=True)
-    elif not (node.op in CONVOLUTIONS and is_usual(node) and _is_dense(node, *inputs[:2])):
+    elif not (node.op in CONVOLUTIONS | _DEPTHWISE and _suits_convolution(node, inputs)):
         return None
     made = _emit(op, inputs, attrs)
-    if node.op == "Conv2D" and (shape := made.outputs[0].shape[1:]).is_fully_defined():
+    is_forward = node.op in ("Conv2D", "DepthwiseConv2dNative")
+    if is_forward and (shape := made.outputs[0].shape[1:]).is_fully_defined():
         return tf.reshape(made.outputs[0], [-1, *shape]).op  # An empty batch keeps its old shape.
     if node.op == "MaxPool" and pooling.is_layer_output(node.inputs[0]):
         # A window of NaNs gives the lowest float, which a ReLU would hide.
@@ -65,7 +74,7 @@ def _workspace(pooled: tf.Tensor) -> tf.Tensor | None:
 def batched_product(
     left: tf.Tensor, right: tf.Tensor, transpose_left: bool = False, transpose_right: bool = False
 ) -> tf.Tensor:
-    """Multiplies two stacks of matrices of the same rank, with broadcasting, in oneDNN."""
+    """Multiplies two stacks of matrices, with broadcasting, in oneDNN."""
     attrs = {"adj_x": _Attr(b=transpose_left), "adj_y": _Attr(b=transpose_right)}
     return _emit("_MklBatchMatMulV2", [left, right], attrs).outputs[0]
 
@@ -102,6 +111,16 @@ def _suits_one_dnn(node: Node, left: tf.Tensor, right: tf.Tensor) -> bool:
     return is_large or (transposes and 0 < size <= _SMALL_MATRIX)
 
 
+def _suits_batched_product(node: Node, left: tf.Tensor, right: tf.Tensor) -> bool:
+    if left.shape.rank is None or right.shape.rank is None:
+        return False
+    sizes = lambda t, flag: t.shape[-2:].as_list()[:: -1 if node.attrs[flag].b else 1]
+    (rows, inner), (also_inner, columns) = sizes(left, "adj_x"), sizes(right, "adj_y")
+    count = max(math.prod(size or 1 for size in side.shape[:-2]) for side in (left, right))
+    each = math.prod(size or _USUAL_LENGTH for size in (rows, inner or also_inner, columns))
+    return count * each >= LEAST_BATCHED_WORK
+
+
 def _has_many_rows(matrix: tf.Tensor) -> bool:
     """Tells whether a matrix has a row for each position of each sequence in a batch."""
     if matrix.op.type == "Reshape":
@@ -115,15 +134,22 @@ def is_usual(node: Node) -> bool:
     return node.attrs["data_format"].s == b"NHWC" and node.attrs["padding"].s != b"EXPLICIT"
 
 
-def _is_dense(node: Node, images: tf.Tensor, kernel: tf.Tensor) -> bool:
+def _suits_convolution(node: Node, inputs: Sequence[tf.Tensor]) -> bool:
     """Tells whether a convolution is known to have no dilation or groups, and to suit oneDNN."""
-    if set(node.attrs["dilations"].list.i) != {1}:
+    if not is_usual(node) or set(node.attrs["dilations"].list.i) != {1}:
         return False
-    is_sizes = node.op == "Conv2DBackpropFilter"
+    images, kernel = inputs[:2]
+    is_sizes = node.op.endswith("BackpropFilter")
     shape = tf.TensorShape(tf.get_static_value(kernel)) if is_sizes else kernel.shape
-    *window, channels, _ = shape.with_rank(4).as_list()
+    *window, channels, filters = shape.with_rank(4).as_list()
     if {*window} <= {1, None} and set(node.attrs["strides"].list.i) != {1}:
         return False  # oneDNN's own kernel for a strided 1x1 window can give a wrong gradient.
+    if node.op in _DEPTHWISE:
+        return filters == 1 and (channels or 0) >= _FEW_CHANNELS
+    places = (images if node.op == "Conv2D" else inputs[2]).shape.with_rank(4)[1:3]
+    work = places.concatenate(shape).num_elements()
+    if work and work < _LEAST_CONVOLUTION_WORK and channels >= _FEW_CHANNELS:
+        return False
     if node.op == "Conv2DBackpropInput":  # Groups would stop the filter's gradient, on the CPU.
         return True
     return channels is not None and channels == images.shape.with_rank(4)[3]

@@ -11,6 +11,7 @@ import numpy as np
 
 from fed_core.imports import tf
 from fed_runtime.backends.inference import Inference
+from fed_runtime.backends.tf_graph import narrow_products
 from fed_runtime.execution.columns import stacked_shape
 from fed_runtime.ir.nodes import Node
 
@@ -166,7 +167,7 @@ def _has_known_rank(node: Node, inference: Inference) -> bool:
 
 def _matmul(call: _Call, left: Any, right: Any) -> Any:
     flags = call.attr("transpose_a").b, call.attr("transpose_b").b
-    return tf.matmul(_aligned(left, 2), _aligned(right, 2), *flags)
+    return narrow_products.multiply(_aligned(left, 2), _aligned(right, 2), *flags)
 
 
 def _has_channels_last(node: Node, inference: Inference) -> bool:
@@ -243,6 +244,10 @@ def _pack(call: _Call, *inputs: Any) -> Any:
     return tf.stack([call.group.stack(value) for value in inputs], int(_axes(call.attr("axis").i)))
 
 
+def _unpack(call: _Call, value: Stacked) -> Any:
+    return tf.unstack(value.tensor, call.attr("num").i, int(_axes(call.attr("axis").i)))
+
+
 def _tile(call: _Call, value: Stacked, times: tf.Tensor) -> Any:
     return tf.tile(value.tensor, _prefixed(1, times))
 
@@ -256,7 +261,7 @@ _ELEMENTWISE = """
     GreaterEqual IsFinite IsInf IsNan LeakyRelu Less LessEqual Log Log1p LogSoftmax LogicalAnd
     LogicalNot LogicalOr Maximum Minimum Mul MulNoNan Neg NotEqual OnesLike Pow RealDiv Reciprocal
     Relu Relu6 Round Rsqrt SelectV2 Selu Sigmoid Sign Softmax Softplus Sqrt Square
-    SquaredDifference Sub Tanh ZerosLike Asinh Atan Cos Cosh Erfc Rint Sin Sinh Softsign
+    SquaredDifference Sub Tanh ZerosLike Asinh Atan Cos Cosh Erfc Rint Sin Sinh Softsign BitwiseAnd
 """
 _SAME_SHAPES = """
     AddN EluGrad LeakyReluGrad ReciprocalGrad Relu6Grad ReluGrad RsqrtGrad SeluGrad SigmoidGrad
@@ -291,5 +296,6 @@ RULES = {
     "Sum": _Rule(_sum, shared=(1,)),
     "Tile": _Rule(_tile, shared=(1,)),
     "Transpose": _Rule(_transpose, constant=(1,)),
+    "Unpack": _Rule(_unpack),
     "UnsortedSegmentSum": _Rule(_segment_sum, shared=(2,)),
 }

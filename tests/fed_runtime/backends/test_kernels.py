@@ -8,9 +8,12 @@ from keras.src.backend import rnn
 from tensorflow.python.framework import kernels as registry
 
 import fed_runtime
-from fed_core.imports import tf, tff
-from fed_runtime.backends.tf_graph import bfloat16, functions
+import simple_fedavg
+from fed_core.imports import keras, tf, tff
+from fed_runtime.backends.tf_graph import bfloat16, functions, narrow_products
+from fed_runtime.backends.tf_graph.compiler import Sizes
 
+layers = keras.layers
 rng = np.random.default_rng(0)
 normal = lambda *shape: rng.normal(size=shape).astype("f")
 
@@ -120,6 +123,104 @@ def test_pooling_before_the_bias_and_the_relu(shared, emitted):
     arrays[0][1] = np.nan
     is_nan = np.isnan(computation(pool, arrays)(arrays))
     assert is_nan[1].all() and not is_nan[0].any()
+
+
+@pytest.mark.parametrize(
+    "window, stride, padding",
+    [((3, 3), 1, "VALID"), ((3, 3), 2, "SAME"), ((5, 2), 1, "SAME"), ((1, 4), 3, "VALID")],
+)
+def test_depthwise_convolutions_in_one_dnn(window, stride, padding, emitted):
+    """The oracle is a dense convolution, as eager TensorFlow may use the same kernels as we do."""
+    depthwise = lambda x, w: tf.nn.depthwise_conv2d(x, w, [1, stride, stride, 1], padding)
+    dense = lambda x, w: tf.nn.conv2d(x, w * tf.eye(19), stride, padding)
+    x, w = normal(3, 8, 9, 19), normal(*window, 19, 1) / 3
+    compiled = computation(with_gradients(depthwise), [x, w])
+    expected = with_gradients(dense)(tf.constant(x), tf.constant(w))
+    for a, b in zip(compiled((x, w)), expected, strict=True):
+        np.testing.assert_allclose(a, b, atol=1e-5 * np.abs(b).max(), strict=True)
+    value, of_x, of_w = compiled((x[:0], w))
+    assert value.shape == expected[0][:0].shape and of_x.shape == x[:0].shape
+    np.testing.assert_array_equal(of_w, np.zeros_like(w), strict=True)
+    assert [op[:4] for op in count(emitted) if "Depthwise" in op] == ["_Mkl"] * 3
+
+
+@pytest.mark.parametrize("length, op", [(20, ""), (200, "_MklNative")])
+def test_only_a_large_convolution_goes_to_one_dnn(length, op, emitted):
+    convolve = lambda x, w: tf.nn.conv1d(x, w, 1, "VALID")
+    assert_as_plain(convolve, normal(3, length, 16), normal(3, 16, 20) / 7)
+    found = {name for name in count(emitted) if "Conv2D" in name}
+    assert found == {f"{op}Conv2D{part}" for part in ("", "BackpropFilter", "BackpropInput")}
+
+
+@pytest.mark.parametrize("rows", [0, 1, 10, 33, 200])
+@pytest.mark.parametrize("stacks", [((3,), (3,)), ((3,), ()), ((), (3,))])
+@pytest.mark.parametrize("is_gradient", [False, True])
+def test_narrow_products_in_blocks(rows, stacks, is_gradient):
+    left = normal(*stacks[0], rows, 360)
+    right = normal(*stacks[1], rows if is_gradient else 360, 7)
+    found = narrow_products.multiply(tf.constant(left), tf.constant(right), is_gradient, False)
+    expected = (left.swapaxes(-1, -2) if is_gradient else left) @ right
+    np.testing.assert_allclose(found, expected, atol=1e-4, strict=True)
+
+
+@pytest.mark.parametrize("shape", [(50, 45), (2, 50, 45), (1, 1, 50, 45)])
+def test_batched_products_in_one_dnn(shape, emitted):
+    multiply = lambda x, w: tf.matmul(x, w)
+    assert_as_plain(multiply, normal(3, 2, 48, 50), normal(*shape) / 7, batches=(3, 1, 0))
+    assert count(emitted)["_MklBatchMatMulV2"] == 3
+
+
+@pytest.mark.parametrize(
+    "slices, is_joined",
+    [
+        (np.s_[2:5, :2, 5:], True),
+        (np.s_[:3, 3:9, 9:], True),
+        (np.s_[:2, 3:], False),
+        (np.s_[:4, 2:], False),
+        (np.s_[:2, 2:5], False),
+        (np.s_[:2, 2::2], False),
+        (np.s_[:2, 2:, 2:4], False),
+        (np.s_[:-9, -9:], False),
+    ],
+)
+def test_the_gradients_of_slices_that_cover_a_matrix_are_joined(slices, is_joined, emitted):
+    gates = lambda x: tf.concat([x[:, each] * (1 + n) for n, each in enumerate(slices)], 1)
+    assert_as_plain(gates, normal(3, 7))
+    assert ("StridedSliceGrad" not in count(emitted)) == is_joined
+
+
+def emitted_for(model, x, emitted):
+    """Returns the ops of a round of a Keras model."""
+    loss, y = keras.losses.SparseCategoricalCrossentropy(from_logits=True), np.zeros(len(x), "i")
+    specs = tf.TensorSpec([None, *x.shape[1:]]), tf.TensorSpec([None], tf.int32)
+    process = simple_fedavg.build_fed_avg(lambda: model, loss, specs)
+    with fed_runtime.LocalContext("CPU:0", threads=1, sizes=Sizes(group_bytes=0)):
+        process.next(process.initialize(), [fed_runtime.batched((x, y), 2)])
+    return collections.Counter(op.type for op, _ in emitted)
+
+
+def test_keras_s_convolutions_pooling_and_loss_are_rewritten(emitted):
+    stack = [layers.Conv2D(48, 5, padding="same", activation="relu"), layers.MaxPool2D()]
+    model = keras.Sequential([*stack, layers.GlobalAvgPool2D(), layers.Dense(300)])
+    ops = emitted_for(model, normal(2, 14, 14, 40), emitted)
+    assert "LogSoftmax" in ops and not any("Conv2D" in op for op in ops)
+    assert {op.inputs[0].shape[1] for op, _ in emitted if op.type.startswith("Relu")} == {7}
+
+
+@pytest.mark.parametrize("dropout, stock", [(0, "Einsum"), (0.1, "BatchMatMulV2")])
+def test_keras_s_attention_is_rewritten(dropout, stock, emitted):
+    x = keras.Input((48, 64))
+    y = layers.MultiHeadAttention(2, 32, dropout=dropout)(x, x)
+    ops = emitted_for(keras.Model(x, layers.Flatten()(y)), normal(2, 48, 64), emitted)
+    assert "_MklBatchMatMulV2" in ops and stock not in ops
+
+
+def test_keras_s_cells_are_rewritten(emitted):
+    model = keras.Sequential([layers.Dense(4), layers.GRU(8)])
+    emitted_for(model, normal(2, 5, 3), emitted)
+    over_time = count(emitted, depth=3)
+    assert over_time["MatMul"] + over_time["_MklMatMul"] == 2
+    assert over_time["TensorListPopBack"] == 1 and "StridedSliceGrad" not in over_time
 
 
 def test_einsum_as_a_product(emitted):

@@ -57,7 +57,7 @@ DENSE = {
         binary(same),
     ),
     **each("DivNoNan Pow RealDiv", binary(positive)),
-    **each("FloorDiv FloorMod", binary(lambda x: 2 * ints(x) - 3)),
+    **each("BitwiseAnd FloorDiv FloorMod", binary(lambda x: 2 * ints(x) - 3)),
     **each("LogicalAnd LogicalOr", binary(lambda x: x > 0)),
     **each(
         "EluGrad LeakyReluGrad ReciprocalGrad Relu6Grad ReluGrad RsqrtGrad SeluGrad SigmoidGrad "
@@ -79,6 +79,7 @@ DENSE = {
     "reshape": lambda x, w: [flat(x * w), tf.reshape(w, [-1])],
     "broadcast": lambda x, w: tf.broadcast_to(w[0], tf.shape(x)),
     "join": lambda x, w: [tf.concat([x, x * w], -1), tf.stack([x, x * w], 1)],
+    "unstack": lambda x, w: [*tf.unstack(x * w, axis=1), tf.unstack(x * w, axis=-1)[4]],
     "axes": lambda x, w: tf.transpose(tf.squeeze(tf.expand_dims(x * w, -2), [2]), [2, 0, 1]),
     "slices": lambda x, w: [x[:, 1:, ::-2], x[..., 2], w[tf.newaxis, -1], tf.tile(x, [1, 2, 1])],
     "products": lambda x, w: [
