@@ -1,4 +1,4 @@
-"""The shorter forms of Keras's norms and recurrent cells, against the layers as they come."""
+"""The shorter forms of Keras's norms, cells and products, against the layers as they come."""
 
 import numpy as np
 import pytest
@@ -60,6 +60,20 @@ def test_a_norm_in_mixed_precision():
     assert_same(layer, normal(3, 4, 6), error=0.05)
 
 
+@pytest.mark.parametrize(
+    "options, error",
+    [
+        ({"bias_axes": "d", "activation": "tanh"}, 1e-4),
+        ({"lora_rank": 2}, 1e-4),
+        ({"bias_axes": "d", "dtype": "mixed_bfloat16"}, 0.05),
+    ],
+)
+def test_a_kernel_s_gradient_is_one_product(options, error):
+    layer = layers.EinsumDense("abc,cd->abd", (None, 5), **options)
+    ops = assert_same(layer, normal(3, 4, 6), error)
+    assert "Einsum" in ops and "BatchMatMulV2" not in ops
+
+
 def test_what_the_short_norms_do_not_cover_is_left_to_keras():
     assert_same(layers.GroupNormalization(2, axis=2), normal(3, 4, 6, 5))
     assert_same(layers.GroupNormalization(2), normal(3, 6))
@@ -90,3 +104,8 @@ def test_a_cell_with_a_given_first_state_still_asks():
 def test_a_wrapper_still_passes_its_mask_on():
     inner, mask = layers.GRU(2), tf.constant(rng.random((2, 3, 4)) < 0.6)
     assert_same(layers.TimeDistributed(inner), normal(2, 3, 4, 5), mask=mask)
+
+
+@pytest.mark.parametrize("steps", [2, 5])
+def test_a_wrapper_takes_every_step_of_a_sequence_of_any_length(steps):
+    assert_same(layers.TimeDistributed(layers.Dense(2)), normal(3, steps, 4))
