@@ -9,6 +9,7 @@ import argparse
 import collections
 import json
 import math
+import os
 import shutil
 import statistics
 import subprocess
@@ -37,12 +38,13 @@ class System(NamedTuple):
     only: list[str] | None = SHARED
     launcher: tuple[str, ...] = ()
     once: bool = False  # It is so far behind that a second run would only cost time.
+    keras_2: bool = False  # TFF's own `from_keras_model` takes no other.
 
 
 TORCHRUN = ("-m", "torch.distributed.run", "--nproc-per-node=cpu", "--master-addr=127.0.0.1")
 SYSTEMS = {
     "fedlean": System("fedlean_round", only=None),
-    "tff": System("tff_round", only=None, once=True),
+    "tff": System("tff_round", only=None, once=True, keras_2=True),
     "fedjax": System("fedjax_round"),
     "pfl": System("pfl_round", only=SHARED + DEEP),
     "pfl_processes": System("pfl_round", only=SHARED + DEEP, launcher=TORCHRUN),
@@ -51,7 +53,7 @@ SYSTEMS = {
     "jax": System("jax_round"),
     "torch": System("torch_round", ("--processes=2", "--threads=1")),
     "keras": System("keras_round", only=["one_client"]),
-    "fedlean_stock": System("fedlean_round", ("--stock",)),
+    "fedlean_stock": System("fedlean_round", ("--stock",), keras_2=True),
     "fedlean_one_thread": System("fedlean_round", ("--one-thread",), ["cnn", *DEEP]),
     "fedlean_ray": System("fedlean_round", ("--ray",), ["cnn"]),
     "fedlean_bfloat16": System("fedlean_round", ("--bfloat16",), ["cnn"]),  # Only on request.
@@ -80,7 +82,10 @@ def run(name: str, workload: str, rounds: int) -> dict:
     system = SYSTEMS[name]
     command = [interpreter(system.script), *system.launcher, f"{system.script}.py"]
     command += [workload, str(rounds), *system.flags]
-    done = subprocess.run([*CONFINE, *command], cwd=HERE, capture_output=True, text=True)
+    environment = os.environ | {"TF_USE_LEGACY_KERAS": str(int(system.keras_2))}
+    done = subprocess.run(
+        [*CONFINE, *command], cwd=HERE, env=environment, capture_output=True, text=True
+    )
     reports = [line for line in done.stdout.splitlines() if line.startswith('{"system"')]
     if not reports:
         sys.exit(f"{name} failed on {workload}:\n{done.stderr[-2000:]}")

@@ -26,7 +26,9 @@ def build(case: keras_cases.Case, **options: Any) -> tff.learning.templates.Lear
 
 def main() -> None:
     parser = measure.parser(__doc__, keras_cases.NAMES)
-    parser.add_argument("--stock", action="store_true", help="TFF's own FedAvg on tf.data input")
+    parser.add_argument(
+        "--stock", action="store_true", help="TFF's own FedAvg; set TF_USE_LEGACY_KERAS=1"
+    )
     parser.add_argument("--bfloat16", action="store_true")
     parser.add_argument("--ray", action="store_true")
     parser.add_argument("--one-thread", action="store_true", help="for each of oneDNN's kernels")

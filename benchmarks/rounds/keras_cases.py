@@ -7,7 +7,6 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import keras
 import numpy as np
 import tensorflow as tf
 
@@ -16,6 +15,7 @@ import measure
 import workloads
 
 Arrays = tuple[np.ndarray, np.ndarray]
+keras = tf.keras  # Keras 3, or under TF_USE_LEGACY_KERAS=1 the Keras 2 that stock TFF needs.
 layers = keras.layers
 
 

@@ -6,12 +6,12 @@ Both draw their kernels from one series in the same order, so they start from th
 from collections.abc import Callable
 from typing import Any
 
-import keras
 import tensorflow as tf
 
 import measure
 import workloads
 
+keras = tf.keras  # As in `keras_cases`.
 layers, Constant = keras.layers, keras.initializers.Constant
 Draw = Callable[..., Any]
 
@@ -64,7 +64,7 @@ class _Positions(layers.Layer):
 
     def __init__(self, start: Any) -> None:
         super().__init__()
-        self.table = self.add_weight(start.shape, Constant(start))
+        self.table = self.add_weight(name="table", shape=start.shape, initializer=Constant(start))
 
     def call(self, x: tf.Tensor) -> tf.Tensor:
         return x + self.table

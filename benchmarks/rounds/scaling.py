@@ -92,18 +92,28 @@ def long_run() -> str:
     return "; ".join(f"after round {n}: {sizes[n]:.0f} MB" for n in (50, 250, 500))
 
 
+def small_rounds() -> str:
+    """Memory over thousands of small rounds, in which a leak of a few bytes a tensor would show."""
+    run, rng, sizes = _rounds("tiny"), np.random.default_rng(0), {}
+    for round_num in range(1, 5001):
+        run(rng.integers(0, 60, 10))
+        sizes[round_num] = _megabytes("VmRSS")
+    return "; ".join(f"after round {n}: {sizes[n]:.1f} MB" for n in (1000, 2000, 5000))
+
+
 def stack(input_shape: tuple[int, ...], num_outputs: int, name: str) -> Any:
     """Returns one of the `STACKS`; it is also a model for `fedlean-train`."""
+    from fed_core.imports import keras
 
     layers = keras.layers
     hidden = [layers.Dense(width, "tanh") for width in STACKS[name]]
-    first, last = layers.Flatten(input_shape=input_shape), layers.Dense(num_outputs)
-    return keras.Sequential([first, *hidden, last])
+    first = [keras.Input(input_shape), layers.Flatten()]
+    return keras.Sequential([*first, *hidden, layers.Dense(num_outputs)])
 
 
 def _process(name: str, **parts: Any) -> Any:
     import simple_fedavg
-    from fed_core.imports import tf
+    from fed_core.imports import keras, tf
 
     loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
     spec = tf.TensorSpec([None, 28, 28, 1]), tf.TensorSpec([None], tf.int32)
@@ -202,6 +212,7 @@ CASES: dict[str, Callable[[], str]] = {
     "sampled_232": partial(peak, 232, True),
     "many_clients": many_clients,
     "long_run": long_run,
+    "small_rounds": small_rounds,
     "replay_one_matrix": partial(large_replay, "one_matrix", False),
     "replay_one_matrix_binary": partial(large_replay, "one_matrix", True),
     "replay_many_matrices": partial(large_replay, "many_matrices", False),

@@ -1,6 +1,7 @@
 """Times stock TFF's weighted FedAvg on its native executor.
 
-Its worker listens on every interface: run this in a network namespace, as compare.py does.
+Its worker listens on every interface, and its models are Keras 2's. So run this in a network
+namespace and with TF_USE_LEGACY_KERAS=1, as compare.py does.
 """
 
 from typing import Any
