@@ -13,7 +13,8 @@ from fed_runtime.ir.nodes import Node, Ref
 def joined_gradients(graph: Graph, terms: Sequence[Ref]) -> Ref | None:
     """Returns the sum of the terms, if they are gradients of `x[:, :a]`, `x[:, a:b]` and so on."""
     by_start = {span[0]: (span[1], term) for term in terms if (span := _columns(term.node))}
-    parts, start = [], 0
+    parts = []
+    start: int | None = 0
     while start in by_start:
         start, term = by_start.pop(start)
         parts.append(term.node.inputs[4])
