@@ -14,7 +14,7 @@ import numpy as np
 from fed_core import measurements, weights
 from fed_core.errors import UserError, cause
 from fed_core.imports import tf, tff
-from simple_fedavg import ClientRule, LocalResult, Outcome
+from simple_fedavg import ClientRule, LocalResult, Outcome, Step
 from simple_fedavg.aggregation import tff_adapter
 
 __all__ = ["check_aggregator", "check_loss", "check_optimizer", "check_rule"]
@@ -54,6 +54,9 @@ def _round_of(rule: ClientRule, update: Any, kept: Any, server: Any) -> tuple[An
         correction = rule.correction(message, kept)
     if tf.nest.flatten(correction):
         _require_like(correction, update, "A rule's correction must be (), or like the weights")
+    with _rule(works("direction")):
+        direction = rule.direction(Step(update, update, update, lambda _: update, message, kept))
+    _require_like(tuple(direction), update, "A rule's direction must be like the weights")
     with _rule(works("finish")):
         outcome = rule.finish(LocalResult(update, weight, step_sum), message, kept)
     reads = step_sum.consumers() or any(t is step_sum for t in tf.nest.flatten(outcome))
@@ -63,6 +66,9 @@ def _round_of(rule: ClientRule, update: Any, kept: Any, server: Any) -> tuple[An
     _require(isinstance(outcome, Outcome), "A rule's finish must return a simple_fedavg.Outcome")
     _require_like(outcome.update, update, "A rule's update must be like the weights")
     _require_like(outcome.state, kept, "A rule's finish must give a state like client_specs")
+    with _rule(works("after_upload")):
+        state = rule.after_upload(outcome.update, outcome.state)
+    _require_like(state, kept, "A rule's after_upload must give a state like client_specs")
     _require_countable(outcome.report, "A rule's report")
     with _rule(works("receive")):
         received = rule.receive(outcome.update, outcome.report, weight)
@@ -71,7 +77,7 @@ def _round_of(rule: ClientRule, update: Any, kept: Any, server: Any) -> tuple[An
         gradient, after = rule.combine(server, outcome.update, received, weight)
     _require_like(gradient, update, "A rule's combine must give a gradient like the weights")
     _require_like(after, server, "A rule's combine must give a state like server_specs")
-    return (outcome.state, after), (message, correction, received, gradient)
+    return (state, after), (message, correction, direction, received, gradient)
 
 
 def _require_countable(nest: Any, what: str) -> None:

@@ -27,9 +27,9 @@ class Verdict(NamedTuple):
         key: A checksum of the client's input, which makes its seeded random draws its own.
     """
 
-    weight: Any
-    norm: Any
-    key: Any
+    weight: tf.Tensor
+    norm: tf.Tensor
+    key: tf.Tensor
 
     @property
     def valid(self) -> tf.Tensor:
@@ -50,7 +50,7 @@ class Privacy(enum.Enum):
 
 
 class Aggregated(NamedTuple):
-    """The values after an aggregation. All but the last are at the server.
+    """The values after an aggregation. The last two are at the clients, the rest at the server.
 
     Attributes:
         state: The aggregator's next state.
@@ -58,6 +58,7 @@ class Aggregated(NamedTuple):
         traffic: A `measurements.Traffic`, for the layers around this one.
         measurements: What the user sees of this layer.
         client_state: Each client's next state, if the aggregator keeps one.
+        decoded: Each client's value as the server decoded it, if the algorithm asks for that.
     """
 
     state: tff.Value
@@ -65,6 +66,7 @@ class Aggregated(NamedTuple):
     traffic: tff.Value
     measurements: tff.Value
     client_state: tff.Value | None = None
+    decoded: tff.Value | None = None
 
 
 class Aggregation(NamedTuple):

@@ -2,14 +2,18 @@
 
 import collections
 import sys
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from fed_core import packed
 from fed_core.errors import UserError
 from fed_core.imports import tf, tff
+
+Weights: TypeAlias = Sequence[tf.Tensor]  # A tensor for each of a model's weights, in their order.
+Specs: TypeAlias = Sequence[tf.TensorSpec]
+Nest: TypeAlias = tf.types.experimental.TensorLike  # Or tuples, lists and dicts of such.
 
 
 def zeros_like(weights: Any) -> Any:

@@ -26,7 +26,8 @@ from simple_fedavg.attacks.kinds import (
 )
 from simple_fedavg.clients.dp_sgd import DpSgd
 from simple_fedavg.clients.fed_nova import FedNova
-from simple_fedavg.clients.rule import ClientRule, LocalResult, Outcome
+from simple_fedavg.clients.fed_prox import FedProx
+from simple_fedavg.clients.rule import ClientRule, LocalResult, Outcome, Step
 from simple_fedavg.clients.scaffold import Scaffold
 from simple_fedavg.cohorts.cohort import Cohort
 from simple_fedavg.cohorts.drawing import CohortSampler
@@ -72,6 +73,7 @@ __all__ = [
     "DpSgd",
     "EarlyStopping",
     "FedNova",
+    "FedProx",
     "GaussianNoise",
     "GeometricMedian",
     "ImportanceSamplingFactory",
@@ -98,6 +100,7 @@ __all__ = [
     "Sink",
     "Speeds",
     "StatefulProcess",
+    "Step",
     "SubspaceBasis",
     "Trainer",
     "TrimmedMean",

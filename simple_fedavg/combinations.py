@@ -1,177 +1,240 @@
-"""Refuses combinations of methods that would give wrong results together."""
+"""The one check of which methods go together, for `build_fed_avg` and for the commands.
 
-from typing import Any
+Each part of a round has traits: what it needs of the others, and what it does to them. A conflict
+is a pair of traits. Its message names the two parts in the words of whoever gave them.
+"""
+
+import dataclasses
+from collections.abc import Iterator, Mapping
+from typing import Literal, NamedTuple
 
 from fed_core import delivery, optimizers, validity
 from fed_core.errors import UserError
 from fed_core.imports import tf, tff
-from simple_fedavg.aggregation.mean import MeanFactory
+from simple_fedavg.aggregation import tff_adapter
+from simple_fedavg.aggregation.mean import MeanFactory, MeanOfFewFactory
+from simple_fedavg.aggregation.private_mean import PrivateMeanFactory
 from simple_fedavg.aggregation.robust.factory import RobustFactory
 from simple_fedavg.aggregation.robust.mixing import NearestNeighbours
 from simple_fedavg.aggregation.sampling import ImportanceSamplingFactory, UniformSamplingFactory
-from simple_fedavg.clients.dp_sgd import PrivateTraining
-from simple_fedavg.clients.rule import ClientRule, needs_exact_updates
+from simple_fedavg.attacks.kinds import Attack
+from simple_fedavg.clients.rule import ClientRule, does_more_than_steer, overrides, report_bytes
 from simple_fedavg.rounds import Round
-from simple_fedavg.subspace import Subspace
 
-_SAMPLERS = ImportanceSamplingFactory, UniformSamplingFactory
+Role = Literal[
+    "aggregator",
+    "algorithm",
+    "attack",
+    "client_optimizer",
+    "codec",
+    "cohort",
+    "ditto_strength",
+    "local_layers",
+    "model",
+    "privacy",
+    "replay",
+    "sampler",
+    "subspace",
+]
 _MOST_ZEROS, _MOST_ERROR = 1 / 3, 1.0  # The most `Distortion` under a rule that `selects`.
+_SOME_WEIGHTS = (tf.TensorSpec([3, 2]),)
 
 
-def check(
-    parts: Round,
-    client_optimizer: tff.learning.optimizers.Optimizer,
-    aggregator: validity.ScreeningFactory,
-) -> None:
-    """Refuses a round whose parts do not go together."""
-    rule, name = parts.training.rule, type(parts.training.rule).__name__
-    private = parts.aggregation.privacy is not validity.Privacy.NONE
-    by_example = isinstance(parts.training, PrivateTraining)
-    in_subspace = isinstance(parts.coordinates, Subspace)
-    server_keeps = tf.nest.flatten(rule.server_specs(parts.personal.shared.weight_specs.trainable))
-    refusals = [
-        (
-            (private or by_example) and parts.training.statistics,
-            "The model keeps statistics of its data, as BatchNormalization does, and they would "
-            "reach the server past the differentially private mechanism. Use LayerNormalization "
-            "or GroupNormalization instead.",
-        ),
-        (
-            private and parts.training.report_bytes,
-            f"{name}'s clients send a report, such as how many steps they took, past the "
-            f"differentially private aggregator. Use one or the other.",
-        ),
-        (
-            private and type(rule) is not ClientRule,
-            f"{name}'s server learns the clients' total weight, past the differentially private "
-            f"aggregator. Use FedAvg, or protect examples by DP-SGD.",
-        ),
-        (
-            (private or by_example) and tf.nest.flatten(parts.personal.client_specs),
-            "Differential privacy covers one shared model, and the clients' own would be outside "
-            "it. Remove local layers and Ditto.",
-        ),
-        (
-            rule.uses_step_sum and not isinstance(client_optimizer, optimizers.SGD),
-            f"{name} divides an update by the sum of its step sizes, which an adaptive optimizer "
-            f"does not have. Give the clients SGD, with or without momentum.",
-        ),
-        (
-            needs_exact_updates(rule) and type(aggregator) is not MeanFactory,
-            f"{name}'s server needs every client's exact update. Remove the codec, the sampler or "
-            f"the aggregator, or use FedNova or FedAvg with it.",
-        ),
-        (
-            in_subspace and (needs_exact_updates(rule) or any(s.shape.rank for s in server_keeps)),
-            f"{name}'s server needs whole updates, and a subspace gives it their projections. "
-            f"Remove the subspace, or use FedNova or FedAvg in it.",
-        ),
-        (
-            in_subspace and getattr(parts.server_optimizer, "needs_matrices", False),
-            "Covariance replay models each layer's matrix, of which a subspace leaves none. Remove "
-            "the subspace, and send the change instead.",
-        ),
-        (
-            in_subspace and any(w.constraint for w in parts.model.keras_model.trainable_weights),
-            "The model's weights have constraints, which a step in a subspace would break. Remove "
-            "the subspace, or the constraints.",
-        ),
-        (
-            isinstance(aggregator, RobustFactory) and parts.training.report_bytes,
-            f"{name}'s clients send a report, such as how many steps they took, which is summed "
-            f"past the robust rule. One attacker could set it: use FedAvg with the rule.",
-        ),
-        (
-            parts.forging and needs_exact_updates(rule),
-            f"{name}'s server computes from each update what the simulation takes from honest "
-            f"training, so a forged one would not reach it. Use FedAvg or FedNova, or label_flip.",
-        ),
-        (
-            private and parts.forging and parts.forging.attack.sees_others,
-            "This attack's clients read the others' updates, and would carry them past the "
-            "differentially private aggregator's account. Use sign_flip, label_flip or gaussian.",
-        ),
-    ]
-    _refuse(refusals)
+@dataclasses.dataclass(frozen=True)
+class Methods:
+    """The methods of a round. None of them needs the data or the model to be built."""
+
+    rule: ClientRule = dataclasses.field(default_factory=ClientRule)
+    client_optimizer: tff.learning.optimizers.Optimizer | None = None
+    server_optimizer: tff.learning.optimizers.Optimizer | None = None
+    aggregator: tff.aggregators.AggregationFactory | None = None
+    attack: Attack | None = None
+    has_subspace: bool = False
+    has_local_layers: bool = False
+    has_ditto: bool = False
+    has_dp_sgd: bool = False
+    has_probabilities: bool = False  # Whether cohorts have their own, as those by size do.
 
 
-def check_uplink(aggregator: validity.ScreeningFactory) -> None:
-    """Refuses a robust rule with a sampler or a codec that it cannot work with."""
-    outside = isinstance(aggregator, _SAMPLERS)
-    robust = aggregator.inner if isinstance(aggregator, _SAMPLERS) else aggregator
-    if not isinstance(robust, RobustFactory):
+class Trait(NamedTuple):
+    """Something that a part needs or does. `text` follows the part's name in a sentence."""
+
+    role: Role
+    text: str
+
+
+_NEEDS_EXACT = Trait("algorithm", "needs every client's exact update at the server")
+_NEEDS_WHOLE = Trait("algorithm", "needs whole updates")
+_NEEDS_STEP_SUM = Trait("algorithm", "divides an update by the sum of its step sizes")
+_NEEDS_DECODED = Trait("algorithm", "tells each client what the server decoded of its update")
+_KEEPS_OPTIMIZER = Trait("algorithm", "keeps the optimizer's momentum from earlier rounds")
+_REPORTS = Trait("algorithm", "has its clients send a report, such as how many steps they took")
+_SEES_WEIGHT = Trait("algorithm", "lets the server learn the clients' total weight")
+_ADAPTIVE = Trait("client_optimizer", "is an adaptive optimizer, which has no such sum")
+_CODES = Trait("codec", "compresses the updates")
+_CODES_SUM = Trait("codec", "is right only as a sum over the clients")
+_FACTORS = Trait("codec", "factors each layer's matrix")
+_SPARSE = Trait("codec", "makes them mostly zeros")
+_NOISY = Trait("codec", "makes them mostly noise")
+_SAMPLES = Trait("sampler", "leaves most updates out and enlarges the others by 1/p")
+_COMBINES = Trait("aggregator", "replaces their plain mean")
+_VOTES = Trait("aggregator", "takes a robust vote over each client's own update")
+_OWN_CODE = Trait("aggregator", "has its own code, of one bit for each weight")
+_SELECTS = Trait("aggregator", "selects among the clients' values")
+_UNWEIGHTED = Trait("aggregator", "takes no weights")
+_PRIVATE = Trait("privacy", "makes one shared model differentially private, and nothing else")
+_PRIVATE_SUM = Trait("privacy", "gives the server only a differentially private sum")
+_CLIPS_EACH = Trait("privacy", "must clip each client's update on its own, with equal weights")
+_PROJECTS = Trait("subspace", "sends and steps only the updates' projections, which are vectors")
+_REPLAYS_MATRICES = Trait("replay", "models each layer's matrix")
+_LOCAL = Trait("local_layers", "keeps a part of the model at each client")
+_DITTO = Trait("ditto_strength", "pulls a model of each client's own towards a whole global one")
+_STATISTICS = Trait("model", "keeps statistics of its data, as BatchNormalization does")
+_CONSTRAINED = Trait("model", "has weights with constraints")
+_FORGES = Trait("attack", "forges updates after the server's share has been computed from them")
+_READS_OTHERS = Trait("attack", "lets its clients read the others' updates")
+_BY_SIZE = Trait("cohort", "is unbiased only with a weight for each client")
+
+_ALONE = "use a codec that each client runs alone, such as eden, without error feedback"
+_DENSER = "use a denser codec, such as eden at 1 bit, or nearest-neighbour mixing"
+_FED_NOVA = "use FedNova or FedAvg"
+# Each pair of traits that cannot go together, with a way out besides removing one of the two.
+_CONFLICTS: list[tuple[Trait, Trait, str]] = [
+    (_STATISTICS, _PRIVATE, "use LayerNormalization or GroupNormalization"),
+    (_REPORTS, _PRIVATE_SUM, ""),
+    (_SEES_WEIGHT, _PRIVATE_SUM, "protect examples by DP-SGD"),
+    (_LOCAL, _PRIVATE, "fine-tune the exported model"),
+    (_DITTO, _PRIVATE, "fine-tune the exported model"),
+    (_READS_OTHERS, _PRIVATE_SUM, "use sign_flip, label_flip or gaussian"),
+    (_CLIPS_EACH, _CODES_SUM, _ALONE),
+    (_CLIPS_EACH, _SAMPLES, "draw a smaller cohort"),
+    (_BY_SIZE, _CLIPS_EACH, "draw a Poisson cohort"),
+    (_BY_SIZE, _UNWEIGHTED, "draw the cohort uniformly"),
+    (_DITTO, _LOCAL, ""),
+    (_NEEDS_STEP_SUM, _ADAPTIVE, "give the clients SGD, with or without momentum"),
+    (_NEEDS_STEP_SUM, _KEEPS_OPTIMIZER, ""),
+    *((_NEEDS_EXACT, other, _FED_NOVA) for other in (_CODES, _SAMPLES, _COMBINES, _FORGES)),
+    *((_NEEDS_DECODED, other, "") for other in (_SAMPLES, _COMBINES, _PROJECTS, _FORGES)),
+    (_NEEDS_DECODED, _CODES_SUM, _ALONE),
+    (_NEEDS_WHOLE, _PROJECTS, _FED_NOVA),
+    (_REPLAYS_MATRICES, _PROJECTS, "send the change instead"),
+    (_FACTORS, _PROJECTS, "use another codec, such as eden"),
+    (_CONSTRAINED, _PROJECTS, ""),
+    (_REPORTS, _VOTES, ""),
+    (_VOTES, _SAMPLES, "draw a smaller cohort"),
+    (_OWN_CODE, _CODES, ""),
+    (_VOTES, _CODES_SUM, _ALONE),
+    (_SELECTS, _SPARSE, _DENSER),
+    (_SELECTS, _NOISY, _DENSER),
+]
+
+
+class Conflict(UserError):
+    """Two methods do not go together."""
+
+    def __init__(self, first: Trait, second: Trait, way_out: str, names: Mapping[str, str]) -> None:
+        self._first, self._second, self._way_out, self._names = first, second, way_out, names
+        super().__init__(self.worded({}))
+
+    def worded(self, names: Mapping[str, str]) -> str:
+        """Returns the message, with these names for the parts in each `Role`."""
+        first, second = ({**self._names, **names}[t.role] for t in (self._first, self._second))
+        return (
+            f"{first} {self._first.text}, and {second} {self._second.text}. "
+            f"Remove one of them{self._way_out and f', or {self._way_out}'}."
+        )
+
+
+def check(methods: Methods, built: Round | None = None) -> None:
+    """Raises the first `Conflict`. The `built` round adds the traits of its model."""
+    found = dict(_of_algorithm(methods))
+    found |= _of_uplink(methods.aggregator)
+    found |= _of_others(methods)
+    found |= _of_round(built) if built else {}
+    for first, second, way_out in _CONFLICTS:
+        if first in found and second in found:
+            names = {str(trait.role): found[trait] for trait in (first, second)}
+            raise Conflict(first, second, way_out, names)
+
+
+_Named = Iterator[tuple[Trait, str]]  # Traits, each with the name of the part that has it.
+
+
+def _having(name: str, traits: Mapping[Trait, object]) -> _Named:
+    return ((trait, name) for trait, holds in traits.items() if holds)
+
+
+def _of_algorithm(methods: Methods) -> _Named:
+    rule = methods.rule
+    server_keeps = tf.nest.flatten(rule.server_specs(_SOME_WEIGHTS))
+    traits = {
+        _NEEDS_EXACT: overrides(rule, "receive"),
+        _NEEDS_WHOLE: overrides(rule, "receive") or any(spec.shape.rank for spec in server_keeps),
+        _NEEDS_STEP_SUM: rule.uses_step_sum,
+        _NEEDS_DECODED: overrides(rule, "after_upload"),
+        _KEEPS_OPTIMIZER: rule.keeps_optimizer,
+        _REPORTS: report_bytes(rule, _SOME_WEIGHTS),
+        _SEES_WEIGHT: does_more_than_steer(rule),
+    }
+    return _having(type(rule).__name__, traits)
+
+
+def _of_uplink(layer: tff.aggregators.AggregationFactory | None) -> _Named:
+    """Yields the traits of an aggregator, and of those inside it."""
+    name, inner = type(layer).__name__, getattr(layer, "inner", None)
+    if layer is None or type(layer) in (MeanFactory, MeanOfFewFactory):
         return
-    rule, name = robust.rule, type(robust.rule).__name__
-    inner: Any = robust.inner
-    delivers = delivery.delivers_each(inner)
-    unmixed = rule.selects and not isinstance(robust.mixing, NearestNeighbours)
-    error, zeros = inner.distortion() if delivers and unmixed else delivery.Distortion()
-    _refuse(
-        [
-            (
-                outside or isinstance(inner, _SAMPLERS),
-                "Under a sampler most clients would vote zero, and the others enlarge their own "
-                "votes by 1/p. Remove the sampler from a robust rule, and draw a smaller cohort.",
-            ),
-            (
-                inner and not rule.takes_codec,
-                f"{name} has its own code, of one bit for each weight. Remove the codec.",
-            ),
-            (
-                inner and not delivers,
-                f"{name} needs each client's own update, and {type(inner).__name__} is right only "
-                f"as a sum. Use a codec that each client runs alone, without error feedback.",
-            ),
-            (
-                zeros > _MOST_ZEROS or error > _MOST_ERROR,
-                f"{name} selects among the clients' values, which this codec makes mostly "
-                f"{'zeros' if zeros > _MOST_ZEROS else 'noise'}. Use a denser one, such as eden at "
-                f"1 bit, or nearest-neighbour mixing, which averages first.",
-            ),
-        ]
+    if isinstance(layer, ImportanceSamplingFactory | UniformSamplingFactory):
+        yield _SAMPLES, name
+    elif isinstance(layer, PrivateMeanFactory):
+        yield from _having(name, dict.fromkeys([_PRIVATE, _PRIVATE_SUM, _CLIPS_EACH], True))
+        yield _COMBINES, name
+    elif isinstance(layer, RobustFactory):
+        yield from _of_robust(layer)
+    elif isinstance(layer, MeanFactory) or tff_adapter.is_foreign(layer):
+        yield _COMBINES, "the aggregator"
+    else:
+        traits = {
+            _CODES: True,
+            _CODES_SUM: not delivery.delivers_each(layer),
+            _FACTORS: getattr(layer, "needs_matrices", False),
+        }
+        yield from _having(name, traits)
+    yield from _of_uplink(inner)
+
+
+def _of_robust(robust: RobustFactory) -> _Named:
+    rule, inner = robust.rule, robust.inner
+    selects = rule.selects and not isinstance(robust.mixing, NearestNeighbours)
+    traits = {_VOTES: True, _COMBINES: True, _OWN_CODE: not rule.takes_codec, _SELECTS: selects}
+    yield from _having(type(rule).__name__, traits | {_UNWEIGHTED: True})
+    if selects and isinstance(inner, delivery.DeliveringFactory) and inner.delivers_each:
+        error, zeros = inner.distortion()
+        yield from _having("the codec", {_SPARSE: zeros > _MOST_ZEROS, _NOISY: error > _MOST_ERROR})
+
+
+def _of_others(methods: Methods) -> _Named:
+    optimizer, attack = methods.client_optimizer, methods.attack
+    for trait, name, holds in [
+        (_ADAPTIVE, "client_optimizer", not isinstance(optimizer, optimizers.SGD | None)),
+        (_REPLAYS_MATRICES, "replay", getattr(methods.server_optimizer, "needs_matrices", False)),
+        (_PROJECTS, "subspace", methods.has_subspace),
+        (_LOCAL, "local_layers", methods.has_local_layers),
+        (_DITTO, "Ditto", methods.has_ditto),
+        (_PRIVATE, "dp_sgd", methods.has_dp_sgd),
+        (_FORGES, "the attack", attack),
+        (_READS_OTHERS, "The attack", attack and attack.sees_others),
+        (_BY_SIZE, "A cohort drawn by size or other probabilities", methods.has_probabilities),
+    ]:
+        yield from _having(name, {trait: holds})
+
+
+def _of_round(built: Round) -> _Named:
+    """Yields what shows only once the model is traced, and a TFF aggregator is created."""
+    constrained = any(weight.constraint for weight in built.model.keras_model.trainable_weights)
+    yield from _having(
+        "The model", {_STATISTICS: built.training.statistics, _CONSTRAINED: constrained}
     )
-
-
-def check_attackers(parts: Round, *, marked: bool) -> None:
-    """Refuses an attack without marked attackers, and marked attackers without an attack."""
-    if marked != bool(parts.forging):
-        raise UserError(
-            "An attack and its attackers go together: give build_fed_avg an attack, and pass each "
-            "cohort through Attackers.mark."
-        )
-
-
-def check_subspace(aggregator: validity.ScreeningFactory) -> None:
-    """Refuses an aggregator that cannot work on a subspace's coordinates."""
-    if _factors_matrices(aggregator):
-        raise UserError(
-            "LowRank and PowerSGD factor each layer's matrix, and a subspace sends only vectors. "
-            "Remove the subspace, or use another codec, such as Eden."
-        )
-
-
-def _factors_matrices(aggregator: Any) -> bool:
-    """Returns whether an aggregator, or one inside it, compresses by low-rank factors."""
-    if getattr(aggregator, "needs_matrices", False):
-        return True
-    return hasattr(aggregator, "inner") and _factors_matrices(aggregator.inner)
-
-
-def _refuse(refusals: list[tuple[Any, str]]) -> None:
-    for applies, message in refusals:
-        if applies:
-            raise UserError(message)
-
-
-def check_probabilities(parts: Round) -> None:
-    """Refuses a round that cannot give its clients the weights w/q."""
-    if parts.aggregation.privacy is validity.Privacy.CLIENT:
-        raise UserError(
-            "A cohort drawn by size, or with any probabilities of its own, needs weights that "
-            "differential privacy for whole clients does not allow. Draw a Poisson cohort."
-        )
-    if not parts.aggregation.weighted:
-        raise UserError(
-            "A cohort drawn by size, or with any probabilities of its own, is unbiased only with "
-            "weights, and this aggregator takes none. Draw the cohort uniformly."
-        )
+    private = built.aggregation.privacy is not validity.Privacy.NONE
+    traits = dict.fromkeys([_PRIVATE, _PRIVATE_SUM, _CLIPS_EACH], private)
+    yield from _having("the aggregator", traits | {_UNWEIGHTED: not built.aggregation.weighted})

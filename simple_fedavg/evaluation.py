@@ -2,13 +2,14 @@
 
 import collections
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
 
 import numpy as np
 
 from fed_core import collector, measurements
 from fed_core.errors import UserError
 from fed_core.imports import keras, tf, tff
+from fed_core.weights import Nest
+from simple_fedavg.argument_types import Batches, Loss, MetricsFn
 from simple_fedavg.clients import personal
 from simple_fedavg.keras_model.pure_model import ModelWeights, PureModel
 
@@ -16,10 +17,10 @@ from simple_fedavg.keras_model.pure_model import ModelWeights, PureModel
 @collector.paused()
 def build_fed_eval(
     model_fn: Callable[[], keras.Model],
-    loss: Any,
-    input_spec: Any,
+    loss: Loss,
+    input_spec: Nest,
     *,
-    metrics_fn: Callable[[], Any] | None = None,
+    metrics_fn: MetricsFn | None = None,
 ) -> tff.Computation:
     """Returns a federated evaluation: the computation (model weights, clients' data) -> scores.
 
@@ -42,11 +43,11 @@ def build_fed_eval(
 @collector.paused()
 def build_personal_eval(
     model_fn: Callable[[], keras.Model],
-    loss: Any,
-    input_spec: Any,
+    loss: Loss,
+    input_spec: Nest,
     *,
-    metrics_fn: Callable[[], Any] | None = None,
-) -> Callable[[Iterable[ModelWeights], Iterable[Any]], Mapping[str, Any]]:
+    metrics_fn: MetricsFn | None = None,
+) -> Callable[[Iterable[ModelWeights], Iterable[Batches]], Mapping[str, Nest]]:
     """Returns an evaluation of personal models: (each client's weights, its data) -> scores.
 
     The arguments and the scores are those of `build_fed_eval`; `pooled` is over the predictions of
@@ -56,7 +57,7 @@ def build_personal_eval(
     model = PureModel(model_fn, loss, input_spec, metrics_fn, seed=0)
     evaluate_group, score = _of_group(model, tff.CLIENTS)
 
-    def evaluate(models: Iterable[ModelWeights], client_data: Iterable[Any]) -> Mapping[str, Any]:
+    def evaluate(models: Iterable[ModelWeights], client_data: Iterable[Batches]) -> Mapping[str, Nest]:
         groups = personal.in_groups(model, models, client_data)
         return _joined((evaluate_group(*group) for group in groups), score)
 
@@ -66,11 +67,11 @@ def build_personal_eval(
 @collector.paused()
 def build_streamed_eval(
     model_fn: Callable[[], keras.Model],
-    loss: Any,
-    input_spec: Any,
+    loss: Loss,
+    input_spec: Nest,
     *,
-    metrics_fn: Callable[[], Any] | None = None,
-) -> Callable[[ModelWeights, Iterable[Any]], Mapping[str, Any]]:
+    metrics_fn: MetricsFn | None = None,
+) -> Callable[[ModelWeights, Iterable[Batches]], Mapping[str, Nest]]:
     """Returns an evaluation like `build_fed_eval`'s that takes an iterator of clients' data.
 
     Clients are taken a group at a time, so their data need not all fit in memory.
@@ -78,14 +79,14 @@ def build_streamed_eval(
     model = PureModel(model_fn, loss, input_spec, metrics_fn, seed=0)
     evaluate_group, score = _of_group(model, tff.SERVER)
 
-    def evaluate(weights: ModelWeights, client_data: Iterable[Any]) -> Mapping[str, Any]:
+    def evaluate(weights: ModelWeights, client_data: Iterable[Batches]) -> Mapping[str, Nest]:
         groups = personal.data_groups(client_data)
         return _joined((evaluate_group(weights, group) for group in groups), score)
 
     return evaluate
 
 
-def _of_group(model: PureModel, placement: Any) -> tuple[tff.Computation, tff.Computation]:
+def _of_group(model: PureModel, placement: Nest) -> tuple[tff.Computation, tff.Computation]:
     """Returns (weights, clients' data) -> (their summed tally, their scores), and tally -> scores.
 
     The weights are one model's at `tff.SERVER`, or each client's own at `tff.CLIENTS`.
@@ -96,7 +97,7 @@ def _of_group(model: PureModel, placement: Any) -> tuple[tff.Computation, tff.Co
         tff.FederatedType(model.weights_type, placement),
         tff.FederatedType(tff.SequenceType(model.batch_type), tff.CLIENTS),
     )
-    def evaluate_group(weights: tff.Value, client_data: tff.Value) -> Any:
+    def evaluate_group(weights: tff.Value, client_data: tff.Value) -> Nest:
         own = tff.federated_broadcast(weights) if placement is tff.SERVER else weights
         tallies = tff.federated_map(client_tally, (own, client_data))
         return tff.federated_sum(tallies), _by_client(score, tallies)
@@ -104,7 +105,7 @@ def _of_group(model: PureModel, placement: Any) -> tuple[tff.Computation, tff.Co
     return evaluate_group, score
 
 
-def _joined(groups: Iterable[Any], score: tff.Computation) -> Mapping[str, Any]:
+def _joined(groups: Iterable[Batches], score: tff.Computation) -> Mapping[str, Nest]:
     """Returns the scores of all the clients, from each group's tally and its clients' scores."""
     total, scores = None, []
     for tally, own in groups:
@@ -132,7 +133,7 @@ def _trace(model: PureModel) -> tuple[tff.Computation, tff.Computation]:
     begin = tff.tensorflow.computation(lambda w: (w, model.empty_tally()), model.weights_type)
 
     @tff.tensorflow.computation(begin.type_signature.result, model.batch_type)
-    def step(progress: Any, batch: Any) -> Any:
+    def step(progress: Nest, batch: Nest) -> Nest:
         current, tally = progress
         seed = tf.stack([tally.examples, 0])  # For models that draw even in evaluation.
         return current, test(current, tally, batch, seed, ())[0].tally

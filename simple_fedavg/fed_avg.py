@@ -5,17 +5,19 @@ McMahan et al., Communication-Efficient Learning of Deep Networks from Decentral
 
 import functools
 import secrets
-from collections.abc import Callable
-from typing import Any, TypeAlias
+from collections.abc import Callable, Mapping, Sequence
+from typing import TypeAlias
 
 from fed_core import collector, distribution, optimizers, seeds
 from fed_core.checks import check_positive
 from fed_core.errors import UserError
 from fed_core.imports import keras, tff
+from fed_core.weights import Nest
 from simple_fedavg import block_statistics, combinations, downlink, process
-from simple_fedavg.aggregation import tff_adapter
+from simple_fedavg.aggregation import decoded_mean, tff_adapter
 from simple_fedavg.aggregation.mean import MeanFactory
 from simple_fedavg.aggregation.robust.factory import RobustFactory
+from simple_fedavg.argument_types import Loss, MetricsFn
 from simple_fedavg.attacks.forging import Forging
 from simple_fedavg.attacks.kinds import Attack
 from simple_fedavg.clients.ditto import Ditto
@@ -23,7 +25,8 @@ from simple_fedavg.clients.dp_sgd import DpSgd, PrivateTraining
 from simple_fedavg.clients.local_layers import Layers, LocalLayers, with_fresh_names
 from simple_fedavg.clients.local_training import ClientSettings, LocalTraining
 from simple_fedavg.clients.personal import Personal
-from simple_fedavg.clients.rule import ClientRule
+from simple_fedavg.clients.fed_prox import FedProx
+from simple_fedavg.clients.rule import Chain, ClientRule, overrides
 from simple_fedavg.coordinates import Change, Coordinates
 from simple_fedavg.keras_model.pure_model import PureModel
 from simple_fedavg.keras_model.shared_weights import SharedWeights
@@ -37,16 +40,16 @@ _WEIGHTINGS = {"examples": True, "num_examples": True, "uniform": False}
 @collector.paused()
 def build_fed_avg(
     model_fn: Callable[[], keras.Model],
-    loss: Any,
-    input_spec: Any,
+    loss: Loss,
+    input_spec: Nest,
     *,
-    algorithm: ClientRule | None = None,
+    algorithm: ClientRule | Sequence[ClientRule] | None = None,
     client_optimizer: Optimizer | None = None,
     server_optimizer: Optimizer | None = None,
     aggregator: tff.aggregators.AggregationFactory | None = None,
     distributor: downlink.Distributor | None = None,
     subspace: int | None = None,
-    metrics_fn: Callable[[], Any] | None = None,
+    metrics_fn: MetricsFn | None = None,
     client_weighting: tff.learning.ClientWeighting | str = "examples",
     proximal_strength: float = 0.0,
     weight_decay: float = 0.0,
@@ -67,7 +70,8 @@ def build_fed_avg(
             or local layers it is called again, to tell pretrained weights from seeded ones.
         loss: Anything that `compile` takes as its loss, or None for the model's compiled loss.
         input_spec: The `(features, labels)` specs of one batch.
-        algorithm: `Scaffold(num_clients)`, `FedNova()` or a `ClientRule`; FedAvg by default.
+        algorithm: A `ClientRule`, such as `Scaffold(num_clients)` or `FedProx(μ)`; FedAvg by
+            default. In a list of rules, all but one may only change a step's `direction`.
         client_optimizer: A TFF optimizer, started afresh each round; SGD at 0.01 by default.
         server_optimizer: A TFF optimizer, given the mean update; SGD at 1.0 by default, or at
             a robust rule's own rate.
@@ -77,7 +81,7 @@ def build_fed_avg(
         subspace: Trains in a seeded subspace of this many dimensions, and sends only coordinates.
         metrics_fn: Returns Keras metrics: a list for the first output, or a dict of lists by name.
         client_weighting: "examples" or "uniform", or a `tff.learning.ClientWeighting`.
-        proximal_strength: FedProx's μ: adds μ(w - w₀) to each gradient.
+        proximal_strength: Adds `FedProx` of this μ to the algorithm.
         weight_decay: Adds this times w to each gradient.
         clip_norm: Scales a client's update down to this L2 norm, before any sampling.
         local_layers: Layers that stay with each client: their names, or N for the last N.
@@ -89,10 +93,9 @@ def build_fed_avg(
     weighting = str(getattr(client_weighting, "name", client_weighting)).lower()
     if weighting not in _WEIGHTINGS:
         raise UserError(f"client_weighting is 'examples' or 'uniform', not {client_weighting!r}.")
-    if not isinstance(algorithm, ClientRule | None):
-        raise UserError(
-            f"algorithm is a ClientRule, such as Scaffold(num_clients), or None, not {algorithm!r}."
-        )
+    rules = [algorithm] if not isinstance(algorithm, Sequence | None) else [*(algorithm or ())]
+    if check_positive("proximal_strength", proximal_strength, or_zero=True):
+        rules.append(FedProx(proximal_strength))
     if not isinstance(dp_sgd, DpSgd | None):
         raise UserError(f"dp_sgd is a simple_fedavg.DpSgd or None, not {dp_sgd!r}.")
     if attack is not None and not (isinstance(attack, Attack) and attack.forges):
@@ -100,20 +103,29 @@ def build_fed_avg(
             f"attack must be one that forges updates, such as SignFlip(), not {attack!r}. One that "
             f"changes labels needs only Attackers.relabel."
         )
-    training: Any = functools.partial(PrivateTraining, dp_sgd) if dp_sgd else LocalTraining
+    training = functools.partial(PrivateTraining, dp_sgd) if dp_sgd else LocalTraining
     settings = ClientSettings(
         optimizers.or_sgd("client_optimizer", client_optimizer, 0.01),
-        algorithm or ClientRule(),
+        Chain.of(rules),
         _WEIGHTINGS[weighting],
-        check_positive("proximal_strength", proximal_strength, or_zero=True),
         check_positive("weight_decay", weight_decay, or_zero=True),
         None if clip_norm is None else check_positive("clip_norm", clip_norm),
         seeds.check(seed),
     )
     aggregator, server_rate = tff_adapter.screening(aggregator or MeanFactory()), 1.0
-    combinations.check_uplink(aggregator)
-    if subspace is not None:
-        combinations.check_subspace(aggregator)
+    local_layers = None if local_layers == 0 else local_layers
+    methods = combinations.Methods(
+        settings.rules.main,
+        settings.optimizer,
+        server_optimizer,
+        aggregator,
+        attack,
+        has_subspace=subspace is not None,
+        has_local_layers=local_layers is not None,
+        has_ditto=ditto_strength is not None,
+        has_dp_sgd=dp_sgd is not None,
+    )
+    combinations.check(methods)
     if isinstance(aggregator, RobustFactory):
         distributor = distributor or aggregator.rule.downlink()
         server_rate = aggregator.rule.server_rate
@@ -137,6 +149,9 @@ def build_fed_avg(
     statistics = block_statistics.choose(model, shared, server_optimizer)
     model = statistics.model
     local = training(model, settings, aggregator, shared, coordinates)
+    create = aggregator.create_screened
+    if overrides(local.rule, "after_upload"):
+        create = functools.partial(decoded_mean.create, aggregator)
     parts = Round(
         model,
         statistics,
@@ -145,11 +160,11 @@ def build_fed_avg(
         downlink.choose(travelling, local.statistics, distributor),
         local,
         Forging(attack, aggregator, local.statistics, seed) if attack else None,
-        aggregator.create_screened(tff.types.tensorflow_to_type(travelling).trainable),
+        create(tff.types.tensorflow_to_type(travelling).trainable),
         server_optimizer,
     )
-    combinations.check(parts, settings.optimizer, aggregator)
-    return process.build(parts)
+    combinations.check(methods, parts)
+    return process.build(parts, methods)
 
 
 def _coordinates(
@@ -167,12 +182,6 @@ def _coordinates(
 def _personal(
     model: PureModel, settings: ClientSettings, layers: Layers | None, strength: float | None
 ) -> Personal:
-    layers = None if layers == 0 else layers
     if strength is None:
         return Personal(model) if layers is None else LocalLayers(model, layers, settings.seed)
-    if layers is not None:
-        raise UserError(
-            "Ditto pulls each client's model towards a whole global one, which local layers do "
-            "not leave. Use one or the other."
-        )
     return Ditto(model, settings, check_positive("ditto_strength", strength, or_zero=True))

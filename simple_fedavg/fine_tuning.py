@@ -1,11 +1,12 @@
 """Fine-tuning: each client trains the model that it was given a little more, and keeps it."""
 
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
 
 from fed_core import optimizers, seeds
 from fed_core.checks import check_positive
 from fed_core.imports import keras, tf, tff
+from fed_core.weights import Nest
+from simple_fedavg.argument_types import Batches, Loss, MetricsFn
 from simple_fedavg.clients import personal
 from simple_fedavg.clients.local_training import Instructions
 from simple_fedavg.clients.own_training import OwnTraining
@@ -14,13 +15,13 @@ from simple_fedavg.keras_model.pure_model import ModelWeights, PureModel
 
 def build_fine_tuning(
     model_fn: Callable[[], keras.Model],
-    loss: Any,
-    input_spec: Any,
+    loss: Loss,
+    input_spec: Nest,
     *,
     client_optimizer: tff.learning.optimizers.Optimizer | None = None,
     weight_decay: float = 0.0,
     seed: int | None = None,
-) -> Callable[[Iterable[ModelWeights], Iterable[Any]], Iterator[ModelWeights]]:
+) -> Callable[[Iterable[ModelWeights], Iterable[Batches]], Iterator[ModelWeights]]:
     """Returns a fine-tuning function: (each client's weights, its data) -> its new weights.
 
     The arguments are those of `build_fed_avg`. A client takes a step on each of its batches, and
@@ -48,7 +49,7 @@ def build_fine_tuning(
         instructions = tff.federated_broadcast(tff.federated_eval(instruct, tff.SERVER))
         return training.run(start, instructions, tff.federated_map(as_own, start), client_data)
 
-    def tune(models: Iterable[ModelWeights], client_data: Iterable[Any]) -> Iterator[ModelWeights]:
+    def tune(models: Iterable[ModelWeights], client_data: Iterable[Batches]) -> Iterator[ModelWeights]:
         for group in personal.in_groups(model, models, client_data):
             yield from (own.weights for own in tune_group(*group))
 

@@ -1,13 +1,17 @@
 """Builds the TFF process that users call, from the parts of a round."""
 
 import collections
+import dataclasses
 import functools
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from fed_core import collector, validity
+from fed_core.errors import UserError
 from fed_core.imports import tf, tff
+from fed_core.weights import Nest, Weights
 from simple_fedavg import combinations
 from simple_fedavg.clients.dp_sgd import PrivateTraining
 from simple_fedavg.clients.personal import Personal
@@ -20,30 +24,36 @@ from simple_fedavg.rounds import ClientState, Round, State
 class StatefulOutput(NamedTuple):
     """The result of a round whose clients keep a state. `client_states` is in cohort order."""
 
-    state: Any
-    metrics: Any
-    client_states: Any
+    state: State
+    metrics: collections.OrderedDict
+    client_states: Sequence[ClientState]
 
 
 class CohortProcess(tff.templates.IterativeProcess):
     """What `build_fed_avg` returns: a process that can also run a round on a `Cohort`."""
 
     _parts: Round
+    _methods: combinations.Methods
+    _takes_probabilities = False
 
     @property
-    def privacy_unit(self) -> str | None:
+    def  privacy_unit(self) -> str | None:
         """What the round's noise protects: "client", "example", or None if it adds no noise."""
         if self._parts.aggregation.privacy is not validity.Privacy.NONE:
             return "client"
         return "example" if isinstance(self._parts.training, PrivateTraining) else None
 
-    def next_for(self, state: Any, cohort: Cohort, *client_states: Any) -> Any:
+    def next_for(self, state: State, cohort: Cohort, *client_states: Sequence[ClientState]) -> tff.learning.templates.LearningProcessOutput | StatefulOutput:
         """Runs a round as `next` does, with the cohort's probabilities, absences and attackers."""
         cohort = Cohort.of(cohort)
-        combinations.check_attackers(self._parts, marked=cohort.attackers is not None)
+        if (cohort.attackers is None) == bool(self._parts.forging):
+            raise UserError(
+                "An attack and its attackers go together: give build_fed_avg an attack, and pass "
+                "each cohort through Attackers.mark."
+            )
         if cohort.is_plain:
             return self.next(state, list(cohort.values()), *client_states)
-        if cohort.probabilities is not None:
+        if cohort.probabilities is not None and not self._takes_probabilities:
             self.check_probabilities()
         data, drawn = attendance.arguments(cohort)
         output = self._next_attended(state, data, *client_states, drawn)
@@ -52,7 +62,7 @@ class CohortProcess(tff.templates.IterativeProcess):
         clients = zip(drawn, client_states[0], output.client_states)
         return output._replace(client_states=[old if d.absent else new for d, old, new in clients])
 
-    def weights_for(self, state: State, stepped: Any) -> ModelWeights:
+    def weights_for(self, state: State, stepped: Weights) -> ModelWeights:
         """Returns the model's weights, given values of the tensors that the server optimizes.
 
         That optimizer sees no local layers, and in a subspace only the coordinates.
@@ -64,7 +74,8 @@ class CohortProcess(tff.templates.IterativeProcess):
 
     def check_probabilities(self) -> None:
         """Raises if this process cannot weight clients by a cohort's probabilities."""
-        combinations.check_probabilities(self._parts)
+        combinations.check(dataclasses.replace(self._methods, has_probabilities=True), self._parts)
+        self._takes_probabilities = True
 
     @functools.cached_property
     def _next_attended(self) -> tff.Computation:
@@ -115,7 +126,7 @@ class StatefulProcess(CohortProcess):
         return int(state.client_work["round"])
 
 
-def build(parts: Round) -> StatelessProcess | StatefulProcess:
+def build(parts: Round, methods: combinations.Methods) -> StatelessProcess | StatefulProcess:
     """Returns the process whose `next` is one round. It is stateful only if some part is."""
     initialize = tff.federated_computation(parts.initialize)
     state_type, client_specs = initialize.type_signature.result, parts.client_specs
@@ -126,7 +137,7 @@ def build(parts: Round) -> StatelessProcess | StatefulProcess:
         if tf.nest.flatten(client_specs)
         else StatelessProcess(initialize, next_round, **accessors)
     )
-    process._parts = parts
+    process._parts, process._methods = parts, methods
     return process
 
 
@@ -141,7 +152,7 @@ def _trace(parts: Round, state_type: tff.Type, *, attended: bool) -> tff.Computa
         types["drawn"] = attendance.TYPE
 
     @tff.federated_computation(types)
-    def next_round(given: tff.Value) -> Any:
+    def next_round(given: tff.Value) -> tff.Value:
         kept = given.client_states if stateful else tff.federated_value(specs, tff.CLIENTS)
         drawn = given.drawn if attended else None
         state, metrics, kept = parts.next(given.state, given.client_data, kept, drawn)
@@ -164,7 +175,7 @@ def _accessors(parts: Round, state_type: tff.Type) -> dict[str, tff.Computation]
         )
 
     @tff.tensorflow.computation(state_type, get_hparams.type_signature.result)
-    def set_hparams(state: State, hparams: Any) -> State:
+    def set_hparams(state: State, hparams: Nest) -> State:
         return state._replace(
             client_work=collections.OrderedDict(state.client_work, hparams=hparams["client_work"]),
             finalizer=optimizer.set_hparams(state.finalizer, hparams["finalizer"]),

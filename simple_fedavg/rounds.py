@@ -3,10 +3,11 @@
 import collections
 import dataclasses
 import functools
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from fed_core import measurements, validity, weights
 from fed_core.imports import tf, tff
+from fed_core.weights import Nest, Weights
 from simple_fedavg import round_metrics
 from simple_fedavg.attacks.forging import Forging
 from simple_fedavg.block_statistics import Statistics
@@ -20,7 +21,7 @@ from simple_fedavg.clients.personal import Personal
 from simple_fedavg.cohorts import attendance
 from simple_fedavg.coordinates import Coordinates
 from simple_fedavg.downlink import Broadcast, Sent
-from simple_fedavg.keras_model.pure_model import PureModel
+from simple_fedavg.keras_model.pure_model import ModelWeights, PureModel
 from simple_fedavg.server_update import server_update
 
 State: TypeAlias = tff.learning.templates.LearningAlgorithmState
@@ -29,10 +30,10 @@ State: TypeAlias = tff.learning.templates.LearningAlgorithmState
 class ClientState(NamedTuple):
     """What one client keeps between rounds, for each part. It is `()` for a part with none."""
 
-    algorithm: Any
-    aggregator: Any
-    personal: Any
-    downlink: Any
+    algorithm: Nest
+    aggregator: Nest
+    personal: Nest
+    downlink: Nest
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,7 +58,7 @@ class Round:
     @property
     def client_specs(self) -> ClientState:
         """The `tf.TensorSpec`s of a client's state."""
-        parts: tuple[Any, ...] = self.training, self.aggregation, self.personal, self.downlink
+        parts = self.training, self.aggregation, self.personal, self.downlink
         return ClientState(*(part.client_specs for part in parts))
 
     def initialize(self) -> tff.Value:
@@ -104,12 +105,13 @@ class Round:
             sums = attendance.weighted_sums(sums, drawn, self.training.rule)
         received = self.aggregation.next(state.aggregator, *upload, kept.aggregator)
         kept = ClientState(
-            trained.state,
+            self.training.after_upload(trained, received.decoded),
             kept.aggregator if received.client_state is None else received.client_state,
             personal,
             copy,
         )
-        received = received._replace(client_state=tff.federated_value((), tff.SERVER))
+        nothing = tff.federated_value((), tff.SERVER)
+        received = received._replace(client_state=nothing, decoded=nothing)
         rows = trained.summary if drawn is None else tff.federated_zip((trained.summary, drawn))
         sums, rows = tff.federated_sum(sums), measurements.collect(rows)
         statistics = self._combine_statistics(trained, sums)
@@ -118,8 +120,8 @@ class Round:
 
         @tff.tensorflow.computation
         def conclude(
-            state: State, sent: Sent, received: Any, sums: Any, rows: Any, statistics: Any
-        ) -> Any:
+            state: State, sent: Sent, received: validity.Aggregated, sums: ClientSums, rows: Nest, statistics: Weights
+        ) -> tuple[State, collections.OrderedDict]:
             summaries, attended = (rows, None) if drawn is None else rows
             stepped, updated = self._step(state, sent, received, sums, statistics)
             state = self.statistics.after(state, stepped, updated)
@@ -142,7 +144,7 @@ class Round:
         own = tff.federated_map(mean, (trained.sums.statistics, trained.sums.weight))
         return self.aggregation.statistics(own, trained.verdict)
 
-    def _first_tensors(self) -> tuple[Any, Any, Any]:
+    def _first_tensors(self) -> tuple[ModelWeights, collections.OrderedDict, Nest]:
         trainable = self.personal.shared.weight_specs.trainable
         work = collections.OrderedDict(
             round=tf.constant(0, tf.int64),
@@ -167,7 +169,7 @@ class Round:
         sent: Sent,
         received: validity.Aggregated,
         sums: ClientSums,
-        statistics: Any,
+        statistics: Weights,
     ) -> tuple[State, tf.Tensor]:
         """Returns the state after the server's step, and whether the model changed."""
         work = collections.OrderedDict(state.client_work, round=state.client_work["round"] + 1)
@@ -198,8 +200,8 @@ class Round:
         """Returns the state with the new byte totals, and the metrics of clients and traffic."""
         clients = tf.size(summaries.valid, tf.int64)
         model_bytes = self.downlink.count_bytes(sent, clients)
-        told = self._instruct(state.client_work)
-        message_bytes = weights.num_bytes((told.message, told.block_share))
+        instructions = self._instruct(state.client_work)
+        message_bytes = weights.num_bytes((instructions.message, instructions.block_share))
         message_bytes += self.coordinates.seed_bytes
         other = round_metrics.OtherBytes(
             down=None if model_bytes is None else model_bytes + message_bytes,

@@ -44,11 +44,6 @@ class PrivateMeanFactory(validity.ScreeningFactory):
         self._query = tensorflow_privacy.GaussianSumQuery(clip_norm, multiplier * clip_norm)
         self._expected_clients = check_positive("expected_clients", expected_clients)
         self.inner: Any = inner or MeanFactory()
-        if not delivery.delivers_each(self.inner):
-            raise UserError(
-                f"{type(inner).__name__} does not give the server each client's update on its "
-                f"own, to be clipped. Use a codec that each client runs alone, such as Eden."
-            )
 
     @property
     def uses_keys(self) -> bool:
@@ -58,6 +53,8 @@ class PrivateMeanFactory(validity.ScreeningFactory):
         return self.inner.can_send(value, norm)
 
     def create_screened(self, value_type: tff.Type) -> validity.Aggregation:
+        if not delivery.delivers_each(self.inner):
+            raise UserError(f"{type(self.inner).__name__} gives the server no single update.")
         uplink = self.inner.create_delivery(value_type)
 
         @tff.tensorflow.computation(value_type, validity.VERDICT_TYPE)

@@ -44,6 +44,11 @@ def screening(factory: Any) -> validity.ScreeningFactory:
     return factory if ours else _Adapter(factory)
 
 
+def is_foreign(factory: tff.aggregators.AggregationFactory) -> bool:
+    """Tells whether this is TFF's or a user's aggregator, of which only `create` is known."""
+    return isinstance(screening(factory), _Adapter)
+
+
 def _has_measurement(process: tff.templates.AggregationProcess, name: str) -> bool:
     """Tells whether the process reports a measurement of this name, at any depth."""
 

@@ -1,10 +1,8 @@
 """Ditto: Li et al., Fair and Robust Federated Learning Through Personalization, 2021."""
 
-from typing import Any
-
 from fed_core.imports import tff
 from simple_fedavg.clients import personal
-from simple_fedavg.clients.local_training import ClientOutput, ClientSettings
+from simple_fedavg.clients.local_training import ClientSettings
 from simple_fedavg.clients.own_training import OwnTraining
 from simple_fedavg.keras_model.pure_model import ModelWeights, PureModel
 
@@ -31,7 +29,7 @@ class Ditto(personal.Personal):
         self.client_specs = personal.own_specs(model.weight_specs)
 
     def next(
-        self, start: Any, instructions: Any, kept: Any, data: Any, trained: ClientOutput
+        self, start: tff.Value, instructions: tff.Value, kept: tff.Value, data: tff.Value, trained: tff.Value
     ) -> tff.Value:
         return self._training.run(start, instructions, kept, data)
 

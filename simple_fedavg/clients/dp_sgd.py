@@ -10,10 +10,12 @@ from typing import Any, NamedTuple
 
 from fed_core import seeds, validity
 from fed_core.checks import check_positive, check_whole
+from fed_core.errors import UserError
 from fed_core.imports import tf
-from simple_fedavg.clients.local_training import ClientOutput, LocalTraining
+from fed_core.weights import Nest, Weights
+from simple_fedavg.clients.local_training import ClientOutput, Instructions, LocalTraining, Progress
 from simple_fedavg.keras_model import example_gradients
-from simple_fedavg.keras_model.pure_model import Pass
+from simple_fedavg.keras_model.pure_model import ModelWeights, Pass, Tally
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,8 +41,8 @@ class DpSgd:
 
 
 class _Counted(NamedTuple):
-    progress: Any  # That of plain training.
-    steps: Any
+    progress: Progress  # That of plain training.
+    steps: tf.Tensor
 
 
 class PrivateTraining(LocalTraining):
@@ -53,8 +55,8 @@ class PrivateTraining(LocalTraining):
         self._train = self._noisy_pass
 
     def _noisy_pass(
-        self, current: Any, tally: Any, batch: Any, seed: tf.Tensor, loss_scale: Any
-    ) -> tuple[Pass, Any]:
+        self, current: ModelWeights, tally: Tally, batch: Nest, seed: tf.Tensor, loss_scale: Nest
+    ) -> tuple[Pass, Nest]:
         clip_norm, multiplier, batch_size = dataclasses.astuple(self._dp_sgd)
         # Constraints draw from seed + 1, and the examples from seed + 2 upwards.
         result = self._clipped_sum(current, tally, batch, seed + 2)
@@ -64,16 +66,22 @@ class PrivateTraining(LocalTraining):
         )
         return result._replace(gradients=gradients), loss_scale
 
-    def _begin(self, start: Any, instructions: Any, kept: Any) -> Any:
+    def _gradient_at(self, point: ModelWeights, *inputs: Nest) -> Weights:
+        raise UserError(
+            "The algorithm asks for a second gradient of each batch, which DP-SGD's noise and "
+            "account do not cover. Remove one of them."
+        )
+
+    def _begin(self, start: ModelWeights, instructions: Instructions, kept: Nest) -> Nest:
         progress = super()._begin(start, instructions, kept)._replace(seed=seeds.secret())
         return _Counted(progress, tf.constant(0, tf.int64))
 
-    def _step(self, counted: Any, batch: Any) -> Any:
+    def _step(self, counted: Nest, batch: Nest) -> Nest:
         progress = super()._step(counted.progress, batch)
         # Other offsets are added to both words of the seed, so this one makes each step's unique.
         return _Counted(progress._replace(seed=progress.seed + [0, 1]), counted.steps + 1)
 
-    def _finish(self, start: Any, instructions: Any, kept: Any, counted: Any) -> ClientOutput:
+    def _finish(self, start: ModelWeights, instructions: Instructions, kept: Nest, counted: Nest) -> ClientOutput:
         """Finishes with a weight, validity and key that do not depend on the rows drawn."""
         end, steps = counted
         public = end.tally._replace(

@@ -1,10 +1,9 @@
 """FedNova: Wang et al., Tackling the Objective Inconsistency Problem in Heterogeneous Federated
 Optimization, 2020."""
 
-from typing import Any
-
 from fed_core import weights
 from fed_core.imports import tf
+from fed_core.weights import Nest, Specs, Weights
 from simple_fedavg.clients.rule import ClientRule, LocalResult, Outcome
 
 
@@ -17,13 +16,13 @@ class FedNova(ClientRule):
 
     uses_step_sum = True
 
-    def finish(self, result: LocalResult, message: Any, state: Any) -> Outcome:
+    def finish(self, result: LocalResult, message: Nest, state: Nest) -> Outcome:
         return Outcome(
             update=weights.scale(result.update, tf.math.reciprocal_no_nan(result.step_sum)),
             report=result.weight * result.step_sum,
         )
 
     def combine(
-        self, server_state: Any, update: Any, reports: Any, weight: tf.Tensor
-    ) -> tuple[Any, Any]:
+        self, server_state: Nest, update: Weights, reports: Nest, weight: tf.Tensor
+    ) -> tuple[Weights, Nest]:
         return weights.scale(update, weights.mean(reports, weight)), server_state

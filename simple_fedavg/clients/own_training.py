@@ -1,12 +1,11 @@
 """Local training whose result stays with the client, for Ditto and for fine-tuning."""
 
-from typing import Any
-
 from fed_core.imports import tf, tff
 from simple_fedavg.aggregation.mean import MeanFactory
 from simple_fedavg.clients import personal
-from simple_fedavg.clients.local_training import ClientSettings, Instructions, LocalTraining
-from simple_fedavg.clients.rule import ClientRule
+from simple_fedavg.clients.fed_prox import FedProx
+from simple_fedavg.clients.local_training import ClientSettings, Instructions, LocalTraining, Progress
+from simple_fedavg.clients.rule import Chain
 from simple_fedavg.keras_model.pure_model import ModelWeights, PureModel
 from simple_fedavg.keras_model.shared_weights import SharedWeights
 
@@ -26,15 +25,16 @@ class OwnTraining(LocalTraining):
         weight_decay: float,
         seed: int | None,
     ) -> None:
-        settings = ClientSettings(optimizer, ClientRule(), True, pull, weight_decay, None, seed)
+        rules = Chain.of([FedProx(pull)] if pull else [])
+        settings = ClientSettings(optimizer, rules, True, weight_decay, None, seed)
         super().__init__(model, settings, MeanFactory(), SharedWeights(model))
 
-    def _begin(self, start: ModelWeights, instructions: Instructions, kept: personal.Own) -> Any:
+    def _begin(self, start: ModelWeights, instructions: Instructions, kept: personal.Own) -> Progress:
         progress = super()._begin(start, instructions, ())
         return progress._replace(current=personal.own_or(kept, start))
 
-    def _finish(
-        self, start: ModelWeights, instructions: Instructions, kept: personal.Own, end: Any
-    ) -> Any:
+    def _finish(  # type: ignore[override]
+        self, start: ModelWeights, instructions: Instructions, kept: personal.Own, end: Progress
+    ) -> personal.Own:
         valid = (end.tally.examples > 0) & tf.math.is_finite(end.tally.loss)
         return personal.renewed(kept, end.current, valid)

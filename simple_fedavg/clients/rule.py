@@ -1,9 +1,32 @@
-"""The interface for algorithms that change local training, such as SCAFFOLD and FedNova."""
+"""The interface for algorithms that change local training, such as FedProx and SCAFFOLD."""
 
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from fed_core import weights
+from fed_core.errors import UserError
 from fed_core.imports import tf
+from fed_core.weights import Nest, Specs, Weights
+
+
+class Step(NamedTuple):
+    """One local step, as `ClientRule.direction` sees it. Weights are the shared trainable ones.
+
+    Attributes:
+        weights: w, before this step.
+        start: w₀, as the client received them.
+        gradient: That of the batch's loss at w.
+        gradient_at: Gives the gradient at other weights, on the same batch and dropout masks.
+        message: What `ClientRule.message` sent in this round.
+        state: What the client kept from its last round.
+    """
+
+    weights: Weights
+    start: Weights
+    gradient: Weights
+    gradient_at: Callable[[Weights], Weights]
+    message: Nest = ()
+    state: Nest = ()
 
 
 class LocalResult(NamedTuple):
@@ -17,9 +40,9 @@ class LocalResult(NamedTuple):
             is `()` unless the rule sets `uses_step_sum`.
     """
 
-    update: Any
-    weight: Any
-    step_sum: Any
+    update: Weights
+    weight: tf.Tensor
+    step_sum: tf.Tensor
 
 
 class Outcome(NamedTuple):
@@ -31,9 +54,9 @@ class Outcome(NamedTuple):
         state: What the client keeps until it next takes part.
     """
 
-    update: Any
-    report: Any = ()
-    state: Any = ()
+    update: Weights
+    report: Nest = ()
+    state: Nest = ()
 
 
 class ClientRule:
@@ -42,39 +65,50 @@ class ClientRule:
     All methods take and return nests of tensors, in a graph. States start as zeros. A client that
     turns out invalid keeps the state that it had, and adds nothing to the sum of the reports.
 
-    `correction` and `finish` run at a client, and the others at the server. Only the message, the
-    update and the report pass between the two, so a rule cannot send bytes that are not counted.
+    `correction`, `direction`, `finish` and `after_upload` run at a client, and the others at the
+    server. Only the message, the update and the report pass between the two, so a rule cannot send
+    bytes that are not counted.
 
     Attributes:
         uses_step_sum: Whether it reads `LocalResult.step_sum`, which only SGD has.
         reports_changes: Whether its server accumulates the reports over the rounds. If not, their
             sum estimates the population's, so each is divided by its client's cohort probability.
+        keeps_optimizer: Whether a client's optimizer goes on from its last round's state.
     """
 
     uses_step_sum = False
     reports_changes = False
+    keeps_optimizer = False
 
-    def client_specs(self, trainable: Any) -> Any:
+    def client_specs(self, trainable: Specs) -> Nest:
         """Returns the specs of a client's state, given those of the trainable weights."""
         return ()
 
-    def server_specs(self, trainable: Any) -> Any:
+    def server_specs(self, trainable: Specs) -> Nest:
         """Returns the specs of the server's state, given those of the trainable weights."""
         return ()
 
-    def message(self, server_state: Any) -> Any:
+    def message(self, server_state: Nest) -> Nest:
         """Returns what each client receives along with the model. Its bytes are counted."""
         return ()
 
-    def correction(self, message: Any, state: Any) -> Any:
-        """Returns what the client adds to each of its gradients, or `()` for nothing."""
+    def correction(self, message: Nest, state: Nest) -> Weights:
+        """Returns what the client adds to all its gradients in this round, or `()` for nothing."""
         return ()
 
-    def finish(self, result: LocalResult, message: Any, state: Any) -> Outcome:
-        """Returns what the client sends and keeps."""
-        return Outcome(result.update)
+    def direction(self, step: Step) -> Weights:
+        """Returns what the client's optimizer takes in place of this step's gradient."""
+        return step.gradient
 
-    def receive(self, update: Any, report: Any, weight: tf.Tensor) -> Any:
+    def finish(self, result: LocalResult, message: Nest, state: Nest) -> Outcome:
+        """Returns what the client sends and keeps."""
+        return Outcome(result.update, state=state)
+
+    def after_upload(self, sent: Weights, state: Nest) -> Nest:
+        """Returns what the client keeps, given its update as the server decoded it."""
+        return state
+
+    def receive(self, update: Weights, report: Nest, weight: tf.Tensor) -> Nest:
         """Returns the float tensors that the server adds up for one client, from what it sent.
 
         A rule that overrides this needs each client's exact update, and so the plain mean.
@@ -82,8 +116,8 @@ class ClientRule:
         return report
 
     def combine(
-        self, server_state: Any, update: Any, reports: Any, weight: tf.Tensor
-    ) -> tuple[Any, Any]:
+        self, server_state: Nest, update: Weights, reports: Nest, weight: tf.Tensor
+    ) -> tuple[Weights, Nest]:
         """Returns the server optimizer's gradient and the server's next state.
 
         Args:
@@ -95,14 +129,49 @@ class ClientRule:
         return update, server_state
 
 
-def needs_exact_updates(rule: ClientRule) -> bool:
-    """Tells whether the rule's server looks at the update of each client."""
-    return type(rule).receive is not ClientRule.receive
+class Chain(NamedTuple):
+    """Rules that act together.
+
+    Attributes:
+        main: The one rule that may do more than to change a step's direction.
+        steering: The rules whose `direction` is applied to each step, in order.
+    """
+
+    main: ClientRule
+    steering: tuple[ClientRule, ...]
+
+    @classmethod
+    def of(cls, rules: Sequence[ClientRule]) -> "Chain":
+        """Returns the chain of these rules; of none, FedAvg."""
+        if wrong := [each for each in rules if not isinstance(each, ClientRule)]:
+            raise UserError(
+                f"algorithm is a ClientRule, such as Scaffold(num_clients), a list of them, or "
+                f"None, not {wrong[0]!r}."
+            )
+        main, *others = [each for each in rules if does_more_than_steer(each)] or [ClientRule()]
+        if others:
+            raise UserError(
+                f"{type(main).__name__} and {type(others[0]).__name__} both override more than "
+                f"direction. Remove one of them."
+            )
+        return cls(main, tuple(each for each in rules if overrides(each, "direction")))
 
 
-def report_bytes(rule: ClientRule, trainable: Any) -> int:
+def overrides(rule: ClientRule, name: str) -> bool:
+    """Tells whether the rule differs from FedAvg in this method or attribute."""
+    own = getattr(rule, name)
+    return getattr(own, "__func__", own) is not getattr(ClientRule, name)
+
+
+def does_more_than_steer(rule: ClientRule) -> bool:
+    """Tells whether the rule overrides anything but `direction`."""
+    names = (name for name in vars(ClientRule) if not name.startswith("_"))
+    return any(overrides(rule, name) for name in names if name != "direction")
+
+
+def report_bytes(rule: ClientRule, trainable: Specs) -> int:
     """Returns the size of a client's report, given the specs of the trainable weights."""
-    if type(rule).finish is ClientRule.finish:
+    if not overrides(rule, "finish"):
         return 0
     with tf.Graph().as_default():
         zeros, one = weights.zeros_like, tf.ones([])

@@ -1,29 +1,30 @@
 """SCAFFOLD: Karimireddy et al., Stochastic Controlled Averaging for Federated Learning, 2020."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from fed_core import weights
 from fed_core.checks import check_positive, check_whole
 from fed_core.imports import tf
+from fed_core.weights import Nest, Specs, Weights
 from simple_fedavg.clients.rule import ClientRule, LocalResult, Outcome
 
 
 class _ClientState(NamedTuple):
-    variate: Any  # cᵢ.
-    weight: Any  # wᵢ, from the client's first round on; 0 before it.
+    variate: Weights  # cᵢ.
+    weight: tf.Tensor  # wᵢ, from the client's first round on; 0 before it.
 
 
 class _Report(NamedTuple):
-    step_sum: Any  # τᵢ.
-    weight: Any  # wᵢ, or 0 in the client's first round.
+    step_sum: tf.Tensor  # τᵢ.
+    weight: tf.Tensor  # wᵢ, or 0 in the client's first round.
 
 
 class _Sums(NamedTuple):
     """Sums over the clients that have taken part, or a cohort's addition to them."""
 
-    variates: Any  # Σ wᵢcᵢ.
-    weight: Any
-    clients: Any
+    variates: Weights  # Σ wᵢcᵢ.
+    weight: tf.Tensor
+    clients: tf.Tensor
 
 
 class Scaffold(ClientRule):
@@ -53,23 +54,23 @@ class Scaffold(ClientRule):
             total_weight = check_positive("total_weight", total_weight)
         self._total_weight = total_weight
 
-    def client_specs(self, trainable: Any) -> _ClientState:
+    def client_specs(self, trainable: Specs) -> _ClientState:
         return _ClientState(trainable, tf.TensorSpec([], tf.float32))
 
-    def server_specs(self, trainable: Any) -> _Sums:
+    def server_specs(self, trainable: Specs) -> _Sums:
         return _Sums(trainable, tf.TensorSpec([], tf.float64), tf.TensorSpec([], tf.float64))
 
-    def message(self, server_state: _Sums) -> Any:
+    def message(self, server_state: _Sums) -> Weights:
         if self._total_weight:
             total = tf.maximum(server_state.weight, self._total_weight)
             return weights.mean(server_state.variates, total)
         seen = tf.minimum(server_state.clients / self._num_clients, 1)
         return weights.scale(server_state.variates, weights.mean(seen, server_state.weight))
 
-    def correction(self, message: Any, state: _ClientState) -> Any:
+    def correction(self, message: Nest, state: _ClientState) -> Weights:
         return weights.subtract(message, state.variate)
 
-    def finish(self, result: LocalResult, message: Any, state: _ClientState) -> Outcome:
+    def finish(self, result: LocalResult, message: Nest, state: _ClientState) -> Outcome:
         gradient = weights.scale(result.update, tf.math.reciprocal_no_nan(result.step_sum))
         moved = weights.subtract(gradient, self.correction(message, state))
         # At a rate of 0 the client has measured no gradient, so its variate must stay.
@@ -78,7 +79,7 @@ class Scaffold(ClientRule):
         report = _Report(result.step_sum, state.weight)
         return Outcome(result.update, report, _ClientState(variate, weight))
 
-    def receive(self, update: Any, report: _Report, weight: tf.Tensor) -> tuple[_Sums, tf.Tensor]:
+    def receive(self, update: Weights, report: _Report, weight: tf.Tensor) -> tuple[_Sums, tf.Tensor]:
         """Returns the client's share of the sums without the term -wᵢc, and that term's wᵢ."""
         joined = tf.cast(tf.equal(report.weight, 0), tf.float64)
         weight = tf.where(report.weight > 0, report.weight, weight)
@@ -87,8 +88,8 @@ class Scaffold(ClientRule):
         return added, weight * tf.abs(tf.sign(report.step_sum))
 
     def combine(
-        self, server_state: _Sums, update: Any, reports: tuple[_Sums, Any], weight: tf.Tensor
-    ) -> tuple[Any, _Sums]:
+        self, server_state: _Sums, update: Weights, reports: tuple[_Sums, tf.Tensor], weight: tf.Tensor
+    ) -> tuple[Weights, _Sums]:
         added, moved = reports
         change = weights.subtract(added.variates, weights.scale(self.message(server_state), moved))
         return update, weights.add(server_state, added._replace(variates=change))
