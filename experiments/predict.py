@@ -6,47 +6,29 @@ RUN is a run folder, or a personal model in one. NEW is read as the run's own da
 needs no label and no client.
 """
 
-import logging
 from pathlib import Path
 from typing import NoReturn
 
-from absl import flags
-
 from experiments import cli
-from experiments.config import data_flags
+from experiments.config import data_messages, fields, plugins
+from experiments.config.command_options import FILE_FORMAT, PredictionOptions
+from experiments.config.settings import OPTIONS
 from experiments.folders import run_folder
 from fed_core.errors import UserError
 from fed_core.slow_steps import announced
 
-_FORMAT_FLAGS = (
-    "column_names",
-    "missing",
-    "decimal",
-    "encoding",
-    "skip_rows",
-    "sheet",
-    "date_order",
-)
-_log = logging.getLogger("experiments.predict")
+_OWN, _FORMAT = fields.declared(PredictionOptions), {name: OPTIONS[name] for name in FILE_FORMAT}
+FLAGS = [*(_OWN | _FORMAT).values()]
 
 
 def main(args: list[str]) -> None:
     """Runs the command with these arguments."""
-    values = flags.FlagValues()
-    texts = {
-        "data": "The rows to predict: a table, a folder of tables, arrays, or pictures.",
-        "output": "The CSV file to write.",
-        "custom_objects": "module:name, or file.py:name, of each class or function of your own "
-        "that Keras needs to load the model.",
-    }
-    for name, text in texts.items():
-        define = flags.DEFINE_list if name == "custom_objects" else flags.DEFINE_string
-        define(name, None, text, flag_values=values, module_name=__name__)
-    text = "Shows a line for each slow step."
-    flags.DEFINE_bool("progress", True, text, flag_values=values, module_name=__name__)
-    data_flags.define_some(values, _FORMAT_FLAGS)
-    cli.exit_if_help(values, args, __doc__)
-    folders = cli.parse(values, args, paths=True)
+    cli.exit_if_help(FLAGS, args, __doc__)
+    keywords, folders = cli.parse(FLAGS, args, takes_paths=True)
+    values, given = (
+        PredictionOptions(**fields.taken(_OWN, keywords)),
+        fields.taken(_FORMAT, keywords),
+    )
     if len(folders) != 1 or not values.data or not values.output:
         raise UserError("Name one run and two files: fedlean-predict RUN --data=NEW --output=FILE")
     folder, data, output = (Path(p).expanduser() for p in (folders[0], values.data, values.output))
@@ -63,20 +45,16 @@ def main(args: list[str]) -> None:
     _check_output(output.resolve(), data.resolve(), folder.resolve(), manifest["flags"])
 
     from experiments.runs import predictions  # It takes seconds, so the flags are checked first.
-    from fed_data.phrases import counted, listing
+    from fed_data.phrases import counted
 
     with announced("Loading the model", values.progress):
-        model = predictions.load(saved, values.custom_objects or ())
-    given = {name: values[name].value for name in _FORMAT_FLAGS}
-    with data_flags.flag_names(), announced("Reading the data", values.progress):
+        own = {n.rpartition(":")[2]: plugins.resolve(n) for n in values.custom_objects or ()}
+        model = predictions.load(saved, own)
+    with announced("Reading the data", values.progress):
         rows = predictions.read(model, data, manifest["flags"], given)
     with announced("Predicting", values.progress):
         predictions.write(output.resolve(), rows.cells, predictions.predict(model, rows))
-    for name, unseen in rows.unseen.items():
-        _log.warning(
-            "Never seen in training, so read as missing, in %s: %s.", name, listing(unseen)
-        )
-    notes = data_flags.with_flag_names(" ".join(rows.notes))
+    notes = data_messages.with_flag_names(" ".join(rows.notes))
     print(
         f"Predicted {counted(len(rows.cells), 'row')}: {output}", *[notes] * bool(notes), sep="\n"
     )

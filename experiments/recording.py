@@ -2,18 +2,20 @@
 
 import contextlib
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import simple_fedavg
-from experiments.config import train_flags
+from experiments.config.settings import OPTIONS
 from experiments.folders import history, judging, private_files, run_folder
-from experiments.runs import logs, outputs, stopping
+from experiments.runs import logs, outputs
 from fed_core.checks import check_whole
 from fed_core.errors import UserError
+from fed_core.imports import tff
 from fed_core.metrics import METRICS
 from fed_data import FederatedData
+from simple_fedavg.training.round_runner import Clients
 
 __all__ = ["recorded_trainer"]
 
@@ -21,8 +23,8 @@ __all__ = ["recorded_trainer"]
 def recorded_trainer(
     folder: str | os.PathLike,
     data: FederatedData,
-    process: Any,
-    cohort: Any,
+    process: tff.templates.IterativeProcess,
+    cohort: Callable[[int], Clients] | Clients,
     total_rounds: int,
     *,
     evaluate: Callable[[Any], Mapping[str, Any]],
@@ -31,7 +33,7 @@ def recorded_trainer(
     seed: int = 0,
     metric: str | None = None,
     rounds_per_eval: int = 10,
-    sinks: Any = (),
+    sinks: Sequence[Callable[[simple_fedavg.Record], None]] = (),
     **more: Any,
 ) -> simple_fedavg.Trainer:
     """Returns a `Trainer` that logs to `folder`, and resumes from it.
@@ -56,7 +58,7 @@ def recorded_trainer(
         raise UserError(f"metric must be one of {', '.join(METRICS)}, not {metric!r}.")
     judging.check_metric(metric, data)
     path = Path(folder).expanduser()
-    flags = dict.fromkeys(train_flags.values_before()) | {
+    flags = dict.fromkeys(OPTIONS) | {
         "name": name,
         "option": sorted(f"{key}={value}" for key, value in (settings or {}).items()) or None,
         "random_seed": check_whole("seed", seed, 0),
@@ -74,7 +76,8 @@ def recorded_trainer(
     run = run_folder.RunFolder(manifest | {"blocks": []})
     checkpoints = simple_fedavg.Checkpoints(path / "checkpoints")
     claim = _Claim(run, checkpoints, account.row(total_rounds) if account else {})
-    own = [claim, *logs.sinks(path, metric, flags, blocks=False, federated=True)]
+    own = [claim, *logs.sinks(run)]
+    more.setdefault("client_setup_bytes", data.setup_bytes)
     claim.trainer = trainer = simple_fedavg.Trainer(
         process,
         cohort,
@@ -84,7 +87,7 @@ def recorded_trainer(
         sinks=[*own, *sinks],
         checkpoints=checkpoints,
         metric=metric,
-        **{"client_setup_bytes": data.setup_bytes} | more,
+        **more,
     )
     if not (path / run_folder.RUN).exists():
         with run.claimed(None):  # The checkpoints would otherwise make it someone else's folder.
@@ -126,5 +129,5 @@ class _Claim(simple_fedavg.Sink):
             if rounds in self._checkpoints.rounds():
                 last = history.to_the_end(run.path, run.manifest, rounds).loc[rounds]
                 scores = last.filter(regex="^(test|personal|validation|mean_client|worst_client)_")
-                ending = stopping.ending(self.trainer, None) | {"rounds": rounds}
+                ending = outputs.ending(self.trainer) | {"rounds": rounds}
                 outputs.summarize(run, self._guarantee | scores.to_dict(), ending)

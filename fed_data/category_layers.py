@@ -8,12 +8,14 @@ a random weight for each position, modulo 2⁶⁴, so two cells share a key with
 import itertools
 import string
 from collections.abc import Callable, Sequence
+from typing import TypeAlias
 
 import numpy as np
 
 from fed_core.imports import keras
 
-layers, ops, Tensor = keras.layers, keras.ops, keras.KerasTensor
+layers, ops = keras.layers, keras.ops
+Tensor: TypeAlias = keras.KerasTensor
 _UNKNOWN = 1  # The token of a character that no category has. That of padding is 0.
 
 

@@ -163,7 +163,7 @@ def composed(texts: Iterable[str]) -> list[str]:
 
 def _codes(column: pd.Series, values: tuple[Any, ...]) -> np.ndarray:
     """Returns each cell's index in `values`, or -1."""
-    return pd.Categorical(column, values).codes.astype(np.int64)
+    return pd.Index(values).get_indexer(column).astype(np.int64)
 
 
 def split_words(strings: tf.Tensor) -> tf.RaggedTensor:

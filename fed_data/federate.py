@@ -31,7 +31,7 @@ def federate(
     else:
         declared = domains.declare(examples, options) if options.domains else None
         y, class_names = declared.labels if declared else labels.encode(examples, options)
-    strata = y if class_names or is_several else pd.qcut(y, 10, labels=False, duplicates="drop")
+    strata = y if class_names or is_several else _deciles(y)
     seen = fingerprints.seen(examples, trained)
     parts, owners, ids, partition, on_groups = splits.assign(examples, strata, options, seed, seen)
     record = fingerprints.trained_rows(examples, parts == TRAIN)
@@ -169,3 +169,9 @@ def _spans(rows: np.ndarray, owners: np.ndarray, ids: list[str]) -> dict[str, sl
     found, firsts, sizes = np.unique(owners[rows], return_index=True, return_counts=True)
     ranges = zip(found.tolist(), rows[firsts].tolist(), sizes.tolist())
     return {ids[owner]: slice(first, first + size) for owner, first, size in ranges if owner >= 0}
+
+
+def _deciles(y: np.ndarray) -> np.ndarray:
+    """`pd.qcut` rounds its edges differently in each version of pandas, and so would a split."""
+    edges = np.unique(np.percentile(y, 100 * np.linspace(0, 1, 11)))
+    return pd.cut(y, edges, labels=False, include_lowest=True) if len(edges) > 1 else y * np.nan

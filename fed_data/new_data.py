@@ -2,6 +2,7 @@
 
 import dataclasses
 from pathlib import Path
+from typing import TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -16,12 +17,14 @@ from fed_data.tables import new_rows
 from fed_data.tables.new_rows import Inputs, NewRows
 from fed_data.tables.sheets import Sheet, TrainingTable
 
+Source: TypeAlias = Path | pd.DataFrame | np.ndarray
 
-def table(path: Path, inputs: Inputs, options: Options, trained_on: TrainingTable) -> NewRows:
+
+def table(source: Source, inputs: Inputs, options: Options, trained_on: TrainingTable) -> NewRows:
     """Returns the rows for a model that takes columns by name."""
 
     def read(options: Options) -> NewRows:
-        found, notes = _read(path, options, trained_on)
+        found, notes = _read(source, options, trained_on)
         if options.window and not isinstance(found[0], Sheet):
             found = [each._replace(fields=arrays.as_columns(each.fields)) for each in found]
             options = dataclasses.replace(options, client_column=_client_array(found[0], options))
@@ -33,7 +36,7 @@ def table(path: Path, inputs: Inputs, options: Options, trained_on: TrainingTabl
 
 
 def array(
-    path: Path,
+    source: Source,
     shape: tuple[int, ...] | None,
     options: Options,
     *,
@@ -44,10 +47,12 @@ def array(
     A model that was trained on files of pictures takes those too, decoded to `picture_levels`.
     """
     unused = ("column_names", "missing", "decimal", "encoding", "skip_rows", "date_order")
-    if shape and picture_levels and (rows := new_pictures.read(path, shape, picture_levels)):
+    path = source if isinstance(source, Path) else "the data"
+    levels = picture_levels if isinstance(path, Path) else None
+    if shape and levels and (rows := new_pictures.read(Path(path), shape, levels)):
         options.refuse(*unused, "sheet", because=f"on {path}, which has pictures")
         return rows
-    found, notes = _read(path, options, TrainingTable(()))
+    found, notes = _read(source, options, TrainingTable(()))
     wanted = "strings" if shape is None else f"examples of shape {shape}"
     if isinstance(found[0], Sheet):
         raise UserError(f"The model takes an array of {wanted}; save {path} as .npz.")
@@ -78,8 +83,13 @@ def _client_array(part: arrays.Part, options: Options) -> str:
     return options.client_column or [*named, "client"][0]
 
 
-def _read(path: Path, options: Options, trained_on: TrainingTable) -> tuple[list, list[str]]:
-    found, strays = files.read_all(path, options, trained_on)
+def _read(source: Source, options: Options, trained_on: TrainingTable) -> tuple[list, list[str]]:
+    if isinstance(source, pd.DataFrame):
+        options.refuse("column_names", "encoding", "skip_rows", "sheet", because="on a DataFrame")
+        return [Sheet("The DataFrame", source, None, options.decimal or trained_on.decimal)], []
+    if isinstance(source, np.ndarray):
+        return [arrays.part("The array", {"x": source}, None)], []
+    found, strays = files.read_all(source, options, trained_on)
     return found, [f"Not read: {listing(strays)}."] if strays else []
 
 

@@ -5,6 +5,7 @@ Numbers are float32 wherever that keeps them apart, because JAX and LiteRT have 
 
 import itertools
 from collections.abc import Mapping, Sequence
+from typing import TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -16,7 +17,8 @@ from fed_data.token_ids import TokenIds
 from fed_data.windows import Window
 from fed_data.words import WordTokenizer
 
-layers, ops, Tensor = keras.layers, keras.ops, keras.KerasTensor
+layers, ops = keras.layers, keras.ops
+Tensor: TypeAlias = keras.KerasTensor
 WORDS = ".words"  # Ends the name of the input for a column of free text, which takes its words.
 # At this many scales from 0, rounding to float32 moves a value by up to 0.0006 of a scale.
 _FARTHEST = 1e4

@@ -134,6 +134,7 @@ class Conflict(UserError):
 
     def __init__(self, first: Trait, second: Trait, way_out: str, names: Mapping[str, str]) -> None:
         self._first, self._second, self._way_out, self._names = first, second, way_out, names
+        self.roles = first.role, second.role
         super().__init__(self.worded({}))
 
     def worded(self, names: Mapping[str, str]) -> str:

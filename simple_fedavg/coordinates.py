@@ -8,6 +8,7 @@ import numpy as np
 
 from fed_core import distribution, weights
 from fed_core.imports import tf, tff
+from fed_core.weights import Weights
 from simple_fedavg.keras_model.pure_model import ModelWeights
 from simple_fedavg.keras_model.shared_weights import SharedWeights, is_pretrained
 
@@ -44,7 +45,7 @@ class Coordinates:
         """Returns each client's shared weights, from what the downlink gave it."""
         return received
 
-    def upload(self, update: Tensors) -> Tensors:
+    def upload(self, update: Weights) -> Weights:
         """Returns what a client sends of its update."""
         return update
 

@@ -57,7 +57,9 @@ def build_personal_eval(
     model = PureModel(model_fn, loss, input_spec, metrics_fn, seed=0)
     evaluate_group, score = _of_group(model, tff.CLIENTS)
 
-    def evaluate(models: Iterable[ModelWeights], client_data: Iterable[Batches]) -> Mapping[str, Nest]:
+    def evaluate(
+        models: Iterable[ModelWeights], client_data: Iterable[Batches]
+    ) -> Mapping[str, Nest]:
         groups = personal.in_groups(model, models, client_data)
         return _joined((evaluate_group(*group) for group in groups), score)
 

@@ -5,7 +5,7 @@ McMahan et al., Communication-Efficient Learning of Deep Networks from Decentral
 
 import functools
 import secrets
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
 from fed_core import collector, distribution, optimizers, seeds
@@ -22,10 +22,10 @@ from simple_fedavg.attacks.forging import Forging
 from simple_fedavg.attacks.kinds import Attack
 from simple_fedavg.clients.ditto import Ditto
 from simple_fedavg.clients.dp_sgd import DpSgd, PrivateTraining
+from simple_fedavg.clients.fed_prox import FedProx
 from simple_fedavg.clients.local_layers import Layers, LocalLayers, with_fresh_names
 from simple_fedavg.clients.local_training import ClientSettings, LocalTraining
 from simple_fedavg.clients.personal import Personal
-from simple_fedavg.clients.fed_prox import FedProx
 from simple_fedavg.clients.rule import Chain, ClientRule, overrides
 from simple_fedavg.coordinates import Change, Coordinates
 from simple_fedavg.keras_model.pure_model import PureModel

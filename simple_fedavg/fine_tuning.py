@@ -6,7 +6,7 @@ from fed_core import optimizers, seeds
 from fed_core.checks import check_positive
 from fed_core.imports import keras, tf, tff
 from fed_core.weights import Nest
-from simple_fedavg.argument_types import Batches, Loss, MetricsFn
+from simple_fedavg.argument_types import Batches, Loss
 from simple_fedavg.clients import personal
 from simple_fedavg.clients.local_training import Instructions
 from simple_fedavg.clients.own_training import OwnTraining
@@ -49,7 +49,9 @@ def build_fine_tuning(
         instructions = tff.federated_broadcast(tff.federated_eval(instruct, tff.SERVER))
         return training.run(start, instructions, tff.federated_map(as_own, start), client_data)
 
-    def tune(models: Iterable[ModelWeights], client_data: Iterable[Batches]) -> Iterator[ModelWeights]:
+    def tune(
+        models: Iterable[ModelWeights], client_data: Iterable[Batches]
+    ) -> Iterator[ModelWeights]:
         for group in personal.in_groups(model, models, client_data):
             yield from (own.weights for own in tune_group(*group))
 

@@ -37,13 +37,15 @@ class CohortProcess(tff.templates.IterativeProcess):
     _takes_probabilities = False
 
     @property
-    def  privacy_unit(self) -> str | None:
+    def privacy_unit(self) -> str | None:
         """What the round's noise protects: "client", "example", or None if it adds no noise."""
         if self._parts.aggregation.privacy is not validity.Privacy.NONE:
             return "client"
         return "example" if isinstance(self._parts.training, PrivateTraining) else None
 
-    def next_for(self, state: State, cohort: Cohort, *client_states: Sequence[ClientState]) -> tff.learning.templates.LearningProcessOutput | StatefulOutput:
+    def next_for(
+        self, state: State, cohort: Cohort, *client_states: Sequence[ClientState]
+    ) -> tff.learning.templates.LearningProcessOutput | StatefulOutput:
         """Runs a round as `next` does, with the cohort's probabilities, absences and attackers."""
         cohort = Cohort.of(cohort)
         if (cohort.attackers is None) == bool(self._parts.forging):

@@ -120,7 +120,12 @@ class Round:
 
         @tff.tensorflow.computation
         def conclude(
-            state: State, sent: Sent, received: validity.Aggregated, sums: ClientSums, rows: Nest, statistics: Weights
+            state: State,
+            sent: Sent,
+            received: validity.Aggregated,
+            sums: ClientSums,
+            rows: Nest,
+            statistics: Weights,
         ) -> tuple[State, collections.OrderedDict]:
             summaries, attended = (rows, None) if drawn is None else rows
             stepped, updated = self._step(state, sent, received, sums, statistics)

@@ -34,6 +34,8 @@ def run_commands(script):
                 args.append("--total_rounds=5")
             if binary == "fedlean-compare" and "--seeds" not in line:
                 args.append("--seeds=0")
+            if binary == "fedlean-compare" and "--jobs" not in line:
+                args += ["--jobs=1", f"--threads={len(os.sched_getaffinity(0))}"]  # No workers.
             module.main(args)
         else:
             subprocess.run(line, shell=True, check=True)

@@ -1,15 +1,21 @@
 """Runs each example, and each page's `python` and `sh` blocks, in a process of its own."""
 
+import os
 import re
+import runpy
+import sys
 from pathlib import Path
 
+import nbclient
+import nbformat
 import pytest
+from traitlets.config import Config
 
 ROOT = Path(__file__).parent.parent
 PAGES = [*ROOT.glob("*.md"), *sorted(ROOT.glob("docs/**/*.md"))]
 RUNNABLE = [
     *(page for page in PAGES if re.search(r"^```(python|sh)$", page.read_text(), re.M)),
-    *sorted(ROOT.glob("examples/*.py")),
+    *(path for path in sorted(ROOT.glob("examples/*.py")) if "print(" in path.read_text()),
 ]
 name = lambda path: str(path.relative_to(ROOT))
 
@@ -102,3 +108,21 @@ def test_the_scripts_and_studies_that_a_page_names_exist(page):
     named = r"(?<![\w/])(?:benchmarks|studies|examples)/[\w/]+\.(?:py|txt|flags)\b"
     for path in re.findall(named, page.read_text()):
         assert (ROOT / path).exists(), path
+
+
+def test_the_page_of_flags_is_current():
+    script = runpy.run_path(ROOT / "docs/write_flags_page.py")
+    assert script["PAGE"].read_text("utf-8") == script["text"](), "Run docs/write_flags_page.py."
+
+
+def test_the_notebook_runs_in_a_kernel_and_shows_its_progress_and_its_report(tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}:{os.environ['PATH']}")
+    notebook = nbformat.read(ROOT / "examples/study.ipynb", 4)
+    kernel = Config({"KernelManager": {"transport": "ipc"}})  # It then listens on no port.
+    nbclient.execute(notebook, cwd=tmp_path, config=kernel)
+    outputs = [each for cell in notebook.cells for each in cell.get("outputs", ())]
+    printed = "".join(each.get("text", "") for each in outputs)
+    shown = [each["data"] for each in outputs if "data" in each]
+    assert "Round 20/20" in printed and "[6/6]" in printed and "Traceback" not in printed
+    assert sum("<iframe" in each.get("text/html", "") for each in shown) == 2
+    assert any("image/png" in each for each in shown)

@@ -1,1 +1,1 @@
-"""From flags to settings. Importing these modules imports nothing heavy."""
+"""What a user can ask for: every option, declared once. Importing it loads nothing heavy."""

@@ -1,5 +1,6 @@
 """Finds a user's function from its name, `module:function`, and gives it its arguments."""
 
+import ast
 import contextlib
 import dataclasses
 import functools
@@ -8,36 +9,52 @@ import importlib
 import importlib.util
 import inspect
 import os
+import re
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from experiments.config import plugin_options
+from experiments.config import objects
 from fed_core.errors import UserError, cause
+
+_OPTION = re.compile(r"((?:\w+\.)?\w+)=(.+)")
+_WORDS = {"true": True, "false": False, "none": None, "inf": float("inf"), "-inf": -float("inf")}
 
 
 @dataclasses.dataclass(frozen=True)
 class Plugin:
-    """A user's function, as the value of a flag.
+    """A user's function or part, as the value of a flag.
 
     Attributes:
         flag: The flag's name.
-        name: `module:function`.
+        value: `module:function`, a function or a class, or what one of those would return.
         options: All the run's `--option` values, of which it takes those that are meant for it.
     """
 
     flag: str
-    name: str
+    value: Any
     options: tuple[str, ...] = ()
 
     def __str__(self) -> str:
         return f"--{self.flag}={self.name}"
 
+    @property
+    def name(self) -> str:
+        """`module:function`."""
+        return self.value if isinstance(self.value, str) else objects.name_of(self.value)
+
+    @property
+    def function(self) -> Callable[..., Any]:
+        """The function that returns the part."""
+        if objects.is_built(part := self.value):
+            return lambda: part
+        return resolve(part) if isinstance(part, str) else part
+
     def parameters(self) -> list[str]:
         """Returns the function's parameters that can be given by name."""
-        every = inspect.signature(resolve(self.name)).parameters.values()
+        every = inspect.signature(self.function).parameters.values()
         return [p.name for p in every if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
 
     def takes(self, option: str) -> bool:
@@ -46,7 +63,7 @@ class Plugin:
         return flag == self.flag if flag else name in self.parameters()
 
     def bound(
-        self, *, offered: Mapping[str, Any] = {}, required: Mapping[str, Any] = {}
+        self, *, offered: Mapping[str, object] = {}, required: Mapping[str, object] = {}
     ) -> Callable[[], Any]:
         """Returns the function with all its arguments, or refuses one that they do not fit.
 
@@ -54,9 +71,9 @@ class Plugin:
             offered: Arguments that it is given if it has a parameter of their name.
             required: Arguments that it must take, as the user's flags would otherwise be ignored.
         """
-        function, wanted = resolve(self.name), self.parameters()
+        function, wanted = self.function, self.parameters()
         arguments = {key: value for key, value in offered.items() if key in wanted} | {**required}
-        options = plugin_options.values(self.options)
+        options = option_values(self.options)
         fixed = set(arguments)
         for option in sorted(filter(self.takes, options), key=len):  # FLAG.NAME overrides NAME.
             if (key := option.rpartition(".")[2]) in fixed:
@@ -67,7 +84,7 @@ class Plugin:
             try:
                 signature.bind_partial(**{key: None})
             except TypeError:
-                raise UserError(f"{self} must have a parameter {key}, to be given it.") from None
+                raise UserError(f"{self} must be a function with a parameter {key}.") from None
         try:
             signature.bind(**arguments)
         except TypeError as error:
@@ -86,9 +103,34 @@ class Plugin:
             raise UserError(f"{self} cannot be built: {cause(error)}") from error
 
 
+def canonical_options(texts: Iterable[str]) -> tuple[str, ...]:
+    """Returns the last `NAME=VALUE` of each name, sorted, so that order makes no other run."""
+    return tuple(f"{name}={text}" for name, text in sorted(dict(map(_pair, texts)).items()))
+
+
+def option_values(texts: Iterable[str]) -> dict[str, Any]:
+    """Returns the options by name. A value is a number or a Python literal, or else text."""
+    return {name: _value(text) for name, text in map(_pair, texts)}
+
+
+def _pair(text: str) -> tuple[str, str]:
+    if not (match := _OPTION.fullmatch(text.strip())):
+        raise UserError(
+            f"--option needs a name and a value, as in --option=beta=0.9, not {text!r}."
+        )
+    return match[1], match[2]
+
+
+def _value(text: str) -> object:
+    try:
+        return _WORDS[text.lower()] if text.lower() in _WORDS else ast.literal_eval(text)
+    except (SyntaxError, TypeError, ValueError):
+        return text
+
+
 def check_options(options: Sequence[str], every: Sequence[Plugin]) -> None:
     """Refuses an option that none of a run's plug-ins takes."""
-    for option in plugin_options.values(options):
+    for option in option_values(options):
         if not any(plugin.takes(option) for plugin in every):
             known = (f"{plugin} has {', '.join(plugin.parameters()) or 'none'}" for plugin in every)
             raise UserError(f"--option={option} is no plug-in's parameter: {'; '.join(known)}.")

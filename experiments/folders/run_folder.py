@@ -10,8 +10,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from experiments.config import recorded_flags, train_flags
+from experiments.config import settings
+from experiments.config.settings import OPTIONS
 from experiments.folders import private_files
+from experiments.migrations import old_flags
 from fed_core import files
 from fed_core.errors import UserError
 
@@ -27,14 +29,9 @@ def read(path: Path) -> dict[str, Any] | None:
     try:
         content = json.loads(path.read_bytes())
         version = int(content["format"])
-    except (
-        FileNotFoundError,
-        NotADirectoryError,
-        IsADirectoryError,
-        ValueError,
-        LookupError,
-        TypeError,
-    ):
+    except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
+        return None
+    except (ValueError, LookupError, TypeError):
         return None
     if version > FORMAT:
         raise UserError(f"{path} comes from a newer release of fedlean; upgrade to read it.")
@@ -44,7 +41,7 @@ def read(path: Path) -> dict[str, Any] | None:
 def read_manifest(folder: Path) -> dict[str, Any] | None:
     """Returns the folder's run.json, if it has one, with all of today's flags."""
     saved = read(folder / RUN)
-    return saved and recorded_flags.upgraded(saved)
+    return saved and old_flags.upgraded(saved)
 
 
 def finished(folder: Path, manifest: dict[str, Any]) -> dict[str, Any] | None:
@@ -93,7 +90,7 @@ def default(kind: str, key: Any) -> Path:
     return Path("runs", f"{safe_name(kind)}-{digest}")
 
 
-def default_folders(flags: dict[str, Any]) -> list[Path]:
+def begun(flags: dict[str, Any]) -> list[Path]:
     """Returns the folders under runs/ that a command with no --output_dir may have begun."""
     name = f"{glob.escape(safe_name(_source_name(flags)))}-{'[0-9a-f]' * 8}"
     patterns = (name, f"{name}-{flags['total_rounds']}-rounds")
@@ -101,7 +98,7 @@ def default_folders(flags: dict[str, Any]) -> list[Path]:
 
 
 def _source_name(flags: dict[str, Any]) -> str:
-    return flags["dataset"] or Path(flags["data"]).stem
+    return flags["dataset"] or Path(flags["data"].rpartition(":")[2]).stem
 
 
 def safe_name(text: str) -> str:
@@ -157,7 +154,7 @@ class RunFolder:
         saved = check(self.path, RUN)
         if saved is None:
             return
-        then, now = identity(recorded_flags.upgraded(saved)), identity(self.manifest)
+        then, now = identity(old_flags.upgraded(saved)), identity(self.manifest)
         if ("name" in then) != ("name" in now):
             writer = "recorded_trainer" if "name" in then else "fedlean-train"
             raise UserError(f"{self.path} holds a run of {writer}; choose another folder.")
@@ -191,9 +188,11 @@ class RunFolder:
 
 def identity(manifest: dict[str, Any]) -> dict[str, Any]:
     """Returns the flags that must stay as they are for a run to resume."""
-    free = train_flags.free_flags()
-    flags = {name: value for name, value in manifest["flags"].items() if name not in free}
-    for name in train_flags.plugin_flags():
-        flags[name] = flags[name] and os.path.basename(flags[name]).replace(".py:", ":")
-    flags["client_speeds"] = flags["client_speeds"] and os.path.basename(flags["client_speeds"])
-    return flags
+    flags = manifest["flags"]
+    if "name" not in flags:  # An option that had no effect need not be given again.
+        flags = settings.recorded(flags).values()
+    found = {n: value for n, value in flags.items() if n == "name" or not OPTIONS[n].free}
+    for name, value in found.items():
+        if value and name != "name" and (OPTIONS[name].is_plugin or OPTIONS[name].is_path):
+            found[name] = os.path.basename(value).replace(".py:", ":")
+    return found

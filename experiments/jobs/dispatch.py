@@ -7,7 +7,7 @@ from collections.abc import Hashable, Iterator, Sequence
 from concurrent import futures
 from typing import NamedTuple, Protocol
 
-from experiments.config.train_flags import Settings
+from experiments.config.settings import Config
 
 _log = logging.getLogger(__name__)
 
@@ -17,18 +17,18 @@ class Task(NamedTuple):
 
     Attributes:
         name: Its folder, within the comparison's.
-        settings: Its settings.
-        round_key: Equal for the runs that share a compiled round.
+        config: Its options.
+        round_key: Equal for the runs that are likely to share a compiled round.
         cost_key: Equal for the runs that should take about as long.
     """
 
     name: str
-    settings: Settings
+    config: Config
     round_key: Hashable
     cost_key: Hashable
 
 
-class Outcome(NamedTuple):
+class Ending(NamedTuple):
     """How a run ended.
 
     Attributes:
@@ -55,7 +55,7 @@ class WorkerLost(Exception):
 class Worker(Protocol):
     """Trains one run at a time, and replaces its process if that is lost."""
 
-    def start(self, settings: Settings) -> futures.Future[Outcome]:
+    def start(self, config: Config) -> futures.Future[Ending]:
         """Starts a run. The future raises `WorkerLost`, or a `UserError` that no run can pass."""
 
     def stop(self) -> None:
@@ -66,9 +66,9 @@ class Worker(Protocol):
 
 
 @contextlib.contextmanager
-def outcomes(
+def endings(
     tasks: Sequence[Task], workers: Sequence[Worker]
-) -> Iterator[Iterator[tuple[Task, Outcome]]]:
+) -> Iterator[Iterator[tuple[Task, Ending]]]:
     """Yields the runs as they end. However the block is left, all workers save and end first."""
     with contextlib.ExitStack() as stack:
         for method in [*(w.close for w in workers), *(w.stop for w in workers)]:  # Last first.
@@ -76,22 +76,22 @@ def outcomes(
         yield _train(tasks, workers)
 
 
-def _train(tasks: Sequence[Task], workers: Sequence[Worker]) -> Iterator[tuple[Task, Outcome]]:
+def _train(tasks: Sequence[Task], workers: Sequence[Worker]) -> Iterator[tuple[Task, Ending]]:
     queue, free, tried = _Queue(tasks), list(workers), set()
-    running: dict[futures.Future[Outcome], tuple[Worker, Task]] = {}
+    running: dict[futures.Future[Ending], tuple[Worker, Task]] = {}
     while queue.waiting or running:
         while queue.waiting and free:
             task = queue.take(worker := free.pop(0))
-            running[worker.start(task.settings)] = worker, task
+            running[worker.start(task.config)] = worker, task
         done = futures.wait(running, return_when=futures.FIRST_COMPLETED).done.pop()
         worker, task = running.pop(done)
         free.append(worker)
         try:
-            outcome = done.result()
+            ending = done.result()
         except WorkerLost as lost:
             if task.name in tried:
                 hint = " Give fewer --jobs, or a smaller cohort or model." * lost.out_of_memory
-                yield task, Outcome(f"Its process {lost}, in a second try too.{hint}", failed=True)
+                yield task, Ending(f"Its process {lost}, in a second try too.{hint}", failed=True)
                 continue
             tried.add(task.name)
             queue.waiting.append(task)
@@ -101,8 +101,8 @@ def _train(tasks: Sequence[Task], workers: Sequence[Worker]) -> Iterator[tuple[T
                 fewer = f", with {len(free) + len(running)} at a time"
             _log.warning("The process of %s %s. The run will resume%s.", task.name, lost, fewer)
         else:
-            queue.seconds[task.cost_key] = outcome.seconds
-            yield task, outcome
+            queue.seconds[task.cost_key] = ending.seconds
+            yield task, ending
 
 
 class _Queue:
@@ -119,15 +119,18 @@ class _Queue:
         self._compiled: dict[Worker, Hashable] = {}
 
     def take(self, worker: Worker) -> Task:
-        """Prefers the worker's own round, then one that no other has; then the seed's longest."""
+        """Picks a worker's next run. It prefers one whose process the worker has compiled.
+
+        Next come those whose process no other worker has, and then the current seed's longest.
+        """
         own, taken = self._compiled.get(worker), set(self._compiled.values())
-        seed = self.waiting[0].settings.random_seed
+        seed = self.waiting[0].config.random_seed
 
         def rank(place: int) -> tuple:
             task = self.waiting[place]
             shared = task.round_key != own, task.round_key in taken
             seconds = self.seconds.get(task.cost_key, math.inf)
-            return *shared, task.settings.random_seed != seed, -seconds
+            return *shared, task.config.random_seed != seed, -seconds
 
         task = self.waiting.pop(min(range(len(self.waiting)), key=rank))
         self._compiled[worker] = task.round_key

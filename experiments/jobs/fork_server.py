@@ -4,12 +4,15 @@ So a worker starts at once, shares those modules' memory, and inherits none of t
 threads. This module imports nothing heavy, so the server's imports can overlap the command's.
 """
 
+import contextlib
 import multiprocessing
 import multiprocessing.context
 import os
 import signal
 import sys
 import tempfile
+import types
+from collections.abc import Iterator
 from multiprocessing import forkserver, resource_tracker
 
 _LONGEST_FOLDER = 70  # The server's socket lies in it, and a socket's path has under 108 bytes.
@@ -34,6 +37,16 @@ def start() -> multiprocessing.context.ForkServerContext:
         set_environment(environment)
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
     return context
+
+
+@contextlib.contextmanager
+def without_main_module() -> Iterator[None]:
+    """Hides the program from a worker that starts in this block, which would run it again."""
+    main, sys.modules["__main__"] = sys.modules["__main__"], types.ModuleType("__main__")
+    try:
+        yield
+    finally:
+        sys.modules["__main__"] = main
 
 
 def set_environment(environment: dict[str, str]) -> None:

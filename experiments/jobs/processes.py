@@ -12,11 +12,12 @@ from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
 from pathlib import Path
 
+import cloudpickle
 import numpy as np
 
-from experiments.config.train_flags import Settings
+from experiments.config.settings import Config
 from experiments.jobs import fork_server
-from experiments.jobs.dispatch import Outcome, WorkerLost
+from experiments.jobs.dispatch import Ending, WorkerLost
 from experiments.jobs.worker import OwnProcess
 from fed_core import lifetime
 from fed_core.errors import UserError
@@ -34,12 +35,12 @@ class ProcessWorker:
         self._environment = {**os.environ, **({"CUDA_VISIBLE_DEVICES": gpu} if gpu else {})}
         self._waiter = futures.ThreadPoolExecutor(1, "fedlean-job")
         self._process: BaseProcess | None = None
-        self._running: list[futures.Future[Outcome]] = []
+        self._running: list[futures.Future[Ending]] = []
 
-    def start(self, settings: Settings) -> futures.Future[Outcome]:
+    def start(self, config: Config) -> futures.Future[Ending]:
         if self._process is None:
             self._process = self._fork()
-        self._running = [self._waiter.submit(self._train, self._process, settings)]
+        self._running = [self._waiter.submit(self._train, self._process, config)]
         return self._running[0]
 
     def _fork(self) -> BaseProcess:
@@ -47,15 +48,15 @@ class ProcessWorker:
         self._pipe, theirs = context.Pipe()
         process = context.Process(target=_serve, args=(theirs, self._folder, self._environment))
         try:
-            with theirs:
+            with theirs, fork_server.without_main_module():
                 process.start()
         except (EOFError, OSError) as error:
             raise UserError(f"Cannot start a worker ({error}). Give fewer --jobs, or 1.") from None
         return process
 
-    def _train(self, process: BaseProcess, settings: Settings) -> Outcome:
+    def _train(self, process: BaseProcess, config: Config) -> Ending:
         try:
-            self._pipe.send(settings)
+            self._pipe.send_bytes(cloudpickle.dumps(config))  # It may hold a notebook's functions.
             return self._pipe.recv()
         except (EOFError, OSError):
             process.join()

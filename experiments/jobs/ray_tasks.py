@@ -13,10 +13,10 @@ from typing import Any
 
 import ray
 
-from experiments import cli
+from experiments import messages
 from experiments.config import plugins
-from experiments.config.train_flags import Settings
-from experiments.jobs.dispatch import Outcome, WorkerLost
+from experiments.config.settings import Config
+from experiments.jobs.dispatch import Ending, WorkerLost
 from experiments.jobs.processes import SECONDS_TO_SAVE
 from experiments.jobs.sharing import Share
 from experiments.jobs.worker import OwnProcess
@@ -68,10 +68,10 @@ class RayWorker:
         self._waiter = futures.ThreadPoolExecutor(1, "fedlean-job")
         self._running: list[ray.ObjectRef] = []
 
-    def start(self, settings: Settings) -> futures.Future[Outcome]:
+    def start(self, config: Config) -> futures.Future[Ending]:
         place = os.getcwd(), self._folder, self._token
-        self._running = [self._task.remote(settings, *place, _inputs(settings), sum_order.shards())]
-        return self._waiter.submit(_outcome, self._running[0])
+        self._running = [self._task.remote(config, *place, _inputs(config), sum_order.shards())]
+        return self._waiter.submit(_ending, self._running[0])
 
     def stop(self) -> None:
         for task in self._running:
@@ -83,7 +83,7 @@ class RayWorker:
         self._waiter.shutdown(wait=False)
 
 
-def _outcome(task: ray.ObjectRef) -> Outcome:
+def _ending(task: ray.ObjectRef) -> Ending:
     try:
         return ray.get(task)
     except ray.exceptions.OutOfMemoryError:
@@ -99,42 +99,40 @@ def _outcome(task: ray.ObjectRef) -> Outcome:
         ) from None
 
 
-def _inputs(settings: Settings) -> dict[str, Any]:
+def _inputs(config: Config) -> dict[str, Any]:
     """Returns the size of each file that a run reads, and the hash of each plug-in's source."""
     found: dict[str, Any] = {}
-    values, own = settings.values(), settings.plugins()
-    for name in ("data", "test_data", "data_dir", "client_speeds", "model"):
-        if values[name] and (name != "model" or values[name].endswith(".keras")):
-            path = Path(values[name]).expanduser()
-            if path.exists():
-                found[f"--{name}={values[name]}"] = path.is_dir() or path.stat().st_size
-    for plugin in own.values():
+    paths = {n: getattr(config, n) for n in ("data", "test_data", "data_dir", "client_speeds")}
+    for name, value in (paths | {"model": config.keras_file}).items():
+        if isinstance(value, str) and (path := Path(value).expanduser()).exists():
+            found[f"--{name}={value}"] = path.is_dir() or path.stat().st_size
+    for plugin in (each for each in config.plugins.values() if isinstance(each.value, str)):
         with contextlib.suppress(UserError):
             found[str(plugin)] = plugins.digest(plugin.name)
     return found
 
 
 def _train(
-    settings: Settings,
+    config: Config,
     directory: str,
     folder: Path,
     token: str,
     inputs: dict[str, Any],
     shards: int,
-) -> Outcome:
+) -> Ending:
     """The task. It trains nothing on a node that would write elsewhere, or read other files."""
     node = f"With --jobs, Ray's nodes read and write the runs' files, and {socket.gethostname()}"
-    with cli.about(f"{node} does not share them"):
+    with messages.about(f"{node} does not share them"):
         if not Path(directory).is_dir():
             raise UserError(f"it lacks {directory}. Start in a shared folder, {_WITHOUT_JOBS}")
         os.chdir(directory)
         if not (folder / token).exists():
             raise UserError(f"it lacks {folder}. Give a shared --output_dir, {_WITHOUT_JOBS}")
-        here = _inputs(settings)
+        here = _inputs(config)
         if other := [name for name, value in inputs.items() if here.get(name) != value]:
             raise UserError(f"{other[0]} is missing there, or differs. Share it, {_WITHOUT_JOBS}")
     with sum_order.in_shards(shards):
-        return _inside().train(settings, folder)
+        return _inside().train(config, folder)
 
 
 _inside = functools.cache(OwnProcess)  # Ray keeps a process for the next task.

@@ -7,16 +7,17 @@ happens to be free. Any number of jobs then gives the same results.
 import contextlib
 import math
 import os
-from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import joblib
 
-from experiments.config.train_flags import MAX_THREADS, Settings
-from experiments.runs import run
+from experiments.config.settings import Config
+from experiments.config.training_options import MAX_THREADS
+from experiments.runs.run import Run
 from fed_data.phrases import counted
 from fed_runtime.backends.xla import environment
+from simple_fedavg.keras_model import keras_setup
 
 _PROCESS_BYTES = 10**9  # TensorFlow, with a compiled round.
 _COPIES_OF_DATA = 4  # While it is read, split and scaled.
@@ -64,42 +65,29 @@ def this_machine() -> Machine:
     return Machine(joblib.cpu_count(), memory, tuple(environment.visible_gpus()))
 
 
-def bytes_for_largest(every: Sequence[Settings], prepare: Callable[[int], run.Run]) -> int:
-    """Returns the most that any run should need. `prepare` gives the run at a place in `every`."""
-    sizes = {}
-    for index, own in enumerate(every):
-        key = own.source.dataset, own.source.data, own.model, own.option
-        if key not in sizes:
-            try:
-                sizes[key] = _bytes_for(prepare(index))
-            except Exception:  # It fails again in its turn, and is reported then.
-                continue
-    return max(sizes.values(), default=_PROCESS_BYTES)
-
-
-def _bytes_for(job: run.Run) -> int:
+def bytes_for(run: Run) -> int:
     """Returns a generous guess of the memory that a process needs to train this run."""
-    data = job.data
+    data, model = run.data, keras_setup.build(run.model.model_fn, run.data.input_spec[0], 0)
     arrays = (part for rows in (*data.clients.values(), data.test) for part in rows)
     data_bytes = 0 if data.is_lazy else sum(array.nbytes for array in arrays)
-    return _PROCESS_BYTES + _COPIES_OF_DATA * data_bytes + _COPIES_OF_MODEL * job.model_bytes()
+    return (
+        _PROCESS_BYTES + _COPIES_OF_DATA * data_bytes + _COPIES_OF_MODEL * 4 * model.count_params()
+    )
 
 
-def share(
-    machine: Machine, settings: Settings, runs: int, bytes_each: int, jobs: int | None
-) -> Share:
+def share(machine: Machine, config: Config, runs: int, bytes_each: int, jobs: int | None) -> Share:
     """Returns the share of each of so many runs. `jobs` is what the user asked for, if anything."""
-    if settings.runtime == "native" or (settings.runtime == "ray" and not jobs):
-        return Share(min(jobs or 1, runs), settings.threads)  # Each run uses all that there is.
-    gpus = () if settings.devices else machine.gpus
+    if config.runtime == "native" or (config.runtime == "ray" and not jobs):
+        return Share(min(jobs or 1, runs), config.threads)  # Each run uses all that there is.
+    gpus = () if config.devices else machine.gpus
     # Each run has all the devices that --devices names, and two would compete for their memory.
-    on_named_gpus = "GPU" in (settings.devices or "").upper()
+    on_named_gpus = "GPU" in str(config.devices).upper()
     limits = [
         runs,
-        machine.cores // (settings.threads or 1),
+        machine.cores // (config.threads or 1),
         int(_USABLE_MEMORY * machine.memory_bytes / bytes_each),
         1 if on_named_gpus else len(gpus) or math.inf,
     ]
     usual = max(1, int(min(limits)))
-    threads = settings.threads or min(machine.cores // usual, MAX_THREADS)
-    return Share(min(jobs or usual, runs), threads, bytes_each, gpus, settings.runtime == "ray")
+    threads = config.threads or min(machine.cores // usual, MAX_THREADS)
+    return Share(min(jobs or usual, runs), threads, bytes_each, gpus, config.runtime == "ray")

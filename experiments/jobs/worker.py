@@ -1,6 +1,6 @@
 """Trains a comparison's runs one after another, in the command's process or in another."""
 
-import logging
+import gc
 import logging.handlers
 import sys
 import time
@@ -8,22 +8,24 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from pathlib import Path
 
-from experiments import cli, train
-from experiments.config.train_flags import Settings
-from experiments.jobs.dispatch import Outcome
-from experiments.runs import methods, run, thread_pool
+from experiments import messages
+from experiments.config.settings import Config
+from experiments.fingerprints import Cache
+from experiments.jobs.dispatch import Ending
+from experiments.runs import runtimes, single
+from experiments.runs.run import Run
 from fed_core.errors import UserError
 
 
 class InThisProcess:
     """The command's own process as a worker. It trains on the current runtime, within `start`."""
 
-    def __init__(self, folder: Path, reuse: run.Reuse) -> None:
-        self._folder, self._reuse = folder, reuse
+    def __init__(self, folder: Path, cache: Cache) -> None:
+        self._folder, self._cache = folder, cache
 
-    def start(self, settings: Settings) -> Future[Outcome]:
-        done: Future[Outcome] = Future()
-        done.set_result(_attempt(lambda: run.Run(settings, self._reuse, self._folder)))
+    def start(self, config: Config) -> Future[Ending]:
+        done: Future[Ending] = Future()
+        done.set_result(_attempt(lambda: Run(config, self._cache, self._folder)))
         return done
 
     def stop(self) -> None:
@@ -37,29 +39,29 @@ class OwnProcess:
     """The inside of a worker that has a process to itself, with its runtime and its log."""
 
     def __init__(self) -> None:
-        self._reuse = run.Reuse()
-        self._log = logging.handlers.BufferingHandler(sys.maxsize)
-        cli.set_up_process(self._log)
+        self._cache = Cache()
+        self._context: object = None
+        gc.set_threshold(50_000)  # Tracing makes millions of objects that stay.
 
-    def train(self, settings: Settings, folder: Path) -> Outcome:
+    def train(self, config: Config, folder: Path) -> Ending:
         """Trains a run of the comparison in `folder`, on this machine."""
-        here = settings.with_values({"runtime": "local"}) if settings.runtime == "ray" else settings
+        here = config.with_values({"runtime": "local"}) if config.runtime == "ray" else config
 
-        def prepare() -> run.Run:
-            thread_pool.fit(here)
-            self._reuse.get("runtime", None, lambda: methods.context(here))
-            return run.Run(settings, self._reuse, folder)
+        def prepare() -> Run:
+            runtimes.fit_thread_pool(here)
+            self._context = self._context or runtimes.context(here)
+            return Run(config, self._cache, folder)
 
-        self._log.flush()
-        outcome = _attempt(prepare)
-        return outcome._replace(log=tuple((r.levelno, r.getMessage()) for r in self._log.buffer))
+        with messages.logged_to(log := logging.handlers.BufferingHandler(sys.maxsize)):
+            ending = _attempt(prepare)
+        return ending._replace(log=tuple((r.levelno, r.getMessage()) for r in log.buffer))
 
 
-def _attempt(prepare: Callable[[], run.Run]) -> Outcome:
+def _attempt(prepare: Callable[[], Run]) -> Ending:
     began = time.monotonic()
     try:
-        outcome = Outcome(train.outcome(prepare().train(for_papers=False)))
+        ending = Ending(single.last_line(prepare().train(for_papers=False)))
     except Exception as error:
         kind = "" if isinstance(error, UserError) else f"{type(error).__name__}: "
-        outcome = Outcome(kind + cli.one_line(error), failed=True)
-    return outcome._replace(seconds=time.monotonic() - began)
+        ending = Ending(kind + messages.one_line(error), failed=True)
+    return ending._replace(seconds=time.monotonic() - began)

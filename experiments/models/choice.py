@@ -8,6 +8,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from experiments import fingerprints
 from experiments.config import plugins
 from experiments.models import keras_files, objectives, user_losses, user_models, wide_deep, zoo
 from fed_core.errors import UserError
@@ -49,29 +50,38 @@ class Choice:
     brings_loss: bool
     fitted_bytes: int = 0
 
+    @property
+    def is_users(self) -> bool:
+        """Whether the user brought the model."""
+        return bool(self.digest)
+
 
 def choose(
-    name: str | None, data: FederatedData, options: tuple[str, ...] = (), *, own_loss: bool = True
+    model: str | plugins.Plugin | None, data: FederatedData, *, own_loss: bool = True
 ) -> Choice:
     """Returns the model of that name, or the data's default. Refuses one that does not fit.
 
-    `options` are the run's `--option` values, for a model that is a user's function.
     Without `own_loss`, the loss follows the last layer even if the model brings another.
     """
-    if name is None:
-        name = "autoencoder" if data.reconstructs else _DEFAULTS[data.kind]
+    if isinstance(model, str) and ":" in model and not model.endswith(".keras"):
+        model = plugins.Plugin("model", model)
+    default = "autoencoder" if data.reconstructs else _DEFAULTS[data.kind]
+    name = default if model is None else model if isinstance(model, str) else model.name
     fitted_bytes = 0
     if name in zoo.MODELS:
         (model_fn, fitted_bytes), digest = _built_in(name, data), ""
     elif name.endswith(".keras"):
         if not os.path.isfile(name):
             raise UserError(f"--model: there is no file {name}.")
-        model_fn, model = user_models.checked(name, lambda: keras_files.load(name, data), data)
+        make: Callable = functools.partial(keras_files.load, name, data)
+        model_fn, built = user_models.checked(name, make, data)
         digest = plugins.file_digest(name)
-    elif ":" in name:
-        make = user_models.from_function(plugins.Plugin("model", name, options), data)
-        model_fn, model = user_models.checked(name, make, data)
-        digest = plugins.digest(name)
+    elif isinstance(model, plugins.Plugin):
+        is_model = isinstance(model.value, keras.Model)
+        copy = functools.partial(keras_files.copied, model.value)
+        make = copy if is_model else user_models.from_function(model, data)
+        model_fn, built = user_models.checked(name, make, data)
+        digest = fingerprints.of_plugin(model)
     else:
         raise UserError(
             f"--model must be {', '.join(zoo.MODELS)}, a .keras file or module:function, "
@@ -80,10 +90,10 @@ def choose(
     if digest:
         if not own_loss:
             model_fn = user_losses.removed(model_fn)
-            model = model_fn()
-        brings_loss = user_losses.brings_loss(model)
-        loss, probabilities = objectives.of_model(model, data)
-        loss = user_losses.of_model(name, model, data) or loss
+            built = model_fn()
+        brings_loss = user_losses.brings_loss(built)
+        loss, probabilities = objectives.of_model(built, data)
+        loss = user_losses.of_model(name, built, data) or loss
     else:
         (loss, probabilities), brings_loss = objectives.of_logits(data), False
     rate = zoo.MODELS.get(name, zoo.MODELS["gru" if data.kind == "text" else "mlp"])[1][data.kind]
@@ -95,7 +105,9 @@ def choose(
         rate = min(rate, float(f"{_RATE_OF_ALL_NUMBERS / max(_numbers(data), 1):.1g}"))
     if data.has_several_outputs:  # The loss is their mean, so each one's gradient is smaller.
         rate = float(f"{min(rate * data.num_outputs**_OUTPUTS_POWER, 1):.1g}")
-    return Choice(name, model_fn, loss, probabilities, rate, _BATCH_SIZE, digest, brings_loss, fitted_bytes)
+    return Choice(
+        name, model_fn, loss, probabilities, rate, _BATCH_SIZE, digest, brings_loss, fitted_bytes
+    )
 
 
 def _stable_rate(data: FederatedData) -> float:
@@ -137,8 +149,8 @@ def _built_in(name: str, data: FederatedData) -> tuple[Callable[[], keras.Model]
 def _numbers(data: FederatedData) -> int:
     """Returns how many numbers an example has, without categories and words."""
     *rows, width = data.test[0].shape[1:]
-    is_table = isinstance(data.encoder, TableEncoder)
-    return math.prod(rows) * (len(data.encoder.numeric) if is_table else width)
+    numbers = len(data.encoder.numeric) if isinstance(data.encoder, TableEncoder) else width
+    return math.prod(rows) * numbers
 
 
 def _embedded(data: FederatedData) -> dict[str, tuple[str, ...]]:

@@ -1,8 +1,11 @@
 """The built-in residual models. They are of stock layers, and keep no statistics of the data."""
 
+from typing import TypeAlias
+
 from fed_core.imports import keras
 
-layers, Tensor = keras.layers, keras.KerasTensor
+layers = keras.layers
+Tensor: TypeAlias = keras.KerasTensor
 _GROUPS = 2
 _WIDTH, _HEADS, _BLOCKS, _REACH = 64, 4, 2, 4
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from experiments.migrations import OldExport
+from experiments.migrations.old_exports import OldExport
 from experiments.models import objectives
 from fed_core.compat import private
 from fed_core.imports import keras, tf

@@ -12,9 +12,9 @@ from pathlib import Path
 
 import numpy as np
 
-from experiments import migrations
+from experiments.migrations import keras2_files
 from experiments.models import export
-from fed_core.compat import private
+from fed_core.compat import keras_internals, private
 from fed_core.errors import UserError, cause
 from fed_core.imports import keras, tf
 from fed_data import FederatedData
@@ -30,8 +30,8 @@ def load_model(path: str | os.PathLike, custom_objects: CustomObjects | None = N
 
     No code in the file is run. `custom_objects` has your own classes and functions, by name.
     """
-    if migrations.is_keras2(path):
-        model, old_export = migrations.load(path, custom_objects or {})
+    if keras2_files.is_keras2(path):
+        model, old_export = keras2_files.load(path, custom_objects or {})
         return export.exportable(model, old_export) if old_export else model
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", export.NAME_WARNING)
@@ -60,6 +60,24 @@ def load(path: str, data: FederatedData) -> keras.Model:
     return model.get_layer(export.TRAINED).layers[-1]
 
 
+def copied(model: keras.Model) -> keras.Model:
+    """Returns a model that a user gave in memory as a new one, which training may change."""
+    if _is_exported(model):
+        raise UserError(
+            "--model is a run's exported model. Give the path of its model.keras, which also "
+            "records the rows that it was trained on."
+        )
+    new = keras.models.clone_model(model)
+    if model.built:
+        if not new.built:
+            new.build_from_config(model.get_build_config())
+        new.set_weights(model.get_weights())
+    loss, loss_weights = keras_internals.compiled_loss(model)
+    if loss:
+        new.compile(None, loss, loss_weights)
+    return new
+
+
 def check_saving(name: str, model: keras.Model, data: FederatedData) -> None:
     """Refuses a user's model that a run could not export, or that would load as another model."""
     x = data.test[0]
@@ -67,7 +85,7 @@ def check_saving(name: str, model: keras.Model, data: FederatedData) -> None:
         with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"):
             part = export.with_meaning(model, keras.Input(x.shape[1:], dtype=x.dtype.name), "{}")
             part.save(path := Path(folder, "model.keras"))
-            _check_outputs(load_model(path, _own_objects(model)), model, x[:_ROWS])
+            _check_outputs(load_model(path, own_objects(model)), model, x[:_ROWS])
     except Exception as error:
         raise UserError(
             f"--model={name} cannot be saved and loaded again ({cause(error)}). Use named "
@@ -81,7 +99,7 @@ def save_checked(model: keras.Model, data: FederatedData, path: Path) -> None:
     exported = export.exportable(model, data)
     exported.save(path)
     try:
-        loaded = load_model(path, _own_objects(model))
+        loaded = load_model(path, own_objects(model))
         _check_outputs(loaded.get_layer(export.TRAINED), model, data.test[0][:_ROWS])
         examples = tf.nest.map_structure(_example, exported.input)
         if not isinstance(examples, dict) and examples.dtype == tf.string:
@@ -102,8 +120,8 @@ def _with_loss(model: keras.Model, path: str) -> keras.Model:
     """Gives a model its file's loss, but not its optimizer and metrics, which need not be known."""
     with zipfile.ZipFile(path) as archive:
         saved = json.loads(archive.read("config.json")).get("compile_config") or {}
-    if migrations.is_keras2(path):
-        saved = migrations.compile_config(saved, path)
+    if keras2_files.is_keras2(path):
+        saved = keras2_files.compile_config(saved, path)
     if saved.get("loss"):
         try:
             parts = {name: saved.get(name) for name in ("loss", "loss_weights")}
@@ -118,7 +136,7 @@ def _with_loss(model: keras.Model, path: str) -> keras.Model:
     return model
 
 
-def _own_objects(model: keras.Model) -> dict[str, Callable]:
+def own_objects(model: keras.Model) -> dict[str, Callable]:
     """Returns the user's classes and named functions that the model's layers are or hold."""
     layers = private.layers_of(model)
     held = [part for layer in layers for part in keras.tree.flatten(list(vars(layer).values()))]
@@ -137,7 +155,7 @@ def _example(tensor: keras.KerasTensor) -> tf.Tensor:
 
 
 def _check_outputs(loaded: keras.Model, model: keras.Model, x: object) -> None:
-    """Compares weights; and outputs, unless the model draws random numbers even when it predicts."""
+    """Compares weights; and outputs, unless the model draws random numbers when it predicts."""
     pairs = zip(loaded.get_weights(), model.get_weights(), strict=True)
     if not all(np.array_equal(*pair, equal_nan=pair[0].dtype.kind == "f") for pair in pairs):
         raise ValueError("it loads with other weights")

@@ -63,7 +63,7 @@ def fitted(given: Any, model: keras.Model, data: FederatedData, origin: str) -> 
     """
     x, y = (part[:2] for part in data.test)
     outputs = model(x)
-    [loss] = keras_loss.KerasLoss(model, given).of_outputs(outputs)
+    [loss] = keras_loss.KerasLoss(model, given).losses
     function, width = getattr(loss, "fn", loss), outputs.shape[-1]
     called = getattr(function, "__name__", type(function).__name__)
     misfit = f"{origin} the loss {called}, which"

@@ -7,7 +7,7 @@ learned by plain SGD, under any server, codec or baseline.
 """
 
 import itertools
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -16,7 +16,8 @@ from fed_data import FederatedData
 from fed_data.encoders import TableEncoder
 from fed_data.tables import dates
 
-layers, ops, Tensor = keras.layers, keras.ops, keras.KerasTensor
+layers, ops = keras.layers, keras.ops
+Tensor: TypeAlias = keras.KerasTensor
 
 _HIDDEN = (200, 200)
 # Squared gains, which a table's columns of one kind divide among them.

@@ -47,9 +47,8 @@ def _chances(run: Result) -> dict[str, float]:
 
 def judged_by(run: Result, metric: str) -> Result:
     """Returns the run as if it had been started with this `--metric`."""
-    manifest = {"block_score": run.manifest["score"]} | run.manifest
-    if metric == manifest["score"]:
-        return dataclasses.replace(run, manifest=manifest)
-    manifest |= {"score": metric, "chance": _chances(run)[metric]}
+    if metric == run.manifest["score"]:
+        return run
+    manifest = run.manifest | {"score": metric, "chance": _chances(run)[metric]}
     summary = run.summary | {"at_chance": judging.at_chance(manifest, run.summary)}
     return dataclasses.replace(run, manifest=manifest, summary=summary)

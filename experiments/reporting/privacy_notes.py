@@ -19,7 +19,7 @@ def guarantees(study: Study) -> list[Row]:
     rows = []
     for variant in _private(study):
         worst = max(variant.runs, key=lambda run: run.summary["epsilon"])
-        row = {"variant": variant.name} | {name: worst.summary[name] for name in epsilon.COLUMNS}
+        row = {"variant": variant.name, **{name: worst.summary[name] for name in epsilon.COLUMNS}}
         row["epsilon"] = epsilon.rounded_up(row["epsilon"])
         rows.append(row | {name: worst.flags[name] for name in ("noise_multiplier", "clip_norm")})
     return rows

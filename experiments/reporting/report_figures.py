@@ -14,7 +14,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
-from experiments.reporting.options import Cost
+from experiments.config.command_options import Cost
 from experiments.reporting.study import Study, Variant
 from fed_core.metrics import METRICS
 

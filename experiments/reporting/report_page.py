@@ -7,6 +7,7 @@ from pathlib import Path
 
 import jinja2
 
+from experiments.config.command_options import Question
 from experiments.folders import run_folder
 from experiments.reporting import (
     comparable,
@@ -18,7 +19,6 @@ from experiments.reporting import (
     sections,
     table_text,
 )
-from experiments.reporting.options import Options
 from experiments.reporting.sections import Section
 from experiments.reporting.study import Study
 from fed_core import files, tables
@@ -35,12 +35,12 @@ _OCCASIONAL_FIGURES = (
 
 
 def write(
-    study: Study, folder: Path, options: Options | None = None, *, for_papers: bool = True
+    study: Study, folder: Path, question: Question | None = None, *, for_papers: bool = True
 ) -> Path:
     """Writes report.html and returns its path; `for_papers` adds figures/ and tables/."""
-    options = options or Options()
+    question = question or Question()
     with report_figures.style():
-        groups = [(group, sections.of_group(group, options)) for group in comparable.groups(study)]
+        groups = [(group, sections.of_group(group, question)) for group in comparable.groups(study)]
         rest = sections.of_study(study)
         if for_papers:
             mark = privacy_notes.column(study)
@@ -52,7 +52,7 @@ def write(
             tables.write_csv(folder / "tables" / "curves.csv", curves)
         page = _TEMPLATES.get_template("report.html").render(
             name=folder.resolve().name,
-            warnings=report_text.warnings(study, options),
+            warnings=report_text.warnings(study, question),
             groups=groups,
             rest=rest,
         )

@@ -5,8 +5,8 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from experiments.config.command_options import COSTS, Question
 from experiments.reporting import paired
-from experiments.reporting.options import COSTS, Options
 from experiments.reporting.study import Row, Study, Variant
 from fed_core.metrics import METRICS, sign
 
@@ -28,20 +28,20 @@ def target(study: Study, given: float | None) -> float:
     return next((each for each in rounded if direction * each <= direction * best), goal)
 
 
-def reference(study: Study, options: Options) -> Variant:
+def reference(study: Study, question: Question) -> Variant:
     """Returns the variant that `--against` names, or else the first whose cost is known."""
-    named = [variant for variant in study.variants if variant.name == options.against]
-    known = [variant for variant in study.variants if variant.logs(COSTS[options.cost].column)]
+    named = [variant for variant in study.variants if variant.name == question.against]
+    known = [variant for variant in study.variants if variant.logs(COSTS[question.cost].column)]
     return (named or known or study.variants)[0]
 
 
-def to_target(study: Study, options: Options) -> list[Row]:
+def to_target(study: Study, question: Question) -> list[Row]:
     """Returns what each variant spent to reach the target, its rank, and its savings.
 
     Costs and rounds are means over the seeds that reached it. Only a variant that reached it in
     every seed, at a known cost, has a rank.
     """
-    goal, against = target(study, options.target), reference(study, options)
+    goal, against = target(study, question.target), reference(study, question)
     rows: list[Row] = []
     for variant in study.variants:
         ends = [(run, end) for run in variant.runs if (end := run.reached(goal)) is not None]
@@ -60,7 +60,7 @@ def to_target(study: Study, options: Options) -> list[Row]:
                 **_ratios(against, variant, goal),
             }
         )
-    cost = COSTS[options.cost]
+    cost = COSTS[question.cost]
     known = (row for row, variant in zip(rows, study.variants) if variant.logs(cost.column))
     ranked = [row for row in known if row["seeds_reached"] == row["seeds"] and row[cost.key]]
     for row in ranked:
@@ -68,9 +68,9 @@ def to_target(study: Study, options: Options) -> list[Row]:
     return rows
 
 
-def against_reference(study: Study, options: Options) -> list[Row]:
+def against_reference(study: Study, question: Question) -> list[Row]:
     """Returns each variant's savings, ratio of rounds, and difference in the final score."""
-    goal, against = target(study, options.target), reference(study, options)
+    goal, against = target(study, question.target), reference(study, question)
     score, rows = f"test_{study.score}", []
     for variant in study.variants:
         scores = paired.pairs(_final_scores(against), _final_scores(variant))

@@ -5,8 +5,8 @@ import textwrap
 from collections.abc import Iterator
 from pathlib import Path
 
+from experiments.config.command_options import Question
 from experiments.reporting import comparable, privacy_notes, sections, table_text
-from experiments.reporting.options import Options
 from experiments.reporting.study import Study, Variant
 from experiments.reporting.table_text import Column
 
@@ -14,7 +14,7 @@ _BIASED = ("topk", "scaled_sign")
 _WIDTH = 100
 
 
-def warnings(study: Study, options: Options | None = None) -> list[str]:
+def warnings(study: Study, question: Question | None = None) -> list[str]:
     """Returns what a reader must know before comparing."""
     found = [*privacy_notes.warnings(study), *study.warnings]
     if (count := len(comparable.groups(study))) > 1:
@@ -24,23 +24,23 @@ def warnings(study: Study, options: Options | None = None) -> list[str]:
         )
     if study.failures:
         found.append(f"Runs that failed or did not finish: {len(study.failures)}.")
-    if options and options.against not in (None, *(variant.name for variant in study.variants)):
-        found.append(f"{options.against} has no finished run, so savings are against another.")
+    if question and question.against not in (None, *(variant.name for variant in study.variants)):
+        found.append(f"{question.against} has no finished run, so savings are against another.")
     return found + [text for variant in study.variants for text in _variant_warnings(variant)]
 
 
-def ending(study: Study, options: Options, page: Path) -> str:
+def ending(study: Study, question: Question, page: Path) -> str:
     """Returns what a command prints once it has written `page`."""
     lines = [""]
     for group in comparable.groups(study):
         lines += filter(None, [group.title])
-        parts = sections.to_target(group, options), sections.against_reference(group, options)
+        parts = sections.to_target(group, question), sections.against_reference(group, question)
         for part in *parts, sections.personal_models(group):
             if part.table and part.table.rows:
                 lines += textwrap.wrap(f"{part.title}. {part.note}", _WIDTH)
                 lines += map("  ".join, zip(*map(_padded, table_text.readable(part.table))))
                 lines.append("")
-    lines += (f"Warning: {text}" for text in warnings(study, options))
+    lines += (f"Warning: {text}" for text in warnings(study, question))
     return "\n".join([*lines, f"Report: {page}"])
 
 

@@ -7,6 +7,7 @@ LaTeX, and its figures to the page, to PDF and to PNG. A section with nothing in
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from experiments.config.command_options import COSTS, Question
 from experiments.folders import judging
 from experiments.reporting import (
     classes,
@@ -18,7 +19,6 @@ from experiments.reporting import (
     report_tables,
     table_text,
 )
-from experiments.reporting.options import COSTS, Options
 from experiments.reporting.report_figures import Drawing
 from experiments.reporting.study import Study
 from experiments.reporting.table_text import Table
@@ -52,15 +52,15 @@ class Section(NamedTuple):
         return not (self.drawings or (self.table and self.table.rows))
 
 
-def of_group(group: Study, options: Options) -> list[Section]:
+def of_group(group: Study, question: Question) -> list[Section]:
     """Returns the sections about variants whose scores compare."""
-    goal, score = report_tables.target(group, options.target), group.score
+    goal, score = report_tables.target(group, question.target), group.score
     final = Table("final", report_tables.final(group), score)
     totals = Table("totals", report_tables.totals(group), score)
     return [
-        Section("", drawings=list(report_figures.scores(group, goal, COSTS[options.cost]))),
-        to_target(group, options),
-        against_reference(group, options),
+        Section("", drawings=list(report_figures.scores(group, goal, COSTS[question.cost]))),
+        to_target(group, question),
+        against_reference(group, question),
         Section("Final scores", _final_note(group), final),
         personal_models(group)._replace(drawings=list(personal.drawings(group))),
         Section("The whole run", _WHOLE_RUN + _setup_note(totals), totals),
@@ -91,10 +91,10 @@ def of_study(study: Study) -> list[Section]:
     ]
 
 
-def to_target(group: Study, options: Options) -> Section:
+def to_target(group: Study, question: Question) -> Section:
     """Returns the ranking: what each variant spent to reach the target."""
-    rows, cost = report_tables.to_target(group, options), COSTS[options.cost]
-    first = ["rank", cost.key, f"{options.cost}_saving"] if len(rows) > 1 else [cost.key]
+    rows, cost = report_tables.to_target(group, question), COSTS[question.cost]
+    first = ["rank", cost.key, f"{question.cost}_saving"] if len(rows) > 1 else [cost.key]
     shown = dict.fromkeys(["variant", *first, *report_tables.SPENT, "rounds", "seeds_reached"])
     table = Table("to_target", rows, group.score, list(shown))
     goal = table_text.value_text("target", rows[0]["target"], group.score)
@@ -117,11 +117,11 @@ def to_target(group: Study, options: Options) -> Section:
     return Section(f"{cost.title.capitalize()} to the target", note + _setup_note(table), table)
 
 
-def against_reference(group: Study, options: Options) -> Section:
+def against_reference(group: Study, question: Question) -> Section:
     """Returns the paired comparisons with the reference. One variant alone has none."""
-    rows = report_tables.against_reference(group, options) if group.variants[1:] else []
-    name, score = report_tables.reference(group, options).name, f"test_{group.score}"
-    ratios = [f"{options.cost}_saving", "rounds_ratio", "seeds_paired"]
+    rows = report_tables.against_reference(group, question) if group.variants[1:] else []
+    name, score = report_tables.reference(group, question).name, f"test_{group.score}"
+    ratios = [f"{question.cost}_saving", "rounds_ratio", "seeds_paired"]
     shown = ["variant", *ratios, score, f"{score}_difference", "after_rounds"]
     note = (
         f"Ratios are to the target, in the paired seeds, where {name} reached it; a variant that "

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from experiments.folders import history, private_files, run_folder
+from experiments.migrations import old_metrics
 from fed_core import measurements
 from fed_core.imports import tf
 from fed_core.tables import open_csv
@@ -16,23 +17,16 @@ from simple_fedavg import CsvSink, Record, Sink
 from simple_fedavg.training.sinks import Row
 
 _TRAFFIC = ("clients_uploaded", "clients_dropped", "uplink_bytes", "downlink_bytes")
-_EACH_WAY = ("total_uplink_bytes", "total_downlink_bytes")
-_TOTALS = (*_EACH_WAY, "total_bytes")
+_TOTALS = ("total_uplink_bytes", "total_downlink_bytes", "total_bytes")
 _NETWORK = ("setup_bytes", "clients_absent", "simulated_seconds")
 _CLIENT = ("examples", "loss", "probability", "uplink_bytes", "valid")
 _CLIENT_NETWORK = ("downlink_bytes", "cohort_probability", "absent", "simulated_seconds")
 
 
-def sinks(
-    folder: Path,
-    score: str,
-    flags: Mapping[str, Any] = {},
-    *,
-    blocks: bool,
-    federated: bool,
-    attackers: Container[str] | None = None,
-) -> list[Sink]:
-    """Returns the sinks of a run whose main score has this name."""
+def sinks(run: run_folder.RunFolder, attackers: Container[str] | None = None) -> list[Sink]:
+    """Returns the sinks of a run."""
+    folder, flags, score = run.path, run.manifest["flags"], run.manifest["score"]
+    blocks, federated = bool(run.manifest["blocks"]), not flags["baseline"]
     first = ["train_loss", "test_loss", f"test_{score}", *_TRAFFIC, "seconds", *_TOTALS]
     sent = (*_CLIENT, *_CLIENT_NETWORK) if federated else ("examples", "loss", "valid")
 
@@ -55,19 +49,11 @@ def sinks(
             folder / run_folder.METRICS,
             first + ["block"] * blocks,
             lambda record: [record.row | mark],
-            upgrade=_with_total,
+            upgrade=old_metrics.with_total,
         ),
         CsvSink(folder / run_folder.CLIENTS, ["id", *_CLIENT], client_rows),
         TensorBoard(folder, private_files.notice(flags)),
     ]
-
-
-def _with_total(row: Row) -> Row:
-    """Sums a row's `total_bytes` anew. Earlier releases had no such column, or left set-up out."""
-    sent = [*(row.get(name, "") for name in _EACH_WAY), row.get("setup_bytes") or 0]
-    if not all(map(history.is_number, sent)):
-        return row
-    return row | {"total_bytes": f"{sum(map(float, sent)):.0f}"}
 
 
 def reduce(metrics: Mapping[str, Any], *, federated: bool) -> Row:

@@ -1,24 +1,20 @@
-"""What a run writes once: its description at the start; its model and summary at the end."""
+"""What a run writes once: its description at the start, and its summary at the end."""
 
 import platform
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping
 from importlib import metadata
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 import simple_fedavg
-from experiments import models
-from experiments.config import plugins
-from experiments.config.train_flags import Settings
+from experiments import fingerprints, models
+from experiments.config.settings import Plan
 from experiments.folders import history, judging, private_files, run_folder
-from experiments.models import keras_files
-from experiments.runs import constant_loss, personal, scoring, trained_rows
-from fed_core import files, metrics, tables
-from fed_core.imports import tf, tff
+from experiments.runs import constant_loss
+from fed_core import metrics, tables
+from fed_core.imports import keras, tf, tff
 from fed_data import FederatedData
-from fed_data.federated_data import TrainedRows
 from simple_fedavg.training.scores import client_scores
 
 _SHOWN = 100  # The report draws the labels of at most this many clients, and this many classes.
@@ -26,22 +22,24 @@ _RECENT_ROUNDS = 5
 
 
 def manifest(
-    settings: Settings, derived: Iterable[str], data: FederatedData, model: models.Choice
+    plan: Plan, derived: Iterable[str], data: FederatedData, model: models.Choice
 ) -> dict[str, Any]:
     """Returns the content of run.json; `derived` names the flags that followed the data."""
-    digests = {flag: plugins.digest(plugin.name) for flag, plugin in settings.plugins().items()}
+    flags = plan.values()
+    digests = {flag: fingerprints.of_plugin(plugin) for flag, plugin in plan.plugins.items()}
     codec, _ = digests.pop("compression", ""), digests.pop("model", "")
     sources = {f"source of --{flag}": digest for flag, digest in digests.items()}
-    chances = judging.chances(data, settings.positive_class) | constant_loss.chances(data, model)
+    chances = judging.chances(data, plan.positive_class) | constant_loss.chances(data, model)
     return {
-        **private_files.notice(settings.values()),
-        "flags": settings.values(),
-        "defaulted": sorted(settings.values().keys() - settings.given),
+        **private_files.notice(flags),
+        "flags": flags,
+        "defaulted": sorted(flags.keys() - plan.set_by_user),
         "derived": sorted(derived),
         "digests": {"data": data.digest, "model's file": model.digest, "codec's source": codec}
         | sources,
-        "own_loss": settings.own_loss,
-        **describe(data, str(settings.metric), chances),
+        "own_loss": plan.own_loss,
+        "data_setup_bytes": data.setup_bytes + model.fitted_bytes,
+        **describe(data, plan.metric, chances),
     }
 
 
@@ -60,54 +58,20 @@ def describe(data: FederatedData, name: str, chances: dict[str, float]) -> dict[
     }
 
 
-def finish(
-    run: run_folder.RunFolder,
-    settings: Settings,
-    data: FederatedData,
-    model: models.Choice,
-    scorer: scoring.Scorer,
-    state: Any,
-    earlier: Sequence[TrainedRows],
-    account: simple_fedavg.PrivacyAccount | None,
-    ending: dict[str, Any],
+def write_client_scores(
+    run: run_folder.RunFolder, data: FederatedData, result: Mapping[str, Any]
 ) -> dict[str, Any]:
-    """Writes the models and client_test.csv, and last summary.json, which marks the run finished.
+    """Writes an evaluation's result as client_test.csv, and returns its mean and worst scores."""
+    each, mark = dict(result["clients"]), private_files.column(run.manifest["flags"])
+    table = {"id": data.client_test, "examples": each.pop("num_examples"), **each}
+    rows = [dict(zip(table, values)) | mark for values in zip(*table.values())]
+    tables.write_csv(run.path / run_folder.CLIENT_TEST, rows)
+    return client_scores(result)
 
-    `earlier` are the rows that the model had been trained on before this run, and `ending` is
-    as for `summarize`.
-    """
-    folder, guarantee = run.path, account.row(settings.total_rounds) if account else {}
 
-    def export(weights: Any, path: Path, guarantee: dict[str, Any]) -> None:
-        trained = simple_fedavg.to_keras_model(model.model_fn, weights)
-        path.parent.mkdir(exist_ok=True)
-        with files.replacing(path) as partial:
-            keras_files.save_checked(trained, data, partial)
-            if guarantee:  # The record of the rows has a checksum of their labels.
-                private_files.write_guarantee(partial, guarantee)
-            else:
-                trained_rows.write(partial, [*earlier, data.trained])
-
-    if settings.baseline != "local_only":
-        export(scorer.weights(state), folder / run_folder.MODEL, guarantee)
-    if isinstance(scorer, scoring.PersonalScorer):
-        paths = personal.exported_earlier(data, folder)
-        paths |= personal.export_paths(settings, data, folder)
-        for weights, path in zip(scorer.own_weights(state, list(paths)), paths.values()):
-            export(weights, path, {})  # A client fine-tunes on its rows without any privacy.
-    scores = {**guarantee, **scorer(state)}
-    if data.client_test and (result := scorer.by_client(state)):
-        each = dict(result["clients"])
-        table = {"id": data.client_test, "examples": each.pop("num_examples"), **each}
-        rows = [dict(zip(table, values)) for values in zip(*table.values())]
-        mark = private_files.column(settings.values())
-        tables.write_csv(folder / run_folder.CLIENT_TEST, [row | mark for row in rows])
-        scores |= client_scores(result)
-
-    if scorer.confusion is not None:
-        scores["confusion"] = np.asarray(scorer.confusion).tolist()
-
-    return summarize(run, scores, ending)
+def ending(trainer: simple_fedavg.Trainer) -> dict[str, Any]:
+    """Returns what summary.json says of how a run ended."""
+    return {"rounds": trainer.round} | ({"stopped_early": True} if trainer.stopped_early else {})
 
 
 def summarize(
@@ -159,7 +123,7 @@ def summarize(
         "versions": {
             "fedlean": metadata.version("fedlean"),
             "python": platform.python_version(),
-            **{module.__name__: module.__version__ for module in (tf, tff, np)},
+            **{module.__name__: module.__version__ for module in (tf, tff, keras, np)},
         },
     }
     (folder / run_folder.PAGE).unlink(missing_ok=True)  # It would show fewer rounds.

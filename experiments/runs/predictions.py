@@ -1,15 +1,16 @@
 """A run's exported model applied to new data."""
 
 import csv
+import logging
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from experiments.config import plugins
+from experiments.config import data_messages
 from experiments.models import export, keras_files
 from experiments.runs import forecasts
 from fed_core import files, tables
@@ -17,7 +18,7 @@ from fed_core.errors import UserError, cause
 from fed_core.imports import keras, tf
 from fed_data import Options, lazy_images, new_data
 from fed_data.encoders import Reading
-from fed_data.phrases import key
+from fed_data.phrases import key, listing
 from fed_data.tables.new_rows import Inputs, NewRows, categories_by_column
 from fed_data.tables.sheets import TrainingTable
 from fed_data.windows import Window
@@ -27,11 +28,13 @@ _MAX_PROBABILITIES = 100  # Past this many classes, only the predicted one's is 
 _NUMBER = re.compile(r"[-+]?[\d.,]*\d([eE][-+]?\d+)?%?")
 
 
-def load(path: Path, custom_objects: Sequence[str]) -> keras.Model:
-    """Loads an exported model. Each of `custom_objects` is `module:name`."""
-    objects = {name.rpartition(":")[2]: plugins.resolve(name) for name in custom_objects}
+_log = logging.getLogger(__name__)
+
+
+def load(path: Path, custom_objects: keras_files.CustomObjects) -> keras.Model:
+    """Loads an exported model, given the user's own classes and functions that it has."""
     try:
-        model = keras_files.load_model(path, objects)
+        model = keras_files.load_model(path, custom_objects)
         export.recorded_meaning(model)
     except UserError:
         raise
@@ -43,15 +46,16 @@ def load(path: Path, custom_objects: Sequence[str]) -> keras.Model:
     return model
 
 
+@data_messages.flag_names()
 def read(
-    model: keras.Model, data: Path, trained: Mapping[str, Any], given: Mapping[str, Any]
+    model: keras.Model, data: new_data.Source, trained: Mapping[str, Any], given: Mapping[str, Any]
 ) -> NewRows:
     """Reads new rows. `trained` has the run's flags, and `given` those for this file's format."""
     meaning = export.recorded_meaning(model)
     roles = ("label_column", "client_column", "drop_columns", "categorical_columns")
     options: dict[str, Any] = {name: trained.get(name) for name in roles} | dict(given)
     options["legacy_reading"] = trained.get("legacy_reading")
-    form = meaning.get("form", {})
+    form = meaning["form"]
     if form.get("window"):
         options |= {"window": form["window"][0], "alike_clients": trained.get("alike_clients")}
     if not isinstance(model.input, dict):
@@ -63,29 +67,34 @@ def read(
         levels = form["picture_levels"] if form.get("from_pictures") else None
         return new_data.array(data, shape, Options(**options), picture_levels=levels)
 
-    reading = Reading(**meaning.get("reading", {}))  # A model of release 0.1.0 has none.
+    reading = Reading(**meaning.get("reading", {}))
     columns = export.columns(model).items()
     is_text = {column: model.input[name].dtype == "string" for name, column in columns}
     inputs = Inputs(is_text, categories_by_column(meaning["input"], is_text), reading)
-    options["missing"] = [*(trained.get("missing") or ()), *(given["missing"] or ())]
+    options["missing"] = [*(trained.get("missing") or ()), *(given.get("missing") or ())]
     trained_on = TrainingTable(
         columns=[inputs.source(name)[0] for name in is_text],
         header=reading.header or trained.get("column_names") or (),
         decimal=trained.get("decimal") or ("," if reading.decimal_comma else None),
         encoding=trained.get("encoding"),
     )
-    return new_data.table(data, inputs, Options(**options), trained_on)
+    rows = new_data.table(data, inputs, Options(**options), trained_on)
+    for name, unseen in rows.unseen.items():
+        _log.warning(
+            "Never seen in training, so read as missing, in %s: %s.", name, listing(unseen)
+        )
+    return rows
 
 
 def predict(model: keras.Model, rows: NewRows) -> dict[str, np.ndarray]:
     """Returns the column `prediction`, and for classes those of their probabilities."""
-    if window := export.recorded_meaning(model).get("form", {}).get("window"):
+    if window := export.recorded_meaning(model)["form"].get("window"):
         return forecasts.of_rows(lambda cut: _of_examples(model, cut), rows, Window(*window))
     return _of_examples(model, rows)
 
 
 def _of_examples(model: keras.Model, rows: NewRows) -> dict[str, np.ndarray]:
-    form = export.recorded_meaning(model).get("form", {})
+    form = export.recorded_meaning(model)["form"]
     step = _TABLE_BATCH if isinstance(rows.inputs, dict) else _ARRAY_BATCH
     if form.get("from_pictures"):
         step = min(step, lazy_images.piece_rows(model.input))

@@ -1,5 +1,6 @@
 """The scores of a run: on test and validation rows, by block and by client."""
 
+import functools
 import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -14,6 +15,7 @@ from fed_core import metrics
 from fed_core.imports import tff
 from fed_data import FederatedData, LazyImages
 from fed_data.federated_data import Rows
+from simple_fedavg.argument_types import MetricsFn
 from simple_fedavg.training.scores import as_personal, pooled_scores
 from simple_fedavg.training.sinks import Row
 
@@ -21,32 +23,20 @@ BATCH_SIZE = 250
 _PIECES = 8  # A central set is scored as this many clients, which run side by side.
 
 
-def build_metrics(
-    data: FederatedData, model: models.Choice, positive_class: int | None = None
-) -> list[Any]:
-    """Returns the Keras metrics of the data's task."""
+def metrics_fn(data: FederatedData, model: models.Choice, positive_class: int | None) -> MetricsFn:
+    """Returns the function that makes the Keras metrics of the data's task."""
     if data.task == "regression" and data.has_several_outputs:
         scales = np.broadcast_to(data.target_scale, data.num_outputs)
-        return simple_fedavg.multi_target_metrics(scales.tolist())
+        return functools.partial(simple_fedavg.multi_target_metrics, scales.tolist())
     if data.task == "regression":
-        return simple_fedavg.regression_metrics(data.target_scale)
-    return simple_fedavg.classification_metrics(
-        data.num_classes, model.probabilities, positive_class=positive_class, confusion=True
+        return functools.partial(simple_fedavg.regression_metrics, data.target_scale)
+    return functools.partial(
+        simple_fedavg.classification_metrics,
+        data.num_classes,
+        model.probabilities,
+        positive_class=positive_class,
+        confusion=True,
     )
-
-
-def build_evaluation(
-    data: FederatedData,
-    model: models.Choice,
-    positive_class: int | None = None,
-    *,
-    personal: bool = False,
-) -> Any:
-    """Returns the evaluation with those metrics: of one model, or of each client's own."""
-    shared = simple_fedavg.build_streamed_eval if data.is_lazy else simple_fedavg.build_fed_eval
-    build = simple_fedavg.build_personal_eval if personal else shared
-    metrics_fn = lambda: build_metrics(data, model, positive_class)
-    return build(model.model_fn, model.loss, data.input_spec, metrics_fn=metrics_fn)
 
 
 def pieces(rows: Rows) -> list[Any]:
@@ -151,7 +141,7 @@ class PersonalScorer(Scorer):
     """Also scores each client's own model on its own held-out rows, under `personal_` names.
 
     Args:
-        personal_evaluation: What `build_evaluation` returns for personal models.
+        personal_evaluation: What `build_personal_eval` returns.
         own_weights: (state, ids) -> the weights of those clients.
         args: Those of `Scorer`.
     """

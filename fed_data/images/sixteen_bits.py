@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from typing import TypeAlias
 
 import numpy as np
 import PIL.ExifTags
@@ -18,7 +19,7 @@ _OTHER_ORDER = {"B": "L", "L": "B", "N": "B" if np.little_endian else "L"}
 _LUMA = np.float32([0.299, 0.587, 0.114])
 _TAGS = PIL.ExifTags.Base
 
-Picture = PIL.ImageFile.ImageFile
+Picture: TypeAlias = PIL.ImageFile.ImageFile
 
 
 def has_them(picture: Picture) -> bool:

@@ -29,7 +29,12 @@ class Ditto(personal.Personal):
         self.client_specs = personal.own_specs(model.weight_specs)
 
     def next(
-        self, start: tff.Value, instructions: tff.Value, kept: tff.Value, data: tff.Value, trained: tff.Value
+        self,
+        start: tff.Value,
+        instructions: tff.Value,
+        kept: tff.Value,
+        data: tff.Value,
+        trained: tff.Value,
     ) -> tff.Value:
         return self._training.run(start, instructions, kept, data)
 

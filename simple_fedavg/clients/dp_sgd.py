@@ -81,7 +81,9 @@ class PrivateTraining(LocalTraining):
         # Other offsets are added to both words of the seed, so this one makes each step's unique.
         return _Counted(progress._replace(seed=progress.seed + [0, 1]), counted.steps + 1)
 
-    def _finish(self, start: ModelWeights, instructions: Instructions, kept: Nest, counted: Nest) -> ClientOutput:
+    def _finish(
+        self, start: ModelWeights, instructions: Instructions, kept: Nest, counted: Nest
+    ) -> ClientOutput:
         """Finishes with a weight, validity and key that do not depend on the rows drawn."""
         end, steps = counted
         public = end.tally._replace(

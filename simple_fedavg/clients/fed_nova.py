@@ -3,7 +3,7 @@ Optimization, 2020."""
 
 from fed_core import weights
 from fed_core.imports import tf
-from fed_core.weights import Nest, Specs, Weights
+from fed_core.weights import Nest, Weights
 from simple_fedavg.clients.rule import ClientRule, LocalResult, Outcome
 
 

@@ -216,7 +216,9 @@ class LocalTraining:
                 lambda point: self._gradient_at(self._with_shared(current, point), *inputs),
             )
             direction = self._direction(step, progress.memory)
-            gradients = self._with_shared(current._replace(trainable=gradients), direction).trainable
+            gradients = self._with_shared(
+                current._replace(trainable=gradients), direction
+            ).trainable
         if settings.weight_decay:
             gradients = weights.add(gradients, weights.scale(trainable, settings.weight_decay))
         if progress.correction:

@@ -4,7 +4,12 @@ from fed_core.imports import tf, tff
 from simple_fedavg.aggregation.mean import MeanFactory
 from simple_fedavg.clients import personal
 from simple_fedavg.clients.fed_prox import FedProx
-from simple_fedavg.clients.local_training import ClientSettings, Instructions, LocalTraining, Progress
+from simple_fedavg.clients.local_training import (
+    ClientSettings,
+    Instructions,
+    LocalTraining,
+    Progress,
+)
 from simple_fedavg.clients.rule import Chain
 from simple_fedavg.keras_model.pure_model import ModelWeights, PureModel
 from simple_fedavg.keras_model.shared_weights import SharedWeights
@@ -29,7 +34,9 @@ class OwnTraining(LocalTraining):
         settings = ClientSettings(optimizer, rules, True, weight_decay, None, seed)
         super().__init__(model, settings, MeanFactory(), SharedWeights(model))
 
-    def _begin(self, start: ModelWeights, instructions: Instructions, kept: personal.Own) -> Progress:
+    def _begin(
+        self, start: ModelWeights, instructions: Instructions, kept: personal.Own
+    ) -> Progress:
         progress = super()._begin(start, instructions, ())
         return progress._replace(current=personal.own_or(kept, start))
 

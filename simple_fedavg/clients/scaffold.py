@@ -79,7 +79,9 @@ class Scaffold(ClientRule):
         report = _Report(result.step_sum, state.weight)
         return Outcome(result.update, report, _ClientState(variate, weight))
 
-    def receive(self, update: Weights, report: _Report, weight: tf.Tensor) -> tuple[_Sums, tf.Tensor]:
+    def receive(
+        self, update: Weights, report: _Report, weight: tf.Tensor
+    ) -> tuple[_Sums, tf.Tensor]:
         """Returns the client's share of the sums without the term -wᵢc, and that term's wᵢ."""
         joined = tf.cast(tf.equal(report.weight, 0), tf.float64)
         weight = tf.where(report.weight > 0, report.weight, weight)
@@ -88,7 +90,11 @@ class Scaffold(ClientRule):
         return added, weight * tf.abs(tf.sign(report.step_sum))
 
     def combine(
-        self, server_state: _Sums, update: Weights, reports: tuple[_Sums, tf.Tensor], weight: tf.Tensor
+        self,
+        server_state: _Sums,
+        update: Weights,
+        reports: tuple[_Sums, tf.Tensor],
+        weight: tf.Tensor,
     ) -> tuple[Weights, _Sums]:
         added, moved = reports
         change = weights.subtract(added.variates, weights.scale(self.message(server_state), moved))

@@ -4,8 +4,9 @@ import subprocess
 import sys
 
 import pytest
+from command_line import planned
 
-from experiments import cli, compare_plan
+from experiments import cli, compare
 from fed_core.errors import UserError
 
 
@@ -31,9 +32,7 @@ def test_a_closed_pipe_changes_no_exit_status(binary):
 
 
 def parsed(command):
-    values = compare_plan.define()
-    cli.parse(values, command.split())
-    return values
+    return cli.parse(compare.FLAGS, command.split())[0]
 
 
 @pytest.mark.parametrize(
@@ -50,7 +49,7 @@ def parsed(command):
 def test_a_repeated_list_keeps_all_its_items(command, name, expected, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "f").write_text("--seeds=1\n--seeds=2\n")
-    assert parsed(command)[name].value == expected
+    assert parsed(command)[name] == expected
 
 
 def test_two_headers_are_refused():
@@ -60,6 +59,6 @@ def test_two_headers_are_refused():
 
 def test_a_variant_s_list_replaces_the_base_s_and_two_grids_of_a_flag_are_one():
     grids = "--grid=batch_size=1,2", "--grid=batch_size=2,3"
-    plan = compare_plan.plan(["--seeds=0", "--missing=a", "--variant=v: --missing=b", *grids])
-    found = [(entry.flags.missing, entry.flags.batch_size) for entry in plan]
-    assert found == [(["b"], 1), (["b"], 2), (["b"], 3)]
+    plan = planned(["--seeds=0", "--missing=a", "--variant=v: --missing=b", *grids])
+    found = [(entry.config.missing, entry.config.batch_size) for entry in plan]
+    assert found == [(("b",), 1), (("b",), 2), (("b",), 3)]

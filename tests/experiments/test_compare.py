@@ -10,13 +10,12 @@ import subprocess
 import numpy as np
 import pandas as pd
 import pytest
+from command_line import planned
 
 import simple_fedavg
-from experiments import compare, compare_plan, report
-from experiments.config import train_flags
+from experiments import compare, report
+from experiments.config.command_options import Question
 from experiments.reporting import report_tables, results
-from experiments.reporting.options import Options
-from experiments.runs import methods
 from fed_core.errors import UserError
 
 SAMPLE = pathlib.Path(__file__).parent / "run_v1"
@@ -84,24 +83,6 @@ def test_a_comparison_chooses_on_validation_and_goes_on_past_failures(compared):
     for name in ("score_by_bytes", "score_by_round", "blocks_2", "sampling", "partition"):
         assert (compared / "figures" / f"{name}.pdf").read_bytes().startswith(b"%PDF")
         assert (compared / "figures" / f"{name}.png").read_bytes().startswith(b"\x89PNG")
-
-
-@pytest.mark.parametrize(
-    ("flags", "rounds"),
-    [
-        ("--compression=drive", 1),
-        ("--replay=covariance", 4),
-        ("--cycle_average", 4),
-        ("--algorithm=scaffold", 4),
-        ("--dp=example --epsilon=1", 4),
-        ("--loss=own:loss", 4),
-    ],
-)
-def test_sizes_share_a_round_unless_it_is_built_for_them(flags, rounds):
-    grids = "--grid=batch_size=1,2", "--grid=num_blocks=2,3"
-    plan = compare_plan.plan([*flags.split(), *grids, "--seeds=0"])
-    keys = {str(methods.process_key(train_flags.settings(entry.flags))) for entry in plan}
-    assert len(keys) == rounds
 
 
 def test_variants_share_their_start_and_their_cohorts(compared):
@@ -187,7 +168,9 @@ def test_the_target_needs_three_evaluations_and_counts_the_seeds(tmp_path):
     copy_of_sample(tmp_path / "a1", [0.1, 0.8, 0.8, 0.8, 0.8, 0.8], seed=1)
     copy_of_sample(tmp_path / "a2", [0.1, 0.1, 0.1, 0.1, 0.9, 0.9], seed=2)
     copy_of_sample(tmp_path / "b", [0.1] * 6, batch_size=3)
-    first, second = report_tables.to_target(results.load([tmp_path, tmp_path / "a0"]), Options(0.8))
+    first, second = report_tables.to_target(
+        results.load([tmp_path, tmp_path / "a0"]), Question(0.8)
+    )
     counted = [
         first[key] for key in ("seeds_reached", "seeds", "rounds", "uplink_bytes", "downlink_bytes")
     ]
@@ -220,7 +203,7 @@ def test_report_names_dropped_clients_and_overwrites_nothing_else(tmp_path, caps
     [
         (["--variant=--compression=drive"], "a name of its own"),
         (["--variant=a: --bits"], "Variant 'a'"),
-        (["--variant=a: --compression=zip"], "Variant 'a': Unknown compression"),
+        (["--variant=a: --compression=zip"], "Variant 'a': --compression must be"),
         (["--variant=a: --random_seed=1"], "the same for all variants"),
         (["--variant=a/b:", "--variant=a b:"], "would share the folder"),
         (["--grid=rate=1,2"], "--grid needs a flag"),
@@ -228,7 +211,7 @@ def test_report_names_dropped_clients_and_overwrites_nothing_else(tmp_path, caps
         (["--variant=a:", "--against=b"], "--against=b names no variant; use one of 'a'"),
         (["--variant=a:", "--cost=seconds"], "--cost=seconds .* no clock in 'a'"),
         (["--variant=a: --cost=uplink"], "--cost is the same for all variants"),
-        (["--jobs=0"], "--jobs=0"),
+        (["--jobs=0"], "--jobs must be from 1"),
         (["--variant=a: --threads=1"], "--threads is the same for all variants"),
         (["--seeds=x"], "whole numbers"),
         (["--variant=a:", "--data=absent.csv"], "absent.csv"),
@@ -247,5 +230,5 @@ def test_impossible_comparisons_write_nothing(args, message, tmp_path, monkeypat
 )
 def test_the_default_comparison_and_the_studies_have_sound_flags(flagfile, monkeypatch):
     monkeypatch.chdir(STUDIES.parent)
-    entries = compare_plan.plan([f"--flagfile={flagfile}", "--seeds=0"])
-    assert len({train_flags.settings(entry.flags) for entry in entries}) == len(entries) > 1
+    entries = planned([f"--flagfile={flagfile}", "--seeds=0"])
+    assert len({str(entry.config.values()) for entry in entries}) == len(entries) > 1

@@ -13,11 +13,11 @@ import numpy as np
 import pandas as pd
 import PIL.Image
 import pytest
-from absl import flags
+from command_line import config
 
 import simple_fedavg
-from experiments import cli, predict
-from experiments.config import train_flags
+from experiments import predict
+from experiments.fingerprints import Cache
 from experiments.reporting import report_page, results
 from experiments.runs import run
 from fed_core.errors import UserError
@@ -80,7 +80,7 @@ FEATURES = {
     "private_examples": f"--dp=example --noise_multiplier=1 {DECLARED}",
 }
 OWN_MODEL = """
-from tensorflow import keras
+import keras
 
 def normalized(input_shape, num_outputs):
     layers = keras.layers
@@ -143,10 +143,8 @@ def sources(tmp_path_factory):
 
 
 def train(line, folder, reuse):
-    values = train_flags.define(flags.FlagValues())
-    cli.parse(values, [*line.split(), f"--output_dir={folder}"])
-    job = run.Run(train_flags.settings(values), reuse)
-    return job.settings, job.train()
+    job = run.Run(config(*line.split(), f"--output_dir={folder}"), reuse)
+    return job.plan, job.train()
 
 
 def train_until_interrupted(*args):
@@ -163,8 +161,8 @@ def train_until_interrupted(*args):
 
 
 def check_export(folder, settings, summary, labels):
-    predict.main([str(folder), f"--data={settings.source.test_data}", f"--output={folder}.csv"])
-    found, y = pd.read_csv(f"{folder}.csv"), labels[settings.source.test_data]
+    predict.main([str(folder), f"--data={settings.test_data}", f"--output={folder}.csv"])
+    found, y = pd.read_csv(f"{folder}.csv"), labels[settings.test_data]
     if "test_rmse" in summary:
         error = np.sqrt(np.mean((found.prediction - y) ** 2))
         assert error == pytest.approx(summary["test_rmse"], rel=1e-3)
@@ -178,7 +176,7 @@ def check(names, labels, folder):
     line = " ".join(FEATURES[name] for name in names)
     line = " ".join(dict.fromkeys((line if "--data=" in line else f"{TABLE} {line}").split()))
     line += f" --total_rounds={ROUNDS} --rounds_per_eval=2 --noprogress"
-    whole, resumed, reuse = folder / "whole", folder / "resumed", run.Reuse()
+    whole, resumed, reuse = folder / "whole", folder / "resumed", Cache()
     try:
         settings, summary = train(line, whole, reuse)
     except UserError as error:

@@ -48,7 +48,7 @@ def run(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(report_page, "write", lambda *_, **__: None)
         train.main([f"--data={folder}", f"--output_dir={folder}/run", *flags.split()])
-        model = predictions.load(folder / "run/model.keras", ())
+        model = predictions.load(folder / "run/model.keras", {})
         patch.setattr(predictions, "load", lambda *_: model)  # Once is enough.
         yield folder / "run"
 

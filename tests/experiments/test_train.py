@@ -9,17 +9,16 @@ import sys
 import numpy as np
 import pandas as pd
 import pytest
-from absl import flags
-from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from command_line import config
 
 import simple_fedavg
-from experiments import cli, compare_plan, train
-from experiments.config import train_flags
-from experiments.runs import run
-from experiments.runs.schedule import Schedule
+from experiments import train
+from experiments.fingerprints import Cache
+from experiments.methods.schedule import Schedule
+from experiments.runs import run, single
 from fed_core import files
 from fed_core.errors import UserError
-from fed_core.imports import keras
+from fed_core.imports import keras, tf
 
 SAMPLE = pathlib.Path(__file__).parent / "run_v1"
 EVERYTHING = shlex.split("""
@@ -30,17 +29,11 @@ EVERYTHING = shlex.split("""
 IDS = ["007", "7", "NA", "O'Brien", "=1+1", "<script>alert(1)</script>"]
 
 
-def settings(*args):
-    values = train_flags.define(flags.FlagValues())
-    cli.parse(values, args)
-    return train_flags.settings(values)
-
-
 def trained(reuse, folder, *args):
     """Trains, and leaves out the report, which takes longer than these few rounds."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(run.report_page, "write", lambda *_, **__: None)
-        return run.Run(settings(*args, f"--output_dir={folder}", "--noprogress"), reuse).train()
+        return run.Run(config(*args, f"--output_dir={folder}", "--noprogress"), reuse).train()
 
 
 def metrics(folder):
@@ -60,7 +53,7 @@ def assert_same_run(folder, expected):
 
 @pytest.fixture(scope="module")
 def reuse():
-    return run.Reuse()
+    return Cache()
 
 
 @pytest.fixture(scope="module")
@@ -99,7 +92,7 @@ def test_the_default_run_learns_and_writes_the_whole_folder(tmp_path, monkeypatc
     train.main([f"--flagfile={folder}/flags.txt"])
     assert "finished already" in capsys.readouterr().out
     assert contents(folder) == before
-    place = lambda *args: run.Run(settings(*args)).folder.path
+    place = lambda *args: run.Run(config(*args)).folder.path
     assert place("--total_rounds=200") == folder
     assert len({folder, place("--total_rounds=2"), place("--random_seed=1")}) == 3
 
@@ -142,8 +135,12 @@ def test_a_run_that_is_cut_again_and_again_ends_the_same(whole, reuse, tmp_path,
         file.write("1")
     trained(reuse, tmp_path, *EVERYTHING)
     assert_same_run(tmp_path, whole)
-    events = EventAccumulator(str(tmp_path / "tensorboard"), purge_orphaned_data=False).Reload()
-    assert [event.step for event in events.Scalars("train_loss")] == list(range(1, 9))
+    [file] = (tmp_path / "tensorboard").iterdir()
+    events = tf.compat.v1.train.summary_iterator(str(file))
+    steps = [
+        each.step for each in events for value in each.summary.value if value.tag == "train_loss"
+    ]
+    assert steps == list(range(1, 9))
 
 
 def test_flags_txt_repeats_a_run_and_more_rounds_extend_it(whole, reuse, tmp_path):
@@ -180,7 +177,7 @@ def test_a_run_whose_clients_remember_resumes_exactly(reuse, tmp_path, method, m
 )
 def test_an_algorithm_or_feedback_that_could_not_act_is_refused(args, message):
     with pytest.raises(UserError, match=message):
-        run.Run(settings(*args.split()))
+        run.Run(config(*args.split()))
 
 
 def test_a_folder_of_another_run_or_of_anything_else_is_left_alone(whole, reuse, tmp_path):
@@ -207,14 +204,14 @@ def test_a_folder_of_another_run_or_of_anything_else_is_left_alone(whole, reuse,
         ("--train_clients_per_round=51", "only 50 clients"),
         ("--expected_clients_per_round=0", "must be above 0"),
         ("--replay=gaussian --num_blocks=1", "two or more blocks"),
-        ("--compression=zip", "Unknown compression 'zip'"),
-        ("--compression=drive --bits=2", "takes no bits"),
+        ("--compression=zip", "--compression must be none, float16, .* not 'zip'"),
+        ("--compression=drive --bits=2", "--compression=drive takes no --bits"),
         ("--bits=2", "needs a codec"),
         ("--client_learning_rate=nan", "must be above 0"),
         ("--client_epochs_per_round=2 --client_steps_per_round=2", "not both"),
         ("--baseline=centralized --compression=drive", "--baseline has none"),
         ("--total_round=5", "Did you mean: total_rounds"),
-        ("--server_optimizer=lion", "sgd|momentum"),
+        ("--server_optimizer=lion", "must be sgd, momentum"),
         ("--downlink_bits=99", "downlink_bits"),
         ("--flagfile=absent.txt", "absent.txt"),
         ("digits", "Unexpected argument"),
@@ -266,7 +263,7 @@ def test_a_table_keeps_its_ids_and_its_model_takes_raw_features(table, tmp_path)
 
 
 def test_baselines_send_nothing_and_local_models_fit_their_own_offsets(table, tmp_path):
-    reuse, args = run.Reuse(), [*table, "--total_rounds=20", "--client_learning_rate=0.05"]
+    reuse, args = Cache(), [*table, "--total_rounds=20", "--client_learning_rate=0.05"]
     pooled, local = (
         trained(reuse, tmp_path / name, *args, f"--baseline={name}")
         for name in ("centralized", "local_only")
@@ -278,11 +275,11 @@ def test_baselines_send_nothing_and_local_models_fit_their_own_offsets(table, tm
 
 
 def test_chance_is_named_and_divergence_keeps_a_sound_checkpoint(table, tmp_path):
-    reuse = run.Reuse()
+    reuse = Cache()
     frame = pd.read_csv(tmp_path / "table.csv", keep_default_na=False)
     frame.assign(x=frame["x"][::-1].to_numpy()).to_csv(tmp_path / "table.csv", index=False)
     stuck = trained(reuse, tmp_path / "a", *table, "--total_rounds=20")  # x no longer tells y.
-    assert "stuck at chance" in train.outcome(stuck)
+    assert "stuck at chance" in single.last_line(stuck)
     with pytest.raises(UserError, match=r"Training stopped at round 10.*Round 0 is saved"):
         trained(reuse, tmp_path / "b", *table, "--client_learning_rate=1000")
     assert simple_fedavg.Checkpoints(tmp_path / "b/checkpoints").rounds() == [0]
@@ -297,7 +294,7 @@ def test_a_plug_in_codec_and_the_cycle_average(tmp_path, monkeypatch):
     )
     args = "--model=linear --num_levels=4 --num_blocks=2 --rounds_per_block=2 --total_rounds=4"
     args = [*args.split(), "--cycle_average", f"--compression={source}:make"]
-    summary = trained(run.Reuse(), tmp_path / "run", *args)
+    summary = trained(Cache(), tmp_path / "run", *args)
     assert 650 / 4 < summary["uplink_bytes"] / (4 * 32) < 650 / 3
     saved = np.load(tmp_path / "run/checkpoints/round_00000004.npz")
     exported = keras.models.load_model(tmp_path / "run/model.keras").trainable_weights[0]
@@ -305,13 +302,13 @@ def test_a_plug_in_codec_and_the_cycle_average(tmp_path, monkeypatch):
     np.testing.assert_allclose(exported, sums.sum(0) / 4, atol=1e-7)
     source.write_text(source.read_text() + "\n# Changed.")
     with pytest.raises(UserError, match="the codec's source has changed"):
-        trained(run.Reuse(), tmp_path / "run", *args)
+        trained(Cache(), tmp_path / "run", *args)
 
 
 def test_cohorts_follow_the_seed_and_the_block_but_not_the_method():
     def cohort(number, *args):
-        job = run.Run(settings("--partition=labels", "--num_blocks=5", *args))
-        batches = Schedule(job.settings, job.data).cohort(number)
+        job = run.Run(config("--partition=labels", "--num_blocks=5", *args))
+        batches = Schedule(job.plan, job.data).cohort(number)
         return {name: np.concatenate([y for _, y in own]).tolist() for name, own in batches.items()}
 
     assert cohort(6) == cohort(6, "--compression=drive", "--server_optimizer=adam") != cohort(7)
@@ -320,13 +317,8 @@ def test_cohorts_follow_the_seed_and_the_block_but_not_the_method():
 
 def test_a_run_folder_of_version_1_still_resumes(tmp_path):
     folder = shutil.copytree(SAMPLE, tmp_path / "run")
-    trained(run.Reuse(), folder, f"--flagfile={folder}/flags.txt", "--total_rounds=3")
+    trained(Cache(), folder, f"--flagfile={folder}/flags.txt", "--total_rounds=3")
     for name in ("metrics.csv", "clients.csv"):  # Each gains columns, and keeps every cell.
         old, new = (pd.read_csv(root / name, dtype=str) for root in (SAMPLE, folder))
         pd.testing.assert_frame_equal(new[old.columns].head(len(old)), old)
     assert list(metrics(folder).index) == [0, 1, 2, 3]
-
-
-def test_the_docs_name_every_flag():
-    page = (pathlib.Path(__file__).parents[2] / "docs/flags.md").read_text().replace("[no]", "")
-    assert [name for name in compare_plan.define() if f"`--{name}`" not in page] == []

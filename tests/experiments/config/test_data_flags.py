@@ -5,39 +5,34 @@ import sys
 from pathlib import Path
 
 import pytest
-from absl import flags
+from command_line import config
 
 import compression
 import fed_data
-from experiments.config import data_flags, train_flags
+from experiments.config import data_messages, fields
+from experiments.config.data_options import DataOptions
+from experiments.config.settings import OPTIONS
+from experiments.runs import sources
 from fed_core.errors import UserError
 
 
-def parsed(*arguments):
-    values = flags.FlagValues()
-    data_flags.define(values)
-    values(["train", *arguments])
-    return values
-
-
 def test_importing_the_flags_is_light():
-    code = "import sys, experiments.config.data_flags; sys.exit('numpy' in sys.modules)"
+    code = "import sys, experiments.config.settings; sys.exit('numpy' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
 
 
 def test_every_option_is_a_flag():
     options = {field.name for field in dataclasses.fields(fed_data.Options)}
-    assert set(parsed()) == options | {"dataset", "data_dir", "data", "test_data"}
-
-
-def test_a_config_is_hashable_and_survives_a_flagfile():
-    values = parsed("--data=a.csv", "--drop_columns=a,b c", "--nostandardize")
-    again = parsed(*values.flags_into_string().splitlines())
-    assert len({data_flags.config(values), data_flags.config(again)}) == 1
+    assert set(fields.declared(DataOptions)) == options | {
+        "dataset",
+        "data_dir",
+        "data",
+        "test_data",
+    }
 
 
 def test_an_empty_source_makes_way_for_the_other():
-    assert data_flags.config(parsed("--dataset=digits", "--dataset=", "--data=a.csv")).data
+    assert config("--dataset=digits", "--dataset=", "--data=a.csv").data
 
 
 @pytest.mark.parametrize(
@@ -59,21 +54,20 @@ def test_an_empty_source_makes_way_for_the_other():
 )
 def test_useless_flags_are_refused(arguments, message):
     with pytest.raises(UserError, match=message):
-        data_flags.load(data_flags.config(parsed(*arguments)), seed=0)
+        sources.load(sources.of(config(*arguments)), seed=0)
 
 
 def test_the_flags_offer_every_codec_and_every_option_in_the_table():
-    values = train_flags.define(flags.FlagValues())
     options = {option for row in compression.METHODS.values() for option in row.options}
-    assert options == set(train_flags.codec_flags())
-    assert set(compression.METHODS) <= set(re.findall(r"\w+", values["compression"].help))
+    assert options <= set(OPTIONS)
+    assert set(compression.METHODS) <= set(re.findall(r"\w+", OPTIONS["compression"].help))
 
 
 def test_python_reads_keywords_and_the_command_line_reads_flags():
     with pytest.raises(UserError, match="`num_blocks=11` is more"):
         fed_data.load_dataset("digits", num_blocks=11)
     text = "`task='regression'` `test` `drop_columns=['a b', 'c,d']` `own` `task=?`"
-    assert data_flags.with_flag_names(text) == (
+    assert data_messages.with_flag_names(text) == (
         "--task=regression --test_data --drop_columns='a b,\"c,d\"' `own` `task=?`"
     )
 

@@ -8,13 +8,15 @@ import shutil
 
 import pandas as pd
 import pytest
-from absl import flags
+from command_line import config, planned
 
-from experiments import cli, compare, compare_plan
-from experiments.config import recorded_flags, train_flags
+from experiments import compare
+from experiments.comparisons import training
+from experiments.config import settings
 from experiments.folders import run_folder
+from experiments.migrations import old_flags
 from experiments.reporting import results
-from experiments.runs import methods, run
+from experiments.runs import planning, run
 from fed_core.errors import UserError
 from fed_core.imports import keras
 
@@ -36,26 +38,27 @@ def no_report(monkeypatch, tmp_path):
 @pytest.fixture
 def later_release(monkeypatch):
     """Calling it adds three flags, and changes a plain default and one that follows the data."""
-    flag = train_flags._flag
-
-    @dataclasses.dataclass(frozen=True)
-    class Later(train_flags.Settings):
-        opt_in: bool = flag(bool, False, "Off, as before.")
-        better: bool = flag(bool, True, "On, unlike before.", before=False)
-        place: str = flag(str, "here", "Decides nothing.", free=True)
-        weight_decay: float = flag(float, 0.5, "Was 0.")
 
     def upgrade():
-        monkeypatch.setattr(train_flags, "Settings", Later)
-        monkeypatch.setattr(methods, "_ROUNDS_PER_EVAL", 7)
+        like, before = settings.OPTIONS["progress"], old_flags._before
+        added = {"opt_in": (False, False), "better": (True, False), "place": (False, True)}
+        for name, (default, free) in added.items():
+            option = dataclasses.replace(like, name=name, default=default, free=free)
+            monkeypatch.setitem(settings.OPTIONS, name, option)
+            monkeypatch.setattr(settings.Settings, name, default, raising=False)
+        decay = dataclasses.replace(settings.OPTIONS["weight_decay"], default=0.5)
+        monkeypatch.setitem(settings.OPTIONS, "weight_decay", decay)
+        monkeypatch.setattr(old_flags, "_before", lambda *run: before(*run) | {"better": False})
+        monkeypatch.setattr(old_flags, "_FREE", old_flags._FREE | {"place"})
+        monkeypatch.setattr(planning, "_ROUNDS_PER_EVAL", 7)
 
     return upgrade
 
 
-def job(*args):
-    values = train_flags.define(flags.FlagValues())
-    cli.parse(values, args)
-    return run.Run(train_flags.settings(values))
+def job(*args, **later):
+    """`later` has the values of flags that a later release adds."""
+    given = config(*args)
+    return run.Run(given.with_values(later | {"set_by_user": given.set_by_user | later.keys()}))
 
 
 def begun(*args):
@@ -86,13 +89,13 @@ def test_a_later_release_resumes_with_the_old_values(later_release, made_by, pla
     else:
         shutil.copytree(SAMPLE, folder)
     later_release()
-    resumed = job(*COMMAND, *place, "--place=there")
+    resumed = job(*COMMAND, *place, place=True)
     assert resumed.folder.path == folder
     assert resumed.older_defaults == {"better": False, "weight_decay": 0, "rounds_per_eval": 10}
-    assert job(*COMMAND, "--output_dir=new").settings.better
-    assert job(*COMMAND, "--opt_in").folder.path != folder
+    assert job(*COMMAND, "--output_dir=new").plan.better
+    assert job(*COMMAND, opt_in=True).folder.path != folder
     with pytest.raises(UserError, match="--better was False and is now True"):
-        job(*COMMAND, f"--output_dir={folder}", "--better")
+        job(*COMMAND, f"--output_dir={folder}", better=True)
 
 
 @pytest.mark.parametrize("flag", ["--compression=drive", "--client_learning_rate=0.7"])
@@ -114,8 +117,8 @@ def test_a_comparison_keeps_its_folder_and_its_defaults(later_release):
     listed = {"variant": "a", "point": {}, "seed": 0, "folder": "a/seed_0", "error": None}
     run_folder.write(folder / "comparison.json", {"runs": [listed]})
     later_release()
-    entries = compare_plan.plan([*COMMAND, "--variant=a:", "--place=there"])
-    assert compare._folder(entries, [train_flags.settings(e.flags) for e in entries]) == folder
+    entries = planned([*COMMAND, "--variant=a:"])
+    assert training._folder(entries) == folder
     compare.main([*COMMAND, "--variant=a:", "--seeds=0,1"])
     (variant,) = results.load([folder]).variants
     assert [(r.flags["better"], r.flags["weight_decay"]) for r in variant.runs] == [(False, 0)] * 2
@@ -134,7 +137,7 @@ def test_a_run_of_the_first_release_goes_on_without_its_model_s_compiled_loss(tm
     job(*command).train()
     cross_entropy_of_equal_logits = pytest.approx(math.log(10), rel=1e-5)
     assert pd.read_csv(folder / "metrics.csv").test_loss[0] == cross_entropy_of_equal_logits
-    assert not job(*command, "--total_rounds=3").settings.own_loss
-    new = job(*command, "--output_dir=new").settings
+    assert not job(*command, "--total_rounds=3").plan.own_loss
+    new = job(*command, "--output_dir=new").plan
     assert new.own_loss
-    assert not recorded_flags.joining(new, run_folder.read_manifest(folder)).own_loss
+    assert not old_flags.joining(new, run_folder.read_manifest(folder)).own_loss

@@ -4,7 +4,7 @@ from concurrent.futures import Future
 import pytest
 
 from experiments.jobs import dispatch
-from experiments.jobs.dispatch import Outcome, Task, WorkerLost
+from experiments.jobs.dispatch import Ending, Task, WorkerLost
 
 
 class Scripted:
@@ -37,20 +37,20 @@ def task(name, seed=0):
 
 def train(tasks, end, count):
     workers = [Scripted(end, []) for _ in range(count)]
-    with dispatch.outcomes(tasks, workers) as outcomes:
-        return {task.name: outcome for task, outcome in outcomes}, [w.names for w in workers]
+    with dispatch.endings(tasks, workers) as endings:
+        return {task.name: ending for task, ending in endings}, [w.names for w in workers]
 
 
 def test_workers_begin_with_different_rounds_and_each_run_trains_once():
     names = ["a1", "a2", "a3", "b1", "b2", "b3"]
-    ended, given = train(list(map(task, names)), Outcome, 2)
+    ended, given = train(list(map(task, names)), Ending, 2)
     assert [own[0] for own in given] == ["a1", "b1"]
     assert sorted(sum(given, [])) == sorted(ended) == names
 
 
 def test_a_later_seed_begins_with_its_longest_runs():
     tasks = [task(f"{name}{seed}", seed) for seed in (0, 1) for name in "acb"]
-    _, (order,) = train(tasks, lambda name: Outcome("", seconds=ord(name[0])), 1)
+    _, (order,) = train(tasks, lambda name: Ending("", seconds=ord(name[0])), 1)
     assert order == ["a0", "c0", "b0", "c1", "b1", "a1"]
 
 
@@ -58,7 +58,7 @@ def test_a_run_that_always_dies_fails_alone_and_lack_of_memory_leaves_fewer_jobs
     def end(name):
         if name == "a":
             raise WorkerLost("was killed", out_of_memory=True)
-        return Outcome("fine")
+        return Ending("fine")
 
     ended, given = train(list(map(task, "abcd")), end, 2)
     assert sorted(sum(given, [])) == list("aabcd")
@@ -69,7 +69,7 @@ def test_a_run_that_always_dies_fails_alone_and_lack_of_memory_leaves_fewer_jobs
 
 def test_an_interrupt_stops_every_worker_before_it_waits_for_any():
     calls = []
-    workers = [Scripted(Outcome, calls) for _ in range(2)]
-    with pytest.raises(KeyboardInterrupt), dispatch.outcomes([task("a")], workers):
+    workers = [Scripted(Ending, calls) for _ in range(2)]
+    with pytest.raises(KeyboardInterrupt), dispatch.endings([task("a")], workers):
         raise KeyboardInterrupt
     assert calls == ["stop", "stop", "close", "close"]

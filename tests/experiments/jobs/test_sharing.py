@@ -2,14 +2,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from experiments.config.train_flags import Settings
+from experiments.config.settings import Settings
 from experiments.jobs.sharing import Machine, share
 
 GB = 10**9
 
 
 def settings(**flags):
-    return Settings(source=None, **flags)
+    return Settings(**flags)
 
 
 @given(

@@ -4,16 +4,16 @@ import sys
 TRAIN = """
 import sys
 from experiments import train
-from experiments.runs import run, thread_pool
+from experiments.runs import runtimes, single
 from fed_core.imports import tf
 
 def started(settings):
     tf.constant(1) + 1
     other = settings.with_values({"threads": 5})
     size = tf.config.threading.get_intra_op_parallelism_threads()
-    sys.exit(f"{size} {thread_pool.fit(settings)} {thread_pool.fit(other)}")
+    sys.exit(f"{size} {runtimes.fit_thread_pool(settings)} {runtimes.fit_thread_pool(other)}")
 
-run.Run = started
+single.Run = started
 train.main(["--threads=3"])
 """
 

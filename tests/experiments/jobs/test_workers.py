@@ -6,10 +6,8 @@ import numpy as np
 import pandas as pd
 import psutil
 import pytest
-from absl import flags
+from command_line import config
 
-from experiments import cli
-from experiments.config import train_flags
 from experiments.jobs.dispatch import WorkerLost
 from experiments.jobs.processes import ProcessWorker
 from experiments.runs import run
@@ -38,9 +36,7 @@ def in_an_empty_folder(tmp_path, monkeypatch):
 
 
 def settings(command):
-    values = train_flags.define(flags.FlagValues())
-    cli.parse(values, f"--output_dir=r --noprogress {command}".split())
-    return train_flags.settings(values)
+    return config(*f"--output_dir=r --noprogress {command}".split())
 
 
 def test_a_worker_is_replaced_when_it_dies_and_saves_when_it_is_stopped(tmp_path):

@@ -14,7 +14,8 @@ from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.colors import to_rgb
 from matplotlib.figure import Figure
 
-from experiments import report, train
+from experiments import report
+from experiments.config.command_options import COSTS, Question
 from experiments.reporting import (
     latex,
     report_figures,
@@ -23,7 +24,7 @@ from experiments.reporting import (
     results,
     sections,
 )
-from experiments.reporting.options import COSTS, Options
+from experiments.runs import single
 from fed_core.errors import UserError
 
 SAMPLE = pathlib.Path(__file__).parents[1] / "run_v1"
@@ -82,7 +83,7 @@ def study(folder):
     ],
 )
 def test_the_cost_decides_the_rank_and_an_unknown_one_never_wins(study, cost, ranks, savings):
-    rows = report_tables.to_target(study, Options(0.9, cost))
+    rows = report_tables.to_target(study, Question(0.9, cost))
     assert [row["rank"] for row in rows] == ranks
     assert [row[f"{cost}_saving"] for row in rows] == pytest.approx(savings)
     drawing = next(report_figures.scores(study, 0.9, COSTS[cost]))
@@ -91,7 +92,7 @@ def test_the_cost_decides_the_rank_and_an_unknown_one_never_wins(study, cost, ra
 
 
 def test_rounds_and_final_scores_are_against_the_chosen_variant(study):
-    plain, *_, missing = report_tables.against_reference(study, Options(0.9, against=AWKWARD))
+    plain, *_, missing = report_tables.against_reference(study, Question(0.9, against=AWKWARD))
     assert (plain["against"], plain["seeds_paired"]) == (AWKWARD, 2)
     assert plain["rounds_ratio_low"] < plain["rounds_ratio"] == pytest.approx(10 / 13)
     assert (missing["rounds_ratio"], missing["seeds_paired"]) == (None, 0)
@@ -99,7 +100,7 @@ def test_rounds_and_final_scores_are_against_the_chosen_variant(study):
 
 
 def test_a_reference_that_misses_the_target_is_named_with_the_remedy(study):
-    note = lambda target: sections.to_target(study, Options(target)).note
+    note = lambda target: sections.to_target(study, Question(target)).note
     assert "--target" not in note(0.9)
     assert "missed the target in 2 of its seeds" in note(0.999)
 
@@ -128,8 +129,8 @@ def test_the_files_have_every_cost_and_keep_names_as_text(folder, tmp_path, caps
 def test_a_run_of_the_last_release_has_a_total_and_no_clock(tmp_path):
     study = results.load([SAMPLE])
     assert report_tables.totals(study)[0]["total_bytes"] == 20832 + 20800
-    assert "41.6 kB in all" in train.outcome(study.first.summary)
-    printed = report_text.ending(study, Options(), tmp_path)
+    assert "41.6 kB in all" in single.last_line(study.first.summary)
+    printed = report_text.ending(study, Question(), tmp_path)
     assert "Set-up" not in printed and "Training bytes" not in printed
     for flag, message in [("--cost=seconds", "no clock in 'run_v1'"), ("--against=b", "'run_v1'")]:
         with pytest.raises(UserError, match=message):

@@ -6,16 +6,15 @@ import shutil
 
 import pandas as pd
 import pytest
-from absl import flags
+from command_line import config, planned
 
 import fed_data
 import simple_fedavg
-from experiments import cli, compare_plan, report
-from experiments.config import train_flags
+from experiments import report
+from experiments.config.command_options import Question
 from experiments.folders import run_folder
 from experiments.reporting import comparable, report_tables, results
-from experiments.reporting.options import Options
-from experiments.runs import logs, run, trained_rows
+from experiments.runs import logs, run, sources
 from fed_core.errors import UserError
 
 SAMPLE = pathlib.Path(__file__).parents[1] / "run_v1"
@@ -28,9 +27,7 @@ def in_an_empty_folder(monkeypatch, tmp_path):
 
 
 def job(*args):
-    values = train_flags.define(flags.FlagValues())
-    cli.parse(values, args)
-    return run.Run(train_flags.settings(values))
+    return run.Run(config(*args))
 
 
 def edit(path, **changes):
@@ -101,7 +98,7 @@ def test_the_saving_is_over_the_same_seeds(first, second, saving):
             folders.append(f"{name}/seed_{seed}")
             if reaches:
                 made_up(folders[-1], reaches, random_seed=seed)
-    row = report_tables.to_target(comparison(*folders), Options(0.9))[1]
+    row = report_tables.to_target(comparison(*folders), Question(0.9))[1]
     assert (row["uplink_saving"], row["seeds"]) == (saving, len(second))
 
 
@@ -125,7 +122,7 @@ def test_only_variants_with_the_same_held_out_rows_and_columns_are_ranked_togeth
     assert ["".join(v.name for v in g.variants) for g in groups] == ["ab", "c", "d", "e", "f"]
     assert "--drop_columns b" in groups[1].title
     with pytest.raises(UserError, match="cannot choose --test_fraction"):
-        compare_plan.plan(["--grid=test_fraction=0.1,0.5"])
+        planned(["--grid=test_fraction=0.1,0.5"])
 
 
 def test_each_group_has_its_own_tables(capsys):
@@ -147,11 +144,11 @@ def test_a_model_is_not_tested_on_rows_that_it_was_trained_on(monkeypatch):
     first = job(*SMALL, "--model=linear", "--total_rounds=2", "--output_dir=first")
     first.train()
     shutil.copy("first/model.keras", "moved.keras")
-    (record,) = trained_rows.read(first.settings.with_values({"model": "moved.keras"}))
+    (record,) = sources.trained_rows("moved.keras", sources.of(first.plan))
     assert record == first.data.trained
     # Release 0.1.0 saved the same model without the record.
     shutil.copytree(SAMPLE, "old")
-    run.models.exportable(first._model.model_fn(), first.data).save("old/model.keras")
+    run.models.exportable(first.model.model_fn(), first.data).save("old/model.keras")
     for model in ("moved.keras", "old/model.keras"):
         again = job(f"--model={model}", "--random_seed=1")
         assert rows_of(again.data.test) == rows_of(first.data.test)

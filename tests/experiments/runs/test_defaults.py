@@ -6,15 +6,14 @@ import types
 import numpy as np
 import pandas as pd
 import pytest
-from absl import flags
+from command_line import config
 from sklearn.metrics import roc_auc_score
 
-from experiments import cli, compare, train
-from experiments.config import train_flags
+from experiments import compare, train
 from experiments.folders import judging
+from experiments.methods.schedule import Schedule
 from experiments.reporting import report_tables, results
 from experiments.runs import run, scoring
-from experiments.runs.schedule import Schedule
 from fed_core.errors import UserError
 from fed_core.imports import keras
 
@@ -26,9 +25,7 @@ def no_report(monkeypatch, tmp_path):
 
 
 def job(*args):
-    values = train_flags.define(flags.FlagValues())
-    cli.parse(values, [*args, "--noprogress"])
-    return run.Run(train_flags.settings(values))
+    return run.Run(config(*args, "--noprogress"))
 
 
 def table(shares=None, rows=2000, **more):
@@ -52,7 +49,7 @@ def table(shares=None, rows=2000, **more):
     ],
 )
 def test_the_default_metric_sees_a_rare_class(shares, more, metric):
-    assert job(*table(shares), *more).settings.metric == metric
+    assert job(*table(shares), *more).plan.metric == metric
 
 
 def test_a_metric_that_the_data_cannot_give_is_refused():
@@ -122,8 +119,8 @@ def test_a_kept_outlier_is_named_as_the_likely_cause(tmp_path, capsys):
 )
 def test_the_defaults_train_every_block(count, more, rounds, visit):
     planned = job(*table(hour=np.arange(2000) // 4 % count), "--block_column=hour", *more)
-    assert (planned.settings.total_rounds, planned.settings.rounds_per_block) == (rounds, visit)
-    schedule = Schedule(planned.settings, planned.data)
+    assert (planned.plan.total_rounds, planned.plan.rounds_per_block) == (rounds, visit)
+    schedule = Schedule(planned.plan, planned.data)
     assert {schedule.block(number + 1) for number in range(rounds)} == set(range(count))
 
 
@@ -136,7 +133,7 @@ def test_flags_that_leave_a_block_untrained_are_refused():
 def test_a_full_run_does_not_inherit_a_short_trial_s_blocks():
     trial = job("--num_blocks=5", "--total_rounds=5")
     with trial.folder.claimed(""):
-        assert job("--num_blocks=5").settings.rounds_per_block == 5
+        assert job("--num_blocks=5").plan.rounds_per_block == 5
         assert job("--num_blocks=5", "--total_rounds=5").folder.path == trial.folder.path
 
 

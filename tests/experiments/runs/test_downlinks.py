@@ -1,17 +1,19 @@
 """What `--lean` and the downlink's flags stand for."""
 
 import pytest
-from absl import flags
+from command_line import config
 
 import compression
-from experiments import cli, lean
-from experiments.config import train_flags
+from experiments import lean
+from experiments.config.settings import flagfile
+from experiments.fingerprints import Cache
+from experiments.methods import downlinks
 from experiments.reporting import results
-from experiments.runs import downlinks, run
+from experiments.runs import run
 from fed_core.errors import UserError
 from fed_core.imports import keras
 
-REUSE = run.Reuse()
+REUSE = Cache()
 PARTS = lean.Recipe._fields
 
 
@@ -21,23 +23,21 @@ def elsewhere(monkeypatch, tmp_path):
 
 
 def job(line):
-    values = train_flags.define(flags.FlagValues())
-    cli.parse(values, line.split())
-    return run.Run(train_flags.settings(values), REUSE)
+    return run.Run(config(*line.split()), REUSE)
 
 
 def parts(line):
-    settings = job(line).settings
+    settings = job(line).plan
     return {name: getattr(settings, name) for name in PARTS}
 
 
 def test_the_flag_is_the_recipe_and_is_recorded():
     made = job("--lean")
     keras.utils.set_random_seed(0)
-    sizes = made._model.model_fn().trainable_weights
+    sizes = made.model.model_fn().trainable_weights
     assert parts("--lean") == lean.recipe(sizes, cohort=32, population=50, examples=1438)._asdict()
     assert not made.older_defaults
-    recorded = train_flags.flagfile(made.settings)
+    recorded = flagfile(made.plan)
     assert parts(recorded) == parts(recorded.replace("--lean", "")) == parts("--lean")
 
 
@@ -82,10 +82,10 @@ def test_local_layers_get_no_share_of_the_subspace():
 
 
 def test_any_codec_serves_the_downlink():
-    settings = job("--downlink=change --downlink_codec=eden --downlink_bits=0.5").settings
+    settings = job("--downlink=change --downlink_codec=eden --downlink_bits=0.5").plan
     expected = compression.ChangeDistributor(compression.Eden(0.5), last_copy=True, seed=0)
     assert downlinks.distributor(settings) == expected
-    own = job("--downlink=change --downlink_codec=compression:Eden --downlink_bits=0.5").settings
+    own = job("--downlink=change --downlink_codec=compression:Eden --downlink_bits=0.5").plan
     assert downlinks.distributor(own) == expected
 
 

@@ -6,12 +6,12 @@ import re
 import numpy as np
 import pandas as pd
 import pytest
-from absl import flags
+from command_line import config
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from experiments import cli, models
-from experiments.config import data_flags, train_flags
+from experiments import models
+from experiments.config import data_flags
 from experiments.runs import methods, predictions
 from fed_core.errors import UserError
 from fed_core.imports import keras
@@ -41,9 +41,7 @@ FORMATS = st.sampled_from(["", "--decimal=,", "--missing=-1,2", "--nostandardize
 
 def prepared(path, *args):
     """Returns a private run's data, its model, and its settings with all their defaults."""
-    values = train_flags.define(flags.FlagValues())
-    cli.parse(values, [f"--data={path}", "--dp=example", "--noise_multiplier=1", *args])
-    asked = train_flags.settings(values)
+    asked = config(f"--data={path}", "--dp=example", "--noise_multiplier=1", *args)
     data = data_flags.load(asked.source, asked.random_seed)
     model = models.choose(asked.model, data)
     return data, model, methods.resolve(asked, data, model)[0]

@@ -3,18 +3,17 @@
 import numpy as np
 import pandas as pd
 import pytest
-from absl import flags
+from command_line import config
 
-from experiments import cli, train
-from experiments.config import train_flags
+from experiments.fingerprints import Cache
 from experiments.reporting import personal, report_tables, results
-from experiments.runs import run
+from experiments.runs import run, single
 from fed_core.errors import UserError
 from fed_core.imports import keras
 
 SITES = ["../a", "007", "b,c", "d", "e", "f"]
 MODEL = """
-import tensorflow as tf
+import keras
 
 def two_layers():
     dense = lambda: keras.layers.Dense(1, kernel_initializer="ones")
@@ -33,21 +32,19 @@ def sites_with_offsets(monkeypatch, tmp_path):
 
 
 def job(*args, reuse=None):
-    values = train_flags.define(flags.FlagValues())
     base = ["--data=t.csv", "--client_column=site", "--model=offset_models.py:two_layers"]
-    cli.parse(values, [*base, "--output_dir=r", "--noprogress", *args])
-    return run.Run(train_flags.settings(values), reuse)
+    return run.Run(config(*base, "--output_dir=r", "--noprogress", *args), reuse)
 
 
 def test_every_client_is_scored_reported_and_can_be_exported(tmp_path):
     args = ["--local_layers=1", "--personalize=finetune", "--finetune_epochs=10"]
     args += ["--train_clients_per_round=1", "--total_rounds=2", "--validation_fraction=0.1"]
-    args, reuse = [*args, "--client_learning_rate=0.05"], run.Reuse()
+    args, reuse = [*args, "--client_learning_rate=0.05"], Cache()
     summary = job(*args, reuse=reuse).train(for_papers=False)
     assert summary["personal_test_rmse"] < 0.1 and summary["test_rmse"] > 1
     assert summary["personal_validation_rmse"] < 0.1 and not summary["at_chance"]
     assert (summary["uplink_bytes"], summary["downlink_bytes"]) == (2 * 12, 2 * 8)
-    assert "personal RMSE" in train.outcome(summary)
+    assert "personal RMSE" in single.last_line(summary)
 
     study = results.load([tmp_path / "r"])
     assert study.first.curve().iloc[-1] == pytest.approx(summary["personal_test_rmse"])

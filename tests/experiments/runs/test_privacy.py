@@ -4,24 +4,22 @@ import zipfile
 import numpy as np
 import pandas as pd
 import pytest
-from absl import flags
+from command_line import config, planned
 
 import fed_runtime
-from experiments import cli, compare, compare_plan
-from experiments.config import train_flags
-from experiments.runs import methods, run
-from experiments.runs.schedule import Schedule
+from experiments import compare
+from experiments.fingerprints import Cache
+from experiments.methods.schedule import Schedule
+from experiments.runs import run, runtimes
 from fed_core.errors import UserError
 from simple_fedavg import PrivacyAccount
 
 DOMAINS = "--domains=x=-2:2,label=0|1"
-REUSE = run.Reuse()
+REUSE = Cache()
 
 
 def prepared(*args):
-    values = train_flags.define(flags.FlagValues())
-    cli.parse(values, args)
-    return run.Run(train_flags.settings(values), REUSE)
+    return run.Run(config(*args), REUSE)
 
 
 @pytest.fixture(scope="module")
@@ -36,7 +34,7 @@ def test_a_run_states_its_epsilon_marks_its_files_and_keeps_its_budget(table, tm
     args += (f"--output_dir={tmp_path}",)
     job = prepared(*args, "--epsilon=2", "--total_rounds=20")
     summary, logged = job.train(for_papers=False), pd.read_csv(tmp_path / "metrics.csv")
-    noise = job.settings.noise_multiplier
+    noise = job.plan.noise_multiplier
     account = PrivacyAccount.of_clients(1 / 40, 20, noise_multiplier=noise)
     np.testing.assert_allclose(logged["epsilon"], [account.epsilon(n) for n in range(21)], 1e-6)
     assert 1.98 < summary["epsilon"] <= 2 and summary["total_bytes"] > 0
@@ -59,19 +57,19 @@ def test_a_run_states_its_epsilon_marks_its_files_and_keeps_its_budget(table, tm
     with pytest.raises(UserError, match="Add --public_model"):
         prepared(*args, "--epsilon=2", "--model=pretrained.keras")
     longer = prepared(*args, "--epsilon=3", "--total_rounds=25")
-    assert longer.settings.noise_multiplier == noise and longer.folder.path == tmp_path
+    assert longer.plan.noise_multiplier == noise and longer.folder.path == tmp_path
     assert longer.account.epsilon(25) == account.epsilon(25)
 
 
 def test_the_seed_gives_away_no_coin_that_the_account_takes_to_be_secret(table):
     def twice(dp):
         job = prepared(*table, DOMAINS, f"--dp={dp}", "--noise_multiplier=1", "--batch_size=2")
-        return job, [Schedule(job.settings, job.data).cohort(1) for _ in range(2)]
+        return job, [Schedule(job.plan, job.data).cohort(1) for _ in range(2)]
 
     _, (first, second) = twice("client")
     assert list(first) != list(second)  # Equal with a chance of 2e-7.
     job, (first, second) = twice("example")
-    assert list(first) == list(second) == Schedule(job.settings, job.data).ids(1)
+    assert list(first) == list(second) == Schedule(job.plan, job.data).ids(1)
     assert [each.rows.tolist() for each in first.values()] != [
         each.rows.tolist() for each in second.values()
     ]
@@ -98,18 +96,21 @@ def fitted(data):
 @pytest.mark.parametrize(
     ("args", "message"),
     [
-        ("--dp=example --num_blocks=2", "Remove --num_blocks"),
+        ("--dp=example --num_blocks=2", "--num_blocks would choose who trains"),
         ("--dp=example --partition=dirichlet", "assign rows by the labels"),
         ("--dp=example --deadline=1 --uplink_mbps=1", "how many rows it drew"),
         ("--dp=example --cohort=by_size", "Use --cohort=poisson"),
         ("--dp=example --baseline=centralized", "--baseline adds no noise"),
         (f"--dp=example --model={__file__}:fitted", "Remove its parameter data"),
         ("--dp=client --cohort=uniform", "Use --cohort=poisson"),
-        ("--dp=client --client_weighting=examples", "Remove --client_weighting"),
+        ("--dp=client --client_weighting=examples", "Use --client_weighting=uniform"),
         ("--dp=client --expected_clients_per_round=3", "sends norms"),
-        ("--dp=client --compression=shared_step", "sums over the others"),
+        (
+            "--dp=client --compression=shared_step",
+            "--compression=shared_step is right only as a sum",
+        ),
         ("--dp=client --compression=topk --error_feedback=ef21", "no single update"),
-        ("--dp=client --algorithm=fednova", "more than the noisy sum"),
+        ("--dp=client --algorithm=fednova", "--algorithm is outside the account"),
         ("--dp=client --noise_multiplier=0.5", "remove --noise_multiplier"),
         ("", "--epsilon needs --dp"),
     ],
@@ -124,7 +125,7 @@ def test_nothing_is_fitted_to_or_chosen_by_a_user_s_rows(table):
     with pytest.raises(UserError, match="Declare them"):
         prepared(*table, "--dp=example", "--epsilon=1", "--nostandardize")
     with pytest.raises(UserError, match="Tune on public data"):
-        compare_plan.plan([*table, DOMAINS, "--dp=example", "--epsilon=1", "--grid=clip_norm=1,2"])
+        planned([*table, DOMAINS, "--dp=example", "--epsilon=1", "--grid=clip_norm=1,2"])
 
 
 @pytest.mark.parametrize(("unit", "label"), [("example", 1e30), ("client", 1e300)])
@@ -144,6 +145,4 @@ def test_a_private_run_uses_tf32_only_if_it_is_asked_to(monkeypatch):
     monkeypatch.setattr(fed_runtime, "set_local_context", lambda _, threads, tf32: tf32)
     private = "--dp=example --epsilon=1"
     for line, expected in [("", True), (private, False), (f"{private} --tf32", True)]:
-        values = train_flags.define(flags.FlagValues())
-        cli.parse(values, line.split())
-        assert methods.context(train_flags.settings(values)) is expected
+        assert runtimes.context(config(*line.split())) is expected

@@ -3,16 +3,16 @@ import sys
 import numpy as np
 import pandas as pd
 import pytest
-from absl import flags
+from command_line import config
 
-from experiments import cli
-from experiments.config import train_flags
+from experiments.config.settings import OPTIONS, flagfile
+from experiments.fingerprints import Cache
+from experiments.methods.schedule import Schedule
 from experiments.runs import run
-from experiments.runs.schedule import Schedule
 from fed_core.errors import UserError
 from simple_fedavg import ATTACKS, MIXINGS, ROBUST_RULES
 
-REUSE = run.Reuse()
+REUSE = Cache()
 
 
 @pytest.fixture(autouse=True)
@@ -21,9 +21,9 @@ def in_an_empty_folder(tmp_path, monkeypatch):
 
 
 def job(command):
-    values = train_flags.define(flags.FlagValues())
-    cli.parse(values, f"--model=linear --total_rounds=20 --noprogress {command}".split())
-    return run.Run(train_flags.settings(values), REUSE)
+    return run.Run(
+        config(*f"--model=linear --total_rounds=20 --noprogress {command}".split()), REUSE
+    )
 
 
 def test_a_run_learns_under_attack_on_few_bytes_and_marks_its_attackers():
@@ -41,7 +41,7 @@ def test_a_run_learns_under_attack_on_few_bytes_and_marks_its_attackers():
 def test_only_attackers_train_on_flipped_labels():
     def labels(command):
         prepared = job(f"{command} --train_clients_per_round=50")
-        schedule = Schedule(prepared.settings, prepared.data)
+        schedule = Schedule(prepared.plan, prepared.data)
         cohort = schedule.cohort(1)
         assert cohort.is_plain
         joined = {id_: np.concatenate([y for _, y in batches]) for id_, batches in cohort.items()}
@@ -56,9 +56,9 @@ def test_only_attackers_train_on_flipped_labels():
 def test_defaults_follow_the_cohort_and_the_rule():
     # Of 50 clients 10 attack. Of cohorts of 20, 0.6% hold more than 7, and 0.05% more than 8.
     for cohort, tolerated in [(50, 0.2), (20, 0.4), (3, 0.5)]:
-        settings = job(f"--aggregator=krum --train_clients_per_round={cohort}").settings
+        settings = job(f"--aggregator=krum --train_clients_per_round={cohort}").plan
         assert (settings.tolerated_attackers, settings.server_learning_rate) == (tolerated, 1)
-    assert job("--aggregator=majority_vote").settings.server_learning_rate == 0.003
+    assert job("--aggregator=majority_vote").plan.server_learning_rate == 0.003
 
 
 def test_the_tolerance_is_taken_wherever_something_reads_it(tmp_path, monkeypatch):
@@ -68,18 +68,17 @@ def test_the_tolerance_is_taken_wherever_something_reads_it(tmp_path, monkeypatc
         "model = lambda: Sequential([l.Flatten(), l.BatchNormalization(), l.Dense(10)])"
     )
     for how in ("trimmed_mean", "krum", "median --mixing=nnm", "median --model=own.py:model"):
-        assert job(f"--tolerated_attackers=0.1 --aggregator={how}").settings.tolerated_attackers
-    assert "tolerated" not in train_flags.flagfile(job("--aggregator=median").settings)
+        assert job(f"--tolerated_attackers=0.1 --aggregator={how}").plan.tolerated_attackers
+    assert "tolerated" not in flagfile(job("--aggregator=median").plan)
 
 
 def test_three_buckets_are_enough():
-    assert job("--aggregator=median --mixing=bucketing --num_clients=5").settings.bucket_size == 2
+    assert job("--aggregator=median --mixing=bucketing --num_clients=5").plan.bucket_size == 2
 
 
 def test_the_help_names_every_row_of_the_tables():
-    values = train_flags.define(flags.FlagValues())
     for flag, table in {"aggregator": ROBUST_RULES, "mixing": MIXINGS, "attack": ATTACKS}.items():
-        assert all(name in values[flag].help for name in table if name != "none")
+        assert all(name in OPTIONS[flag].help for name in table if name != "none")
 
 
 @pytest.mark.parametrize(
@@ -102,8 +101,11 @@ def test_the_help_names_every_row_of_the_tables():
         ("--attack=ipm --attackers=0.001", "of 50 clients is 0 attackers"),
         ("--attack=label_flip --attack_strength=2", "has no strength"),
         ("--attack=ipm --baseline=centralized", "needs a server"),
-        ("--aggregator=median --expected_clients_per_round=5", "Remove the sampler"),
-        ("--aggregator=majority_vote --lean", "remove --lean"),
+        (
+            "--aggregator=median --expected_clients_per_round=5",
+            "--expected_clients_per_round=5.0 leaves most updates out",
+        ),
+        ("--aggregator=majority_vote --lean", "has its own code.* and --lean compresses"),
     ],
 )
 def test_wrong_flags_get_one_line_and_nothing_is_written(command, message, tmp_path):

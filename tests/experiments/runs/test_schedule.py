@@ -3,16 +3,16 @@
 import numpy as np
 import pandas as pd
 import pytest
-from absl import flags
+from command_line import config
 
-from experiments import cli
-from experiments.config import train_flags
+from experiments.fingerprints import Cache
 from experiments.folders import history
-from experiments.runs import run, schedule
+from experiments.methods import schedule
+from experiments.runs import run
 from fed_core.errors import UserError
 
 TABLE = ["--data=t.csv", "--client_column=site", "--model=linear", "--noprogress"]
-REUSE = run.Reuse()
+REUSE = Cache()
 SPEEDS = {"a": 0.001, "b": 0.001, "c": 0.001, "d": 0.0001}
 
 
@@ -29,9 +29,7 @@ def files(monkeypatch, tmp_path):
 
 
 def job(*args):
-    values = train_flags.define(flags.FlagValues())
-    cli.parse(values, [*TABLE, *args])
-    return run.Run(train_flags.settings(values), REUSE)
+    return run.Run(config(*TABLE, *args), REUSE)
 
 
 @pytest.mark.parametrize(
@@ -39,15 +37,15 @@ def job(*args):
 )
 def test_by_size_goes_by_the_examples_that_clients_train_on(work):
     own = job("--cohort=by_size", "--train_clients_per_round=2", "--batch_size=6", work)
-    drawn = schedule.Schedule(own.settings, own.data)
-    everyone = schedule.Schedule(own.settings.with_values({"train_clients_per_round": 4}), own.data)
+    drawn = schedule.Schedule(own.plan, own.data)
+    everyone = schedule.Schedule(own.plan.with_values({"train_clients_per_round": 4}), own.data)
     totals = []
     for number in range(1, 11):
         cohort = drawn.cohort(number)
         totals.append(sum(batches.bounds[-1] for batches in everyone.cohort(number).values()))
         estimate = sum(cohort[id_].bounds[-1] / q for id_, q in cohort.probabilities.items())
         assert len(cohort) == 2 and estimate == pytest.approx(totals[-1])
-    assert schedule.total_weight(own.settings, own.data) == pytest.approx(np.mean(totals))
+    assert schedule.total_weight(own.plan, own.data) == pytest.approx(np.mean(totals))
 
 
 def test_the_clock_follows_the_bytes_of_a_codec_through_empty_cohorts_and_a_resume(tmp_path):

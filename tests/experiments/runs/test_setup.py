@@ -4,12 +4,11 @@ import json
 
 import numpy as np
 import pandas as pd
-from absl import flags
+from command_line import config
 
 import fed_data
-from experiments import cli, train
-from experiments.config import train_flags
-from experiments.runs import run
+from experiments.fingerprints import Cache
+from experiments.runs import run, single, training
 
 ROWS = np.arange(1200)
 PRODUCTS = np.random.default_rng(0).integers(100, 550, len(ROWS))
@@ -19,9 +18,7 @@ TABLE = pd.DataFrame(
 
 
 def job(line, reuse=None):
-    values = train_flags.define(flags.FlagValues())
-    cli.parse(values, line.split())
-    return run.Run(train_flags.settings(values), reuse)
+    return run.Run(config(*line.split()), reuse)
 
 
 def test_statistics_vocabularies_and_classes_are_set_up():
@@ -35,10 +32,10 @@ def test_statistics_vocabularies_and_classes_are_set_up():
 def test_each_seed_of_a_table_with_many_categories_trains_and_counts_its_set_up(tmp_path):
     TABLE.to_csv(tmp_path / "rows.csv", index=False)
     line = f"--data={tmp_path}/rows.csv --client_column=site --model=linear --total_rounds=2"
-    reuse, sizes = run.Reuse(), set()
+    reuse, sizes = Cache(), set()
     for seed in range(2):
         made = job(f"{line} --random_seed={seed} --output_dir={tmp_path}/{seed}", reuse)
-        summary = made._train()
+        summary = training.train(made.parts, reuse)
         sizes.add(made.data.setup_bytes)
         assert summary["setup_bytes"] == 3 * made.data.setup_bytes
         total = sum(summary[f"{part}_bytes"] for part in ("uplink", "downlink", "setup"))
@@ -48,7 +45,7 @@ def test_each_seed_of_a_table_with_many_categories_trains_and_counts_its_set_up(
 
     sent = {"uplink_bytes": 1000, "downlink_bytes": 2000, "setup_bytes": 4000}
     said = "7.00 kB in all (1.00 kB up, 2.00 kB down, 4.00 kB of set-up)"
-    assert said in train.outcome(summary | sent)
+    assert said in single.last_line(summary | sent)
 
     manifest = json.loads((tmp_path / "1/run.json").read_text())
     del manifest["data_setup_bytes"]  # As in a folder of an earlier release.

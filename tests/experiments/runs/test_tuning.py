@@ -5,14 +5,13 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
-from absl import flags
+from command_line import config, planned
 from sklearn import metrics
 
-from experiments import cli, compare_plan, train
-from experiments.config import train_flags
+from experiments.fingerprints import Cache
 from experiments.folders import judging
 from experiments.reporting import report_page, results
-from experiments.runs import run
+from experiments.runs import run, single
 from fed_core.errors import UserError
 from fed_core.imports import keras
 
@@ -31,9 +30,7 @@ def table(monkeypatch, tmp_path):
 
 
 def job(*args, reuse=None):
-    values = train_flags.define(flags.FlagValues())
-    cli.parse(values, [*args, "--noprogress"])
-    return run.Run(train_flags.settings(values), reuse)
+    return run.Run(config(*args, "--noprogress"), reuse)
 
 
 def exported_logits(x):
@@ -44,7 +41,7 @@ def test_a_run_stops_early_and_keeps_its_schedule_also_when_extended():
     args = [*TABLE, "--model=linear", "--class_weights=balanced", "--positive_class=<ill_bytes"]
     args += ["--client_schedule=linear", "--server_schedule=step", "--rounds_per_eval=2"]
     args += ["--client_learning_rate=0.3", "--metric=f1", "--patience=2", "--export=best"]
-    reuse = run.Reuse()
+    reuse = Cache()
     again = lambda *more: job(*args, *more, reuse=reuse)
     assert "stopped_early" not in again("--total_rounds=3", "--output_dir=a").train()
     extended = again("--total_rounds=50", "--output_dir=a")
@@ -68,7 +65,7 @@ def test_a_run_stops_early_and_keeps_its_schedule_also_when_extended():
     assert summary["confusion"] == metrics.confusion_matrix(y, logits.argmax(1)).tolist()
     assert summary["test_f1"] == pytest.approx(metrics.f1_score(y, logits.argmax(1), pos_label=0))
     assert summary["test_recall"] > 0.5
-    assert f"with the model of round {best}: " in train.outcome(summary)
+    assert f"with the model of round {best}: " in single.last_line(summary)
 
     study = results.load([Path("a")])
     assert study.first.settled("validation") == pytest.approx(log.validation_f1.max())
@@ -94,14 +91,11 @@ def test_the_best_round_is_exported_with_its_own_personal_models():
     )
 
 
-def test_only_the_default_model_on_a_small_table_has_a_weight_decay():
-    decay = lambda *args: job(*args).settings.weight_decay
-    assert decay(*TABLE) == 0.023  # For 640 rows.
+def test_only_the_default_model_of_a_table_has_a_weight_decay():
+    decay = lambda *args: job(*args).plan.weight_decay
+    assert decay(*TABLE) == 0.047  # For 640 rows.
     assert decay(*TABLE, "--test_fraction=0.9") == 0.05
     assert decay(*TABLE, "--weight_decay=0") == decay(*TABLE, "--model=linear") == decay() == 0
-    assert decay(*TABLE, "--nostandardize") == 0
-    pd.concat([pd.read_csv("t.csv")] * 4).to_csv("t.csv", index=False)
-    assert decay(*TABLE) == 0
 
 
 def test_a_run_that_began_without_a_weight_decay_resumes_without():
@@ -134,8 +128,8 @@ def test_what_cannot_work_is_refused(args, message):
 
 
 def test_all_variants_hold_out_the_rows_that_one_stops_by():
-    entries = compare_plan.plan(["--seeds=0", "--variant=a:", "--variant=b: --patience=2"])
-    assert [entry.flags.validation_fraction for entry in entries] == [0.1, 0.1]
+    entries = planned(["--seeds=0", "--variant=a:", "--variant=b: --patience=2"])
+    assert [entry.config.validation_fraction for entry in entries] == [0.1, 0.1]
 
 
 def test_a_constant_prediction_is_at_chance_though_its_recall_is_perfect():

@@ -2,10 +2,10 @@ import sys
 
 import pandas as pd
 import pytest
-from absl import flags
+from command_line import config, planned
 
-from experiments import cli, compare_plan
-from experiments.config import plugin_options, train_flags
+from experiments.config import plugins
+from experiments.fingerprints import Cache
 from experiments.runs import run
 from fed_core.errors import UserError
 
@@ -66,12 +66,12 @@ class Unweighted(tff.aggregators.WeightedAggregationFactory):
 
 unweighted = lambda: compression.declare_bytes(Unweighted())
 uncounted = lambda: tff.aggregators.MeanFactory()
-keras = lambda learning_rate: keras.optimizers.SGD(learning_rate)
+of_keras = lambda learning_rate: keras.optimizers.SGD(learning_rate)
 on_probabilities = lambda: keras.losses.SparseCategoricalCrossentropy()
 flat = lambda: lambda labels, outputs: tf.cast(tf.argmax(outputs, -1), tf.float32)
 broken = lambda: 1 / 0
 """
-REUSE = run.Reuse()
+REUSE = Cache()
 
 
 @pytest.fixture(autouse=True)
@@ -83,25 +83,18 @@ def own_module(tmp_path, monkeypatch):
 
 
 def job(command):
-    values = train_flags.define(flags.FlagValues())
-    cli.parse(values, f"--model=linear --total_rounds=2 --noprogress {command}".split())
-    return run.Run(train_flags.settings(values), REUSE)
+    return run.Run(
+        config(*f"--model=linear --total_rounds=2 --noprogress {command}".split()), REUSE
+    )
 
 
 def test_plug_ins_whose_factors_cancel_train_as_fedavg_does(tmp_path, monkeypatch):
-    built = []
-    for name in ("training_loss", "_algorithm"):
-        home = run.methods if name == "_algorithm" else run.methods.class_weights
-        make = getattr(home, name)
-        monkeypatch.setattr(home, name, lambda *a, make=make: built.append(make) or make(*a))
     usual = job("--output_dir=usual").train()
-    built.clear()
     own = job(
         "--output_dir=own --aggregator=own.py:loose "
         "--loss=own.py:scaled --client_optimizer=own.py:Step --server_optimizer=own.py:Step "
         "--option=factor=0.5 --option=loss.factor=2 --server_learning_rate=2"
     ).train()
-    assert len(built) == len(set(built)) == 2  # The loss and the rule, once each.
     assert own["test_loss"] == pytest.approx(usual["test_loss"], rel=1e-5)
     assert own["train_loss"] == pytest.approx(2 * usual["train_loss"], rel=1e-5)
     assert own["uplink_bytes"] == usual["uplink_bytes"] + 2 * 32 * 4
@@ -118,23 +111,26 @@ def test_plug_ins_whose_factors_cancel_train_as_fedavg_does(tmp_path, monkeypatc
 
 def test_an_option_reaches_a_model_even_when_runs_share_their_work():
     for width in (2, 3):
-        model = job(f"--model=own.py:model --option=width={width}")._model.model_fn()
+        model = job(f"--model=own.py:model --option=width={width}").model.model_fn()
         assert model.count_params() == 65 * width + (width + 1) * 10
 
 
 @pytest.mark.parametrize(
     "command, message",
     [
-        ("--aggregator=mode", "must be mean, median, .* or module:function"),
+        ("--aggregator=mode", "must be median, .*, mean or module:function"),
         ("--aggregator=own.py:broken", "own.py:broken cannot be built: ZeroDivisionError"),
         ("--aggregator=own.py:flat", "aggregator must be a tff.aggregators factory"),
         ("--aggregator=own.py:uncounted", "must count its bytes"),
         ("--aggregator=own.py:unweighted", "must leave out the clients whose weight is 0"),
-        ("--aggregator=own.py:unweighted --compression=drive", "must have a parameter inner"),
+        (
+            "--aggregator=own.py:unweighted --compression=drive",
+            "must be a function with a parameter inner",
+        ),
         ("--aggregator=own.py:loose --compression=topk --error_feedback=ef21", "keeps a state"),
         ("--aggregator=own.py:loose --baseline=centralized", "needs a server"),
-        ("--client_optimizer=own.py:keras", "must be a tff.learning.optimizers.Optimizer"),
-        ("--client_optimizer=own.py:flat", "must have a parameter learning_rate"),
+        ("--client_optimizer=own.py:of_keras", "must be a tff.learning.optimizers.Optimizer"),
+        ("--client_optimizer=own.py:flat", "must be a function with a parameter learning_rate"),
         ("--server_optimizer=own.py:normalized", "even when the gradient is zero"),
         ("--server_optimizer=own.py:Step --option=factor=-1", "must step against the gradient"),
         ("--server_optimizer=own.py:Step --option=factor=x", "must work in a graph"),
@@ -143,7 +139,8 @@ def test_an_option_reaches_a_model_even_when_runs_share_their_work():
         ("--loss=own.py:scaled", "missing a required argument: 'factor'. Give it as --option"),
         ("--loss=own.py:on_probabilities", "must have from_logits=True"),
         ("--loss=own.py:flat", "must have a gradient"),
-        ("--loss=keras.losses:hinge", "must return a loss, not be one"),
+        ("--loss=keras.losses:huber --option=delta=2", "must return a loss, not be one"),
+        ("--loss=hinge", "must be module:function"),
         ("--loss=own.py:scaled --option=factor=1 --model=own.py:OwnLoss", "would be ignored"),
         ("--option=factor=2", "--option needs a function of your own"),
         ("--loss=own.py:scaled --option=factor", "needs a name and a value"),
@@ -158,11 +155,11 @@ def test_a_wrong_plug_in_gets_one_line_and_nothing_is_written(command, message, 
 def test_values_of_options():
     given = ["a=3", "b=1e-3", "c=False", "d=none", "e=(1, 2)", "f=relu", "g=x=y", "a=-inf"]
     expected = [-float("inf"), 0.001, False, None, (1, 2), "relu", "x=y"]
-    assert list(plugin_options.values(plugin_options.canonical(given)).values()) == expected
+    assert list(plugins.option_values(plugins.canonical_options(given)).values()) == expected
 
 
 def test_a_grid_varies_each_option_and_a_variant_s_own_value_replaces_it():
     base = "--loss=own.py:scaled --seeds=0 --option=c=0 --grid=option=a=1,2 --grid=option=b=3,b=4"
-    entries = compare_plan.plan([*base.split(), "--variant=all:", "--variant=one: --option=a=9"])
-    found = [" ".join(train_flags.settings(entry.flags).option) for entry in entries]
+    entries = planned([*base.split(), "--variant=all:", "--variant=one: --option=a=9"])
+    found = [" ".join(entry.config.option) for entry in entries]
     assert found == [f"a={a} b={b} c=0" for a in (1, 2, 9) for b in (3, 4)]

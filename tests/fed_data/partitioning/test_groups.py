@@ -4,7 +4,7 @@ import PIL.Image
 import pytest
 
 import fed_data
-from experiments.config import data_flags
+from experiments.config import data_messages
 from fed_core.errors import UserError
 
 PICTURES = np.random.default_rng(0).integers(1, 255, (60, 4, 4, 1), np.uint8)
@@ -43,8 +43,8 @@ def test_a_group_stays_on_one_side(options):
 
 
 def test_a_repeated_id_stops_with_both_commands():
-    stops = pytest.raises(data_flags.FlagsNeeded, match="ids repeat in 'patient_id'")
-    with stops as caught, data_flags.flag_names():
+    stops = pytest.raises(data_messages.FlagsNeeded, match="ids repeat in 'patient_id'")
+    with stops as caught, data_messages.flag_names():
         fed_data.load(visits(), client_column="site")
     offered = caught.value.flags, caught.value.other_flags
     assert offered == ("--group_column=patient_id", "--group_column=none")

@@ -233,9 +233,7 @@ def test_trains_resumes_and_exports_a_real_process(tmp_path, stock):
     assert last["test_rmse"] <= last["worst_client_rmse"] < 0.01
     np.testing.assert_allclose(model(x), y, atol=0.02)
     with pytest.raises(UserError, match="shapes"):
-        simple_fedavg.to_keras_model(
-            lambda: keras.Sequential([keras.Input((2,))]), resumed.state
-        )
+        simple_fedavg.to_keras_model(lambda: keras.Sequential([keras.Input((2,))]), resumed.state)
 
 
 class Private(Adder):

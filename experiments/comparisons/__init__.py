@@ -1,0 +1,1 @@
+"""Comparisons: several variants of a run, each with several seeds."""

@@ -1,0 +1,67 @@
+"""The clients' and the server's optimizers, with the server's replay and averages."""
+
+import block_replay
+from experiments import models
+from experiments.config.settings import Plan, Settings
+from experiments.methods import user_parts
+from fed_core.imports import tff
+from fed_data import FederatedData
+from simple_fedavg.fed_avg import Optimizer
+
+_SERVER_RATES = {"momentum": 0.3, "adam": 0.01, "yogi": 0.01, "adagrad": 0.01}
+_ADAPTIVE_CLIENT_RATE = 0.003
+_PRIOR = 30  # A prior on the weights counts as one over the rows.
+_MOST_DECAY = 0.05  # Far more shrinks the model to a constant.
+
+
+def defaults(given: Settings, data: FederatedData, model: models.Choice) -> dict[str, float]:
+    """Returns the rates, and the weight decay that keeps `wide_deep` from learning a table's noise.
+
+    A private run has no decay: its noise bounds what it learns of a row, and its count is secret.
+    """
+    client_rates = {
+        "momentum": float(f"{model.learning_rate * (1 - given.client_momentum) ** 0.5:.3g}"),
+        "adam": _ADAPTIVE_CLIENT_RATE,
+        "yogi": _ADAPTIVE_CLIENT_RATE,
+    }
+    decay = min(_PRIOR / sum(labels.size for _, labels in data.clients.values()), _MOST_DECAY)
+    decays = model.name == "wide_deep" and given.dp == "none"
+    return {
+        "client_learning_rate": client_rates.get(str(given.client_optimizer), model.learning_rate),
+        "server_learning_rate": _SERVER_RATES.get(str(given.server_optimizer), 1.0),
+        "weight_decay": float(f"{decay:.2g}") if decays else 0.0,
+    }
+
+
+def of_clients(plan: Plan, rate: float) -> Optimizer:
+    """Returns the clients' optimizer. A user's has the plan's rate, and a built-in one `rate`."""
+    if plugin := plan.plugins.get("client_optimizer"):
+        return user_parts.optimizer(plugin, plan.client_learning_rate)
+    return _built_in(str(plan.client_optimizer), rate, plan.client_momentum)
+
+
+def of_server(plan: Plan, num_blocks: int) -> Optimizer:
+    """Returns the server's optimizer, inside its replay and its average."""
+    if plugin := plan.plugins.get("server_optimizer"):
+        optimizer = user_parts.optimizer(plugin, plan.server_learning_rate)
+    else:
+        name, rate = str(plan.server_optimizer), plan.server_learning_rate
+        # An update is far smaller than a gradient, and often exactly 0 under sampling.
+        small = {"beta_2": 0.99, "epsilon": 1e-3}
+        small = {"initial_preconditioner_value": 1e-6} if name == "adagrad" else small
+        optimizer = _built_in(name, rate, plan.server_momentum, **small)
+    if plan.replay == "gaussian":
+        optimizer = block_replay.GaussianReplay(num_blocks, optimizer, seed=plan.random_seed)
+    elif plan.replay == "covariance":
+        optimizer = block_replay.CovarianceReplay(num_blocks, optimizer)
+    if plan.recent_average:
+        optimizer = block_replay.RecentAverage(optimizer)
+    if plan.cycle_average:
+        optimizer = block_replay.CycleAverage(num_blocks * plan.rounds_per_block, optimizer)
+    return optimizer
+
+
+def _built_in(name: str, rate: float, momentum: float, **of_adaptive: float) -> Optimizer:
+    if name in ("sgd", "momentum"):
+        return tff.learning.optimizers.build_sgdm(rate, momentum if name == "momentum" else None)
+    return getattr(tff.learning.optimizers, f"build_{name}")(rate, **of_adaptive)
