@@ -54,4 +54,4 @@ requirements:
 	echo setuptools | uv pip compile --quiet setup.cfg - --universal --python-version 3.11 \
 		--extra tff --extra keras2 --extra ray --extra dev \
 		--no-header --no-annotate | \
-	sed -E "s/ and platform_machine.*//; s/ (;|and) python_full_version < '3.14'//" > requirements.txt
+	sed -E "s/ and platform_machine.*//; s/python_full_version < '3.14' and //; s/ (;|and) python_full_version < '3.14'$$//" > requirements.txt

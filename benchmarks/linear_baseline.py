@@ -19,13 +19,13 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
-from absl import flags
 from scipy import sparse
 from sklearn import datasets, linear_model, metrics, model_selection, preprocessing
 from sklearn.feature_extraction.text import TfidfVectorizer
 
 from experiments import cli, train
-from experiments.config import data_flags, train_flags
+from experiments.config.settings import Config
+from experiments.runs import sources
 from fed_data import FederatedData
 
 _HEART = "age,sex,cp,trestbps,chol,fbs,restecg,thalach,exang,oldpeak,slope,ca,thal,num"
@@ -68,15 +68,15 @@ def source_flags(path: Path, scratch: Path) -> list[str]:
     return [f"--data={path}", *test]
 
 
-def tf_idf(source: data_flags.DataConfig, data: FederatedData) -> tuple[Rows, Rows]:
-    """Returns the training and the test rows of a table whose one feature is the column `text`."""
-    table = pd.read_csv(source.data)
+def tf_idf(source: Config, data: FederatedData) -> tuple[Rows, Rows]:
+    """Returns the training and the test rows of a table whose one feature is free text."""
+    table, [column] = pd.read_csv(source.data), data.encoder.texts
     marks = np.frombuffer(base64.b64decode(data.trained.marks), np.uint8)
     trained = np.unpackbits(marks)[: len(table)].astype(bool)
     parts = table[trained], pd.read_csv(source.test_data) if source.test_data else table[~trained]
     assert list(map(len, parts)) == [len(pooled(data)[1]), len(data.test[1])]
-    words, label = TfidfVectorizer().fit(parts[0]["text"]), source.options.label_column or "label"
-    training, test = ((words.transform(part["text"]), part[label].to_numpy()) for part in parts)
+    words, label = TfidfVectorizer().fit(parts[0][column]), source.label_column or "label"
+    training, test = ((words.transform(part[column]), part[label].to_numpy()) for part in parts)
     return training, test
 
 
@@ -112,12 +112,10 @@ def pooled(data: FederatedData) -> tuple[np.ndarray, np.ndarray]:
 
 def linear_score(args: list[str], metric: str) -> float:
     """Returns the linear model's score on the test rows of the run that has these flags."""
-    values = train_flags.define(flags.FlagValues())
-    cli.parse(values, args)
-    settings = train_flags.settings(values)
-    data = data_flags.load(settings.source, settings.random_seed)
+    config = Config(**cli.parse(train.FLAGS, args)[0])
+    data = sources.load(sources.of(config), config.random_seed)
     has_words = data.kind == "table" and data.encoder.texts
-    (x, y), (test_x, test_y) = tf_idf(settings.source, data) if has_words else one_hot(data)
+    (x, y), (test_x, test_y) = tf_idf(config, data) if has_words else one_hot(data)
     if metric == "rmse":
         model, grid = linear_model.Ridge(), {"alpha": np.logspace(-2, 4, 13)}
     else:

@@ -153,6 +153,16 @@ class Tokenizer:
         return table[points]
 
 
+@dataclasses.dataclass(frozen=True, repr=False)
+class TokenIds(Tokenizer):
+    """Leaves ids as they are. `characters` is their range from 2, as a `Tokenizer` counts."""
+
+    length: int = 1
+
+    def __call__(self, ids: np.ndarray) -> np.ndarray:
+        return ids.astype(np.int32)
+
+
 Encoder = Scaler | TableEncoder | Tokenizer
 
 

@@ -12,8 +12,7 @@ from numpy.typing import ArrayLike
 
 from fed_core.imports import keras
 from fed_data import category_layers
-from fed_data.encoders import Encoder, Scaler, TableEncoder, Tokenizer
-from fed_data.token_ids import TokenIds
+from fed_data.encoders import Encoder, Scaler, TableEncoder, TokenIds, Tokenizer
 from fed_data.windows import Window
 from fed_data.words import WordTokenizer
 

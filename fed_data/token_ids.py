@@ -6,22 +6,12 @@ import numpy as np
 
 from fed_core.errors import UserError
 from fed_data.ambiguity import AmbiguityError
-from fed_data.encoders import Tokenizer
+from fed_data.encoders import TokenIds
 from fed_data.options import Options
 from fed_data.raw_examples import Examples
 
 _NAMES = ("input_ids", "tokens", "token_ids")
 _MAX_ID, _MIN_LENGTH, _SAMPLE = 1_000_000, 8, 2000
-
-
-@dataclasses.dataclass(frozen=True, repr=False)
-class TokenIds(Tokenizer):
-    """Leaves ids as they are. `characters` is their range from 2, as a `Tokenizer` counts."""
-
-    length: int = 1
-
-    def __call__(self, ids: np.ndarray) -> np.ndarray:
-        return ids.astype(np.int32)
 
 
 def examples(found: Examples, name: str, options: Options) -> Examples | None:

@@ -22,6 +22,7 @@ from fed_core import averages, seeds, weights
 from fed_core.checks import check_whole
 from fed_core.errors import UserError
 from fed_core.imports import tf
+from fed_core.weights import Weights
 from simple_fedavg.coordinates import Change, Tensors, Work
 from simple_fedavg.keras_model.pure_model import ModelWeights
 from simple_fedavg.keras_model.shared_weights import SharedWeights
@@ -96,7 +97,7 @@ class Subspace(Change):
     def initialize(self) -> dict[str, Any]:
         return super().initialize() | {averages.IN_SUBSPACE: ()}
 
-    def upload(self, update: Tensors) -> Tensors:
+    def upload(self, update: Weights) -> Weights:
         return self._times_ratios(self._basis.project(update), 0.5)
 
     def step(

@@ -13,9 +13,8 @@ from experiments.models import objectives
 from fed_core.compat import private
 from fed_core.imports import keras, tf
 from fed_data import FederatedData, stock_layers, words
-from fed_data.encoders import TableEncoder, Tokenizer, composed, split_words
+from fed_data.encoders import TableEncoder, TokenIds, Tokenizer, composed, split_words
 from fed_data.phrases import as_text
-from fed_data.token_ids import TokenIds
 
 TRAINED = "fedlean_trained"  # The name of the trained model inside an exported one.
 # That model's input is named by the meaning, in JSON. It is the one free text that stock layers

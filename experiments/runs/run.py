@@ -92,7 +92,7 @@ class Run:
         kept_apart = trained if asked.keep_split else ()
         self.data = data = call(sources.load, source, asked.random_seed, kept_apart, shards)
         privacy.check_data(asked, data)
-        named = asked.plugins.get("model", asked.model)
+        named = asked.plugins.get("model") or (str(asked.model) if asked.model else None)
         self.model = model = call(models.choose, named, data, own_loss=asked.own_loss)
         self.plan = plan = planning.resolve(asked, data, model)
         planning.check(plan, data, model)

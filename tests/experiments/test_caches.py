@@ -12,6 +12,7 @@ import simple_fedavg
 from experiments import compare
 from experiments.fingerprints import Cache, fingerprint
 from experiments.reporting import report_page
+from experiments.runs import training
 from experiments.runs.run import Run
 
 SCALE = 2
@@ -24,7 +25,7 @@ def no_report(monkeypatch, tmp_path):
 
 
 def test_a_comparison_s_cached_runs_equal_uncached_ones():
-    """Each seed's training rows have other products, and so its model has other shapes and gains."""
+    """Each seed trains on other products, and so its model has other shapes and gains."""
     rng = np.random.default_rng(0)
     table = {"site": np.arange(1200) % 3, "x": rng.normal(size=1200)}
     table |= {"product": [f"p{n}" for n in rng.integers(450, size=1200)]}
@@ -58,8 +59,6 @@ def test_a_comparison_s_cached_runs_equal_uncached_ones():
 def test_runs_share_a_process_unless_it_is_built_for_what_differs(
     flags, varied, builds, monkeypatch
 ):
-    from experiments.runs import training
-
     built, cache = [], Cache()
     monkeypatch.setattr(simple_fedavg, "build_fed_avg", lambda *_, **__: built.append(1))
     for value in (2, 3):

@@ -62,7 +62,7 @@ def untrained(data, name="linear"):
 
 
 def scores(data, choice, outputs):
-    found = scoring.build_metrics(data, choice)
+    found = scoring.metrics_fn(data, choice, None)()
     for metric in found:
         metric.update_state(tf.constant(data.test[1]), tf.constant(outputs))
     return {metric.name: metric.result().numpy() for metric in found}

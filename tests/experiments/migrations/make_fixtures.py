@@ -46,7 +46,8 @@ BOTH = {
 SECOND = {
     "wide": f"--data=wide.csv --label_column=label {TABLE}",
     "pictures": "--data=pictures --image_size=4 --model=linear --algorithm=scaffold",
-    "window": "--data=series.csv --client_column=site --label_column=load --window=3 --model=linear",
+    "window": "--data=series.csv --client_column=site --label_column=load --window=3 "
+    "--model=linear",
     "words": "--data=sentences.npz --num_clients=3 --model=own.py:of_text",
     "lean": f"{ARRAYS} --model=linear --lean",
     "personal": f"{ARRAYS} --model=own.py:mixed --local_layers=1 --export_clients=0",

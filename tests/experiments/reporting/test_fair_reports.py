@@ -3,6 +3,7 @@
 import json
 import pathlib
 import shutil
+import types
 
 import pandas as pd
 import pytest
@@ -238,7 +239,9 @@ def test_a_run_that_resumes_with_cut_metrics_says_so(monkeypatch):
 
 def test_rounds_logged_by_the_last_release_get_their_total_on_resuming():
     folder = shutil.copytree(SAMPLE, pathlib.Path("r"))
-    sink = logs.sinks(folder, "accuracy", blocks=False, federated=True)[0]
+    sink = logs.sinks(
+        types.SimpleNamespace(path=folder, manifest=run_folder.read_manifest(folder))
+    )[0]
     sink.open(3)
     sink.close()
     assert list(pd.read_csv(folder / "metrics.csv")["total_bytes"][1:]) == [20816, 41632]

@@ -11,8 +11,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from experiments import models
-from experiments.config import data_flags
-from experiments.runs import methods, predictions
+from experiments.runs import planning, predictions, sources
 from fed_core.errors import UserError
 from fed_core.imports import keras
 
@@ -42,9 +41,9 @@ FORMATS = st.sampled_from(["", "--decimal=,", "--missing=-1,2", "--nostandardize
 def prepared(path, *args):
     """Returns a private run's data, its model, and its settings with all their defaults."""
     asked = config(f"--data={path}", "--dp=example", "--noise_multiplier=1", *args)
-    data = data_flags.load(asked.source, asked.random_seed)
+    data = sources.load(sources.of(asked), asked.random_seed)
     model = models.choose(asked.model, data)
-    return data, model, methods.resolve(asked, data, model)[0]
+    return data, model, planning.resolve(asked, data, model)
 
 
 def public_parts(data, model, resolved):

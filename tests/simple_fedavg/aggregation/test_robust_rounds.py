@@ -187,7 +187,7 @@ def test_averaging_first_allows_any_codec_of_one_client():
         coded("topk", mixing=simple_fedavg.NearestNeighbours()),
         coded("topk", simple_fedavg.GeometricMedian),
     ):
-        assert combinations.check_uplink(allowed) is None
+        assert combinations.check(combinations.Methods(aggregator=allowed)) is None
 
 
 @pytest.mark.parametrize(
