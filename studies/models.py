@@ -8,7 +8,8 @@ def small() -> keras.Model:
     layers = keras.layers
     return keras.Sequential(
         [
-            layers.Flatten(input_shape=(28, 28, 1)),
+            keras.Input((28, 28, 1)),
+            layers.Flatten(),
             layers.Dense(64, activation="relu"),
             layers.Dense(10),
         ]

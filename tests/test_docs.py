@@ -61,6 +61,11 @@ PRINTS = {
             size == 1253 and 20 * size * 4 / 8 < total < 20 * (size * 5.3 / 8 + 136)
         ),
     ),
+    "notebooks.md": (
+        "#% right, after # bytes",
+        # 4 clients exchange 42 weights in each of 10 rounds, and get the statistics once.
+        lambda right, size: right > 90 and 0 < size - 4 * 10 * (2 * 42 + 1) * 4 < 4 * 300,
+    ),
     "personal.md": ("at 1: #\nat 1: #\n", lambda *values: values == (1, 5)),
     "python.md": (
         "# #\n# #\n",

@@ -10,7 +10,7 @@ import fed_runtime
 import simple_fedavg
 from experiments.config.plugins import Plugin
 from experiments.contracts import check_rule
-from experiments.runs import user_parts
+from experiments.methods import user_parts
 from fed_core import weights
 from fed_core.errors import UserError
 from fed_core.imports import keras, tf, tff
@@ -58,7 +58,7 @@ def test_a_wrong_rule_gets_one_line_that_names_what_it_broke(wrong, message):
 
 def test_the_binaries_name_the_plug_in():
     with pytest.raises(UserError, match="^--algorithm=fractions:Fraction: An algorithm must be"):
-        user_parts.rule(Plugin("algorithm", "fractions:Fraction"), 2, 0)
+        user_parts.rule(Plugin("algorithm", "fractions:Fraction"), {"num_clients": 2, "seed": 0})
 
 
 def test_the_scaffold_of_the_docs_is_short_finds_the_optimum_and_pays_for_its_variates():
