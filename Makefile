@@ -14,7 +14,7 @@ setup: .venv/.installed
 	@$(PYTHON) fed_core/support.py
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet $(if $(CI),--no-compile) $(PINNED) -r requirements.txt
-	$(BIN)/pip install --quiet --no-deps --no-build-isolation --editable .
+	$(BIN)/pip install --quiet --no-deps --no-build-isolation --config-settings editable_mode=compat --editable .
 	cp fedlean.pth $$($(BIN)/python -c 'import site; print(site.getsitepackages()[0])')
 	@touch $@
 
