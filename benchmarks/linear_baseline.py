@@ -27,6 +27,7 @@ from experiments import cli, train
 from experiments.config.settings import Config
 from experiments.runs import sources
 from fed_data import FederatedData
+from fed_data.phrases import key
 
 _HEART = "age,sex,cp,trestbps,chol,fbs,restecg,thalach,exang,oldpeak,slope,ca,thal,num"
 # Each case's file, and the flags that say what its columns are. None of them tunes anything.
@@ -73,7 +74,9 @@ def tf_idf(source: Config, data: FederatedData) -> tuple[Rows, Rows]:
     table, [column] = pd.read_csv(source.data), data.encoder.texts
     marks = np.frombuffer(base64.b64decode(data.trained.marks), np.uint8)
     trained = np.unpackbits(marks)[: len(table)].astype(bool)
-    parts = table[trained], pd.read_csv(source.test_data) if source.test_data else table[~trained]
+    held = pd.read_csv(source.test_data) if source.test_data else table[~trained]
+    texts = table[column][trained].map(key)
+    parts = table[trained], held[~held[column].map(key).isin(texts)] if source.test_data else held
     assert list(map(len, parts)) == [len(pooled(data)[1]), len(data.test[1])]
     words, label = TfidfVectorizer().fit(parts[0][column]), source.label_column or "label"
     training, test = ((words.transform(part[column]), part[label].to_numpy()) for part in parts)

@@ -25,13 +25,14 @@ def final_weights(state: Any, process: Any = None) -> tff.learning.models.ModelW
     if isinstance(state, tff.learning.models.ModelWeights):
         return state
     weights = process.get_model_weights(state) if process else state.global_model_weights
-    means = _average_in(getattr(state, "finalizer", ()))
+    means = _average_in(getattr(state, "finalizer", state))
     if means is None:
         return weights
     if hasattr(process, "weights_for"):  # TFF's own processes step the trainable weights.
         return process.weights_for(state, means)
-    work = state.client_work if isinstance(state.client_work, dict) else {}
-    if IN_SUBSPACE in work or len(means) != len(tf.nest.flatten(weights.trainable)):
+    work = getattr(state, "client_work", None)
+    in_subspace = isinstance(work, dict) and IN_SUBSPACE in work
+    if in_subspace or len(means) != len(tf.nest.flatten(weights.trainable)):
         raise UserError(
             "This state holds an average that only its process can turn into weights. In place of "
             "the state, give block_replay.averaged_weights(process, state)."

@@ -38,7 +38,7 @@ class WordTokenizer(Tokenizer):
 def padded_words(texts: np.ndarray, length: int) -> tf.Tensor:
     """Returns each text's first `length` words and marks, after empty strings if it has fewer."""
     words = tf.strings.split(_spaced(tf.constant(texts, tf.string)))[:, :length]
-    return words[:, ::-1].to_tensor("", [None, length])[:, ::-1]
+    return words[:, ::-1].to_tensor("", shape=[None, length])[:, ::-1]
 
 
 def _spaced(texts: tf.Tensor) -> tf.Tensor:

@@ -57,9 +57,10 @@ class Run(_Folder):
     @functools.cached_property
     def clients(self) -> pd.DataFrame:
         """A row for each client of each round: clients.csv."""
-        as_given = {"id": lambda cell: cell.removeprefix("'")}  # Escaped for spreadsheets.
         path = self.folder / run_folder.CLIENTS
-        return pd.read_csv(path, converters=as_given, float_precision="round_trip")
+        ids = pd.read_csv(path, usecols=["id"], dtype=str, keep_default_na=False)["id"]
+        rows = pd.read_csv(path, dtype={"id": str}, float_precision="round_trip")
+        return rows.assign(id=ids.str.removeprefix("'"))  # They are escaped for spreadsheets.
 
     @functools.cached_property
     def model(self) -> "keras.Model":

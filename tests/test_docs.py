@@ -63,8 +63,8 @@ PRINTS = {
     ),
     "notebooks.md": (
         "#% right, after # bytes",
-        # 4 clients exchange 42 weights in each of 10 rounds, and get the statistics once.
-        lambda right, size: right > 90 and 0 < size - 4 * 10 * (2 * 42 + 1) * 4 < 4 * 300,
+        # 4 clients exchange 42 weights in each of 30 rounds, and get the statistics once.
+        lambda right, size: right > 90 and 0 < size - 4 * 30 * (2 * 42 + 1) * 4 < 4 * 300,
     ),
     "personal.md": ("at 1: #\nat 1: #\n", lambda *values: values == (1, 5)),
     "python.md": (
@@ -123,7 +123,8 @@ def test_the_page_of_flags_is_current():
 def test_the_notebook_runs_in_a_kernel_and_shows_its_progress_and_its_report(tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}:{os.environ['PATH']}")
     notebook = nbformat.read(ROOT / "examples/study.ipynb", 4)
-    kernel = Config({"KernelManager": {"transport": "ipc"}})  # It then listens on no port.
+    no_port = {"transport": "ipc", "ip": str(tmp_path / "kernel")}
+    kernel = Config({"KernelManager": no_port})
     nbclient.execute(notebook, cwd=tmp_path, config=kernel)
     outputs = [each for cell in notebook.cells for each in cell.get("outputs", ())]
     printed = "".join(each.get("text", "") for each in outputs)

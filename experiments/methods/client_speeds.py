@@ -1,6 +1,7 @@
 """Reads the file of `--client_speeds`: a CSV with a column of ids, and one for each speed."""
 
 import math
+import re
 import unicodedata
 from collections.abc import Collection
 from pathlib import Path
@@ -15,6 +16,7 @@ from fed_data.tables import columns, csv_files
 from fed_data.tables.sheets import Sheet
 
 SPEEDS = ("uplink_mbps", "downlink_mbps", "examples_per_second")
+_THOUSANDS = r"[1-9]\d{0,2},\d{3}"  # In any other number, a comma can only be the decimal mark.
 
 Table = dict[str, dict[str, float | None]]
 
@@ -97,7 +99,10 @@ def _speed(where: str, name: str, cell: Any, decimal: str | None) -> float | Non
     if pd.isna(cell) or not str(cell).strip():
         return None
     # A column with one bad cell is all text, and its good cells still have their decimal mark.
-    speed = pd.to_numeric(str(cell).strip().replace(decimal or ".", "."), errors="coerce")
+    text = str(cell).strip()
+    if decimal == "," or (decimal is None and not re.fullmatch(_THOUSANDS, text)):
+        text = text.replace(",", ".")
+    speed = pd.to_numeric(text, errors="coerce")
     if not 0 < speed < math.inf:
         raise UserError(f"{where} has {str(cell)!r} as {name}; write a plain number above 0.")
     return float(speed)

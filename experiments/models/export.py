@@ -2,6 +2,8 @@
 
 import dataclasses
 import json
+import keyword
+import re
 import warnings
 from collections.abc import Mapping
 from typing import Any
@@ -37,6 +39,8 @@ def exportable(model: keras.Model, data: FederatedData | OldExport) -> keras.Mod
         ending = objectives.ending(model, tf.TensorSpec(features.shape, features.dtype))
         outputs = objectives.of_ending(ending, outputs.shape[-1], data)[1](outputs)
         outputs = outputs[:, :, 1] if data.is_multilabel else outputs
+    if isinstance(raw, dict):  # LiteRT's converter passes a list, which Keras takes only then.
+        raw = {name: raw[name] for name in sorted(raw)}
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", NAME_WARNING)
         exported = keras.Model(raw, outputs)
@@ -113,7 +117,7 @@ def _words(texts: np.ndarray) -> tf.Tensor:
     split = split_words(tf.constant(composed(texts.ravel()), tf.string))
     longest = np.max(split.row_lengths().numpy(), initial=1)
     rows = texts.shape[:1] if texts.shape[1:] == (1,) else texts.shape
-    return tf.reshape(split.to_tensor("", [None, longest]), [*rows, longest])
+    return tf.reshape(split.to_tensor("", shape=[None, longest]), [*rows, longest])
 
 
 def _meaning(data: FederatedData | OldExport) -> dict[str, Any]:
@@ -135,13 +139,14 @@ def _meaning(data: FederatedData | OldExport) -> dict[str, Any]:
 
 
 def _name_inputs(exported: keras.Model) -> None:
-    """Names each input after its key. An op gives way, since a column may well be named `cast`."""
-    inputs = {name: x for name, x in exported.input.items() if "/" not in name and name != TRAINED}
-    by_name = {operation.name: operation for operation in exported.operations}
-    wanted = {tensor.name: name for name, tensor in inputs.items()}
-    for name, operation in by_name.items():
-        operation.name = wanted.get(name, name)
-        while name not in wanted and operation.name in inputs:
-            operation.name += "_"
-    for name, tensor in inputs.items():
-        tensor.name = name
+    """Names each input after its key, as the identifier that a LiteRT signature needs."""
+    inputs = {id(tensor): key for key, tensor in exported.input.items()}
+    layers = [each for each in exported.layers if isinstance(each, keras.layers.InputLayer)]
+    taken = {each.name.lower() for each in exported.operations}
+    for layer in layers:
+        name = re.sub(r"\W", "_", inputs[id(layer.output)], flags=re.ASCII)
+        name = name if name[0].isalpha() else f"x{name}"
+        while name.lower() in taken or keyword.iskeyword(name):
+            name += "_"
+        layer.name = layer.output.name = name
+        taken.add(name.lower())

@@ -139,7 +139,10 @@ def _with_loss(model: keras.Model, path: str) -> keras.Model:
 def own_objects(model: keras.Model) -> dict[str, Callable]:
     """Returns the user's classes and named functions that the model's layers are or hold."""
     layers = private.layers_of(model)
-    held = [part for layer in layers for part in keras.tree.flatten(list(vars(layer).values()))]
+    values = [value for layer in layers for value in vars(layer).values()]
+    held = [
+        part for each in values for part in (each if isinstance(each, list | tuple) else [each])
+    ]
     found = [each if inspect.isroutine(each) else type(each) for each in (*layers, *held)]
     saveable = [each for each in found if inspect.isroutine(each) or hasattr(each, "get_config")]
     return {

@@ -5,6 +5,7 @@ import functools
 import numpy as np
 import pytest
 import sklearn.datasets
+import stock_models
 
 import block_replay
 import compression
@@ -57,7 +58,7 @@ def weights_after_training(process):
 @functools.cache
 def stock_process_and_our_weights(replay):
     server = block_replay.CycleAverage(4, replay())
-    stock_line = lambda: tff.learning.models.from_keras_model(line(), LOSS, SPEC)
+    stock_line = stock_models.linear(SPEC)
     stock = tff.learning.algorithms.build_weighted_fed_avg(stock_line, sgd(0.1), server)
     return stock, weights_after_training(fed_avg(server))
 

@@ -44,7 +44,10 @@ def test_our_rules_keep_the_contract(ours):
         (finishing(lambda r: Outcome(weights.scale(r.update, r.step_sum))), "set uses_step_sum"),
         (finishing(lambda r: Outcome(r.update, r.update[1][r.update[1] > 1])), "of fixed shape"),
         (finishing(lambda r: Outcome(r.update, r.weight / 0)), "finite values"),
-        (rule(client_specs=lambda trainable: trainable), "a state like client_specs"),
+        (
+            finishing(lambda r: Outcome(r.update), client_specs=lambda trainable: trainable),
+            "a state like client_specs",
+        ),
         (rule(receive=lambda *_: "text"), "receive returns must be float tensors"),
         (rule(combine=lambda state, update, *_: (state, update)), "a gradient like the weights"),
         (rule(combine=lambda _, update, *__: (update, update)), "a state like server_specs"),

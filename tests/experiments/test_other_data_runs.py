@@ -124,7 +124,7 @@ def test_windows_are_predicted_as_they_were_scored(tmp_path):
 def test_a_row_s_weight_multiplies_its_gradient():
     def model_fn():
         dense = keras.layers.Dense(1, use_bias=False, kernel_initializer="zeros")
-        return keras.Sequential([keras.Input(1), dense])
+        return keras.Sequential([keras.Input([1]), dense])
 
     spec = (*[tf.TensorSpec([None, 1])] * 2, tf.TensorSpec([None]))
     sgd = tff.learning.optimizers.build_sgdm(0.5)

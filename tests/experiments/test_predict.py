@@ -123,7 +123,6 @@ def test_a_doubt_ends_with_the_whole_command(run, tmp_path, monkeypatch):
         f"--output={tmp_path}/o.csv",
     ]
     monkeypatch.setattr(sys, "argv", command)
-    monkeypatch.setattr(cli, "_LOGGERS", ())
     monkeypatch.setattr(cli.gc, "freeze", lambda: None)
     with pytest.raises(SystemExit) as stopped:
         cli.run(predict.main)

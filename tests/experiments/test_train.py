@@ -11,6 +11,7 @@ import pandas as pd
 import pytest
 from command_line import config
 
+import fedlean
 import simple_fedavg
 from experiments import train
 from experiments.fingerprints import Cache
@@ -242,8 +243,9 @@ def test_a_table_keeps_its_ids_and_its_model_takes_raw_features(table, tmp_path)
     train.main(args)
     summary = json.loads((folder / "summary.json").read_text())
     for name in ("clients.csv", "client_test.csv"):
-        ids = set(pd.read_csv(folder / name, converters={"id": str})["id"])
+        ids = set(pd.read_csv(folder / name, dtype=str, keep_default_na=False)["id"])
         assert ids == {"'=1+1" if name == "=1+1" else name for name in IDS}
+    assert set(fedlean.load(folder).clients["id"]) == set(IDS)
     page = (folder / "report.html").read_text()
     assert "<script" not in page
     assert "&lt;script" in page

@@ -8,6 +8,7 @@ import pytest
 
 import fed_data
 from fed_core.errors import UserError
+from fed_data.words import WordTokenizer
 
 RNG = np.random.default_rng(0)
 X, IDS = RNG.normal(size=(60, 3)), np.repeat(["a", "b"], 30)
@@ -124,6 +125,12 @@ DAYS = pd.DataFrame({"day": pd.date_range("2024-01-01", periods=60), "label": X[
 def test_what_cannot_work_is_named(source, options, message):
     with pytest.raises(UserError, match=message):
         fed_data.load(source, **options)
+
+
+def test_a_short_text_is_padded_whatever_texts_come_with_it():
+    tokenizer = WordTokenizer(("a", "b"), 4)
+    assert tokenizer(np.array(["b a"])).tolist() == [[0, 0, 3, 2]]
+    assert tokenizer(np.array(["b a", "a c a a b"])).tolist() == [[0, 0, 3, 2], [2, 1, 2, 2]]
 
 
 def test_sent140_is_read_as_words(tmp_path):

@@ -1,6 +1,7 @@
 import asyncio
 import contextlib
 import gc
+import os
 import subprocess
 import sys
 import textwrap
@@ -173,7 +174,8 @@ def test_logical_devices_one_thread_and_ctrl_c():
             print("interrupted", total([tf.data.Dataset.range(4)]))
     """
     command = [sys.executable, "-c", textwrap.dedent(script)]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    quiet = os.environ | {"TF_CPP_MIN_LOG_LEVEL": "3"}  # TensorFlow's own C++ log.
+    done = subprocess.run(command, capture_output=True, text=True, timeout=120, env=quiet)
     assert done.returncode == 0 and not done.stderr, done.stderr[-900:]
     assert done.stdout.splitlines() == [
         "1140 CPU:1 CPU:2",

@@ -2,6 +2,7 @@ import collections
 
 import numpy as np
 import pytest
+import stock_models
 
 import fed_runtime
 import simple_fedavg
@@ -60,10 +61,7 @@ MIXED = [CLIENTS[0], list(CLIENTS[1]), SLICED[2], SLICED[3].prefetch(1)]
 
 @pytest.fixture(scope="module")
 def stock():
-    wrapped = lambda: tff.learning.models.from_keras_model(
-        linear(), keras.losses.MeanSquaredError(), SPEC
-    )
-    return tff.learning.algorithms.build_weighted_fed_avg(wrapped, SGD(0.1))
+    return tff.learning.algorithms.build_weighted_fed_avg(stock_models.linear(SPEC, 0.1), SGD(0.1))
 
 
 def test_every_form_of_data_agrees_with_numpy_and_stock(process, stock):
@@ -179,7 +177,7 @@ def normalized():
         (lambda: {"aggregator": "drive"}, "factory"),
         (
             lambda: {"model_fn": normalized, "aggregator": tff.learning.dp_aggregator(1.0, 100.0)},
-            "past the differentially private",
+            "keeps statistics of its data.*differentially private",
         ),
     ],
 )

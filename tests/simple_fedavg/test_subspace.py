@@ -182,7 +182,7 @@ def test_what_a_subspace_would_break_is_refused():
     low_rank = compression.CompressedMeanFactory(compression.LowRank(1))
     sampled = simple_fedavg.UniformSamplingFactory(2, low_rank)
     for aggregator in (sampled, compression.PowerSgdFactory()):
-        with pytest.raises(UserError, match="factor each layer's matrix"):
+        with pytest.raises(UserError, match="factors each layer's matrix"):
             build(subspace=200, aggregator=aggregator)
     with pytest.raises(UserError, match="at least 2"):
         build(subspace=1)

@@ -3,6 +3,7 @@ import math
 
 import numpy as np
 import pytest
+import stock_models
 
 import block_replay
 import compression
@@ -141,9 +142,8 @@ def test_downlink_sends_one_payload_to_all():
 
 
 def test_inside_stock_fed_avg():
-    loss = keras.losses.MeanSquaredError
     process = tff.learning.algorithms.build_weighted_fed_avg(
-        lambda: tff.learning.models.from_keras_model(model(), loss(), SPEC),
+        stock_models.linear(SPEC),
         SGD,
         model_aggregator=compression.build_aggregator("drive", seed=0),
     )

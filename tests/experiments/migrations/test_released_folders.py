@@ -38,12 +38,15 @@ def commands(release, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(("release", "name"), of(["table", "replay", "own"], [*BOTH, *SECOND]))
-def test_a_stopped_run_ends_as_it_did_in_its_release(commands, name):
+def test_a_stopped_run_ends_as_it_did_in_its_release(commands, release, name):
     train.main([*commands[name], f"--output_dir=stopped/{name}"])
     now, then = (pd.read_csv(f"{state}/{name}/metrics.csv") for state in ("stopped", "finished"))
     assert list(now["round"]) == [0, 1, 2, 3, 4]
     if name != "private":  # Its noise has no seed.
-        columns = then.filter(regex="loss|link_bytes").columns
+        resends_frozen = (release, name) == ("0.1.0", "own")  # They are now sent once, as set-up.
+        columns = then.filter(
+            regex="loss|uplink_b" if resends_frozen else "loss|link_bytes"
+        ).columns
         pd.testing.assert_frame_equal(now[columns], then[columns], rtol=1e-3)
 
 
@@ -70,7 +73,8 @@ def test_fedlean_predict_writes_what_it_wrote(commands, name):
 @pytest.mark.parametrize(("release", "name"), of(["table", "own"], ["wide", "characters"]))
 def test_a_model_starts_a_new_run_where_it_ended(commands, name):
     start = f"--model=finished/{name}/model.keras"
-    train.main([*commands[name], start, "--total_rounds=1", "--output_dir=new"])
+    as_then = ["--legacy_reading", "--group_column=none"] if name == "wide" else []
+    train.main([*commands[name], start, *as_then, "--total_rounds=1", "--output_dir=new"])
     then, now = (pd.read_csv(f"{folder}/metrics.csv") for folder in (f"finished/{name}", "new"))
     assert now["test_loss"][0] == pytest.approx(then["test_loss"].iloc[-1], rel=1e-4)
 

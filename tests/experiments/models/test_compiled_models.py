@@ -40,13 +40,13 @@ def choose(monkeypatch):
 
 
 def cubic(y_true, y_pred):
-    return tf.abs(y_true - y_pred) ** 3
+    return tf.abs(tf.cast(y_true, y_pred.dtype) - y_pred) ** 3
 
 
 @pytest.mark.parametrize(
     ("labels", "width", "loss", "as_file", "for_keras"),
     [
-        ("numbers", 1, losses.Huber(0.1), True, np.float32),
+        ("numbers", 1, losses.LogCosh(), True, np.float32),
         ("three", 3, losses.CategoricalCrossentropy(True, 0.3), False, lambda y: np.eye(3)[y]),
         ("two", 1, cubic, False, np.float32),
     ],

@@ -20,8 +20,9 @@ from fed_core.imports import keras, tf
 
 RNG = np.random.default_rng(0)
 IMAGES = RNG.integers(256, size=(40, 8, 8), dtype=np.uint8)
-TABLE = pd.DataFrame({"a": RNG.normal(50, 9, 40), "grade": np.arange(40) % 3})
-TABLE.loc[0, "a"] = np.nan
+TABLE = pd.DataFrame({"grade": np.arange(40) % 3, "Area (m²)": RNG.normal(50, 9, 40)})
+TABLE.loc[0, "Area (m²)"] = np.nan
+IN_LITERT = {"grade": "grade", "Area (m²)": "Area__m__"}
 ON_JAX = """
 import os, pickle, sys
 os.environ["KERAS_BACKEND"] = "jax"
@@ -56,7 +57,9 @@ def exports(tmp_path_factory):
 
 def test_it_predicts_the_same_on_jax(exports, tmp_path):
     cases = pickle.dumps([each[:2] for each in exports])
-    done = subprocess.run([sys.executable, "-c", ON_JAX], input=cases, stdout=subprocess.PIPE, cwd=tmp_path)
+    done = subprocess.run(
+        [sys.executable, "-c", ON_JAX], input=cases, stdout=subprocess.PIPE, cwd=tmp_path
+    )
     for found, (_, _, expected) in zip(pickle.loads(done.stdout), exports, strict=True):
         np.testing.assert_allclose(found, expected, 1e-4, 1e-5)
 
@@ -66,14 +69,18 @@ def test_it_converts_to_litert_with_no_flex_op(exports):
         converter = tf.lite.TFLiteConverter.from_keras_model(keras.saving.load_model(path))
         converter.target_spec.supported_ops = [tf.lite.OpsSet.TFLITE_BUILTINS]
         run = Interpreter(model_content=converter.convert()).get_signature_runner()
-        inputs = raw if isinstance(raw, dict) else dict.fromkeys(run.get_input_details(), raw)
+        inputs = dict.fromkeys(run.get_input_details(), raw)
+        if isinstance(raw, dict):
+            inputs = {IN_LITERT[name]: column for name, column in raw.items()}
         [found] = run(**inputs).values()
         np.testing.assert_allclose(found, expected, 1e-4, 1e-5)
 
 
 def test_categories_and_free_text_are_encoded_as_in_training(tmp_path):
     notes = [f"Row {n} is {word}, ÉTÉ 很好!" for n, word in enumerate(["good", "bad"] * 100)]
-    table = pd.DataFrame({"diet": ["Fish", "pâté"] * 100, "note": notes, "site": 0, "y": [0, 1] * 100})
+    table = pd.DataFrame(
+        {"diet": ["Fish", "pâté"] * 100, "note": notes, "site": 0, "y": [0, 1] * 100}
+    )
     new = table.head(4).assign(diet=[" FISH", "PÂTÉ ", "unseen", ""], note=["", "bad", "été", "?"])
     data = fed_data.load(table, test=new, client_column="site")
     model = (choice := models.choose("linear", data)).model_fn()
@@ -95,7 +102,9 @@ class Forgetful(keras.layers.Layer):
         return {"name": self.name}
 
 
-@pytest.mark.parametrize("layer", [lambda: keras.layers.Lambda(lambda x: x), lambda: Forgetful(3.0)])
+@pytest.mark.parametrize(
+    "layer", [lambda: keras.layers.Lambda(lambda x: x), lambda: Forgetful(3.0)]
+)
 def test_a_model_that_would_not_load_as_itself_is_refused_before_it_trains(layer, tmp_path):
     def model():
         return keras.Sequential([keras.layers.Flatten(), layer(), keras.layers.Dense(10)])

@@ -85,7 +85,7 @@ def test_digits_has_its_own_rate_and_fits_every_image_model():
         lambda: [layers.Dense(2)],
         lambda: [layers.Dense(2, "softmax")],
         lambda: [layers.Dense(2), keras.Sequential([layers.Softmax(), layers.Dropout(0.5)])],
-        lambda: [layers.Dense(2), layers.Lambda(tf.nn.log_softmax)],
+        lambda: [layers.Dense(2), layers.Activation("log_softmax")],
         lambda: [layers.Dense(1)],
         lambda: [layers.Dense(1, "sigmoid"), layers.Flatten()],
     ],

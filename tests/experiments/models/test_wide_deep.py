@@ -35,8 +35,14 @@ def test_rare_categories_are_fitted(tmp_path, monkeypatch):
 def test_a_few_large_clients_do_not_fit_the_noise(tmp_path, monkeypatch):
     x = RNG.normal(size=(6000, 20))
     chance = 1 / (1 + np.exp(-0.15 * x.sum(1)))
-    table = pd.DataFrame(x).add_prefix("x").assign(site=np.arange(6000) % 3, y=RNG.random(6000) < chance)
-    summary, rows, data = trained(table, tmp_path, monkeypatch, client_column="site", total_rounds=40)
+    table = (
+        pd.DataFrame(x)
+        .add_prefix("x")
+        .assign(site=np.arange(6000) % 3, y=RNG.random(6000) < chance)
+    )
+    summary, rows, data = trained(
+        table, tmp_path, monkeypatch, client_column="site", total_rounds=40
+    )
     odds = linear_model.LogisticRegression().fit(*rows).decision_function(data.test[0])
     assert summary["test_auc"] > metrics.roc_auc_score(data.test[1], odds) - 0.015
 
@@ -44,7 +50,9 @@ def test_a_few_large_clients_do_not_fit_the_noise(tmp_path, monkeypatch):
 def test_a_rare_class_is_predicted_and_the_last_line_gives_its_recall(tmp_path, monkeypatch):
     x = RNG.normal(size=3000)
     is_rare = RNG.random(3000) < 1 / (1 + np.exp(3.2 - x))
-    table = pd.DataFrame({"site": np.arange(3000) % 10, "x": x, "y": np.where(is_rare, "bad", "good")})
+    table = pd.DataFrame(
+        {"site": np.arange(3000) % 10, "x": x, "y": np.where(is_rare, "bad", "good")}
+    )
     summary, *_ = trained(table, tmp_path, monkeypatch, client_column="site", total_rounds=20)
     [hits, misses], _ = summary["confusion"]
     assert summary["rare_class_recall"] == hits / (hits + misses) > 0.5

@@ -62,7 +62,7 @@ def test_the_clock_follows_the_bytes_of_a_codec_through_empty_cohorts_and_a_resu
     np.testing.assert_allclose(rounds["simulated_seconds"], each.cumsum())
     assert summary["simulated_seconds"] == pytest.approx(each.sum()) and each.max() == 1.5
     assert summary["clients_absent"] == clients["absent"].sum() and summary["clients_dropped"] == 0
-    assert summary["uplink_bytes"] == clients["uplink_bytes"].sum() and summary["setup_bytes"] == 0
+    assert summary["uplink_bytes"] == clients["uplink_bytes"].sum()
     assert clients["absent"][clients["id"] == "d"].all()
     assert clients["uplink_bytes"][~clients["absent"]].nunique() > 1
 

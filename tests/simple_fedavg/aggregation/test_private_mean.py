@@ -8,7 +8,7 @@ from compression.table import METHODS
 from fed_core import delivery
 from fed_core.errors import UserError
 from fed_core.imports import keras, tf, tff
-from simple_fedavg import PrivateMeanFactory
+from simple_fedavg import PrivateMeanFactory, combinations
 from simple_fedavg.aggregation import private_mean, tff_adapter
 
 MATRIX, WEIGHT = tff.TensorType(np.float32, [12, 10]), tff.TensorType(np.float32)
@@ -55,8 +55,11 @@ def test_one_client_moves_the_sum_by_at_most_the_clip_where_a_codec_triples_its_
 
 @pytest.mark.parametrize("name", sorted(METHODS.keys() - CODECS))
 def test_a_method_that_mixes_the_clients_is_refused(name):
+    private = PrivateMeanFactory(CLIP, 1, EXPECTED, compression.build_aggregator(name))
     with pytest.raises(UserError, match="each client's update on its own"):
-        PrivateMeanFactory(CLIP, 1, EXPECTED, compression.build_aggregator(name))
+        combinations.check(combinations.Methods(aggregator=private))
+    with pytest.raises(UserError, match="no single update"):
+        private.create(tff.TensorType(np.float32, [3]), tff.TensorType(np.float32))
 
 
 def test_a_round_has_the_account_s_noise_even_with_nobody_and_no_seed_repeats_it():

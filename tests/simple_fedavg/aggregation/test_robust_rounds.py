@@ -163,7 +163,10 @@ def coded(name, rule=simple_fedavg.Median, mixing=None, **options):
         (lambda: coded("shared_step"), "only as a sum"),
         (lambda: coded("powersgd"), "only as a sum"),
         (lambda: coded("drive", simple_fedavg.MajorityVote), "its own code"),
-        (lambda: simple_fedavg.UniformSamplingFactory(3, coded("drive")), "vote zero"),
+        (
+            lambda: simple_fedavg.UniformSamplingFactory(3, coded("drive")),
+            "leaves most updates out",
+        ),
         (
             lambda: RobustFactory(simple_fedavg.Krum(), simple_fedavg.UniformSamplingFactory(3)),
             "1/p",
@@ -198,9 +201,12 @@ def test_averaging_first_allows_any_codec_of_one_client():
                 "algorithm": simple_fedavg.FedNova(),
                 "aggregator": RobustFactory(simple_fedavg.Median()),
             },
-            "past the robust rule",
+            "send a report.*robust vote",
         ),
-        ({"algorithm": simple_fedavg.Scaffold(5), "attack": simple_fedavg.SignFlip()}, "forged"),
+        (
+            {"algorithm": simple_fedavg.Scaffold(5), "attack": simple_fedavg.SignFlip()},
+            "forges updates",
+        ),
         (
             {
                 "aggregator": simple_fedavg.PrivateMeanFactory(1, 1, 5),

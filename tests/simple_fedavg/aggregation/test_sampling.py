@@ -2,6 +2,7 @@ import functools
 
 import numpy as np
 import pytest
+import stock_models
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -97,13 +98,8 @@ def test_identical_clients_share_a_coin_only_with_a_seed(seed, together):
 
 def test_works_inside_stock_fed_avg():
     spec = (tf.TensorSpec([None, 1]), tf.TensorSpec([None, 1]))
-    model_fn = lambda: tff.learning.models.from_keras_model(
-        keras.Sequential([keras.layers.Dense(1, input_dim=1)]),
-        keras.losses.MeanSquaredError(),
-        spec,
-    )
     process = tff.learning.algorithms.build_weighted_fed_avg(
-        model_fn,
+        stock_models.linear(spec),
         tff.learning.optimizers.build_sgdm(0.05),
         model_aggregator=simple_fedavg.ImportanceSamplingFactory(3, seed=0),
     )

@@ -205,7 +205,7 @@ def test_a_named_batch_norm_stays_at_home_beside_the_other_parts():
         ({"local_layers": 2}, "no trainable weights to share"),
         ({"local_layers": -1}, "a whole number or layers' names"),
         ({"local_layers": "head"}, "names 'head', but .* are dense, dense_1"),
-        ({"local_layers": 1, "ditto_strength": 0.1}, "one or the other"),
+        ({"local_layers": 1, "ditto_strength": 0.1}, "Ditto pulls.*local_layers keeps"),
         ({"ditto_strength": -1}, "0 or more"),
     ],
 )

@@ -115,7 +115,7 @@ def test_scaffold_adds_up_unscaled_changes_and_divides_by_the_populations_weight
 
 def test_probabilities_are_refused_where_weights_do_not_count():
     process = build(aggregator=tff.aggregators.UnweightedMeanFactory())
-    with pytest.raises(UserError, match="takes none"):
+    with pytest.raises(UserError, match="takes no weights"):
         process.next_for(process.initialize(), UNEQUAL)
     with pytest.raises(UserError, match="does not count them"):
         rows(process, CLIENTS, 1, network=Network(uplink_mbps=1))

@@ -9,6 +9,7 @@ import types
 import hypothesis
 import numpy as np
 import pytest
+import stock_models
 from hypothesis import strategies as st
 
 import fed_runtime
@@ -214,8 +215,7 @@ def test_trains_resumes_and_exports_a_real_process(tmp_path, stock):
     clients = [fed_runtime.batched((x[i::2], y[i::2]), 5) for i in range(2)]
     sgd = tff.learning.optimizers.build_sgdm(0.2)
     if stock:
-        wrapped = lambda: tff.learning.models.from_keras_model(model_fn(), loss, spec)
-        process = tff.learning.algorithms.build_weighted_fed_avg(wrapped, sgd)
+        process = tff.learning.algorithms.build_weighted_fed_avg(stock_models.linear(spec), sgd)
     else:
         process = simple_fedavg.build_fed_avg(model_fn, loss, spec, client_optimizer=sgd, seed=0)
     metrics_fn = simple_fedavg.regression_metrics
@@ -232,8 +232,9 @@ def test_trains_resumes_and_exports_a_real_process(tmp_path, stock):
     assert [record.row["round"] for record in records] == list(range(9))
     assert last["test_rmse"] <= last["worst_client_rmse"] < 0.01
     np.testing.assert_allclose(model(x), y, atol=0.02)
+    wider = keras.Sequential([keras.Input((2,)), keras.layers.Dense(3)])
     with pytest.raises(UserError, match="shapes"):
-        simple_fedavg.to_keras_model(lambda: keras.Sequential([keras.Input((2,))]), resumed.state)
+        simple_fedavg.to_keras_model(lambda: wider, resumed.state)
 
 
 class Private(Adder):
