@@ -15,6 +15,7 @@ import json
 import shlex
 import tempfile
 import time
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -172,6 +173,7 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--flags", default="", help="More flags of fedlean-train, such as --lean.")
     options = parser.parse_args()
+    warnings.filterwarnings("ignore", module="sklearn")  # Weak penalties do not converge.
     for case in options.cases.split(","):
         with tempfile.TemporaryDirectory() as scratch:
             compare(case, options, Path(scratch))

@@ -105,18 +105,20 @@ def _with_words(found: Features, data: FederatedData, texts: int, buckets: int) 
 def build(shape: tuple[int, ...], outputs: int, found: Features) -> keras.Model:
     """Returns the model. It starts as a constant, so the hidden layers add no noise of their own.
 
-    The hidden layers see the numbers and one-hot categories. Words and embedded categories are too
-    many, so of those they see only the linear model's effects on the outputs.
+    The hidden layers see the numbers, the one-hot categories, and the linear model's effects of the
+    embedded ones. They see no words: by enlarging those effects they would undo the weight decay.
     """
     inputs = layers.Input(shape)
     plain, gains = _plain(inputs, found)
     words, embedded = _words(inputs, outputs, found), _embedded(inputs, outputs, found)
-    hidden = _joined(plain + words + embedded)
+    effects = words + embedded
+    if not plain + embedded:
+        return keras.Model(inputs, layers.Add()(effects) if len(effects) > 1 else effects[0])
+    hidden = _joined(plain + embedded)
     for width in _HIDDEN:
         hidden = layers.Dense(width, activation="relu")(hidden)
     wide = [_times(_joined(plain), gains)] if plain else []
     result = layers.Dense(outputs, kernel_initializer="zeros")(_joined([*wide, hidden]))
-    effects = [*(_times(each, found.words_gain) for each in words), *embedded]
     return keras.Model(inputs, layers.Add()([result, *effects]) if effects else result)
 
 
@@ -133,14 +135,14 @@ def _plain(inputs: Tensor, found: Features) -> tuple[list[Tensor], np.ndarray]:
 
 
 def _words(inputs: Tensor, outputs: int, found: Features) -> list[Tensor]:
-    """Returns each text's effect on the outputs, before its gain."""
+    """Returns each text's effect on the outputs."""
     effects = []
     for place, weights in enumerate(found.words):
         start = len(found.plain) + place * len(weights)
         words = _columns(inputs, start, start + len(weights))
         words = _times(words, np.tile(weights, words.shape[-1] // len(weights)))
-        words = layers.UnitNormalization()(words)
-        effects.append(layers.Dense(outputs, use_bias=False, kernel_initializer="zeros")(words))
+        words = _times(layers.UnitNormalization()(words), found.words_gain)
+        effects.append(layers.Dense(outputs, kernel_initializer="zeros")(words))
     return effects
 
 
