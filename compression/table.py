@@ -46,7 +46,7 @@ METHODS = {
     "drive": Method(Drive),
     "terngrad": Method(TernGrad, {"entropy_coding": False}),
     "eden": Method(Eden, {"bits": 1}),
-    "lowrank": Method(LowRank, {"bits": 1}),
+    "lowrank": Method(LowRank, {"bits": 1, "tolerance": 0.0}),
     "shared_step": Method(SharedStepFactory, {"density": 1}, is_codec=False),
     "qsgd": Method(Qsgd, {"num_levels": 16}),
     "topk": Method(TopK, {"density": 0.01}),
@@ -84,18 +84,24 @@ def build_aggregator(
 
 
 def build_downlink(
-    bits: float, *, change: bool = False, last_copy: bool = False, seed: int | None = None
+    bits: float,
+    *,
+    change: bool = False,
+    tolerance: float = 0.0,
+    last_copy: bool = False,
+    seed: int | None = None,
 ) -> CompressedDistributor | ChangeDistributor:
     """Returns a distributor that spends `bits` on each weight.
 
     It rounds each tensor of weights to 2^bits even levels. With `change` it is instead a
-    `ChangeDistributor` around `ChangeCoder(bits)`, which may then be below 1.
+    `ChangeDistributor` around `ChangeCoder(bits, tolerance)`, and `bits` may be below 1.
     """
     if change:
         check_range("downlink_bits, where the downlink sends the change,", bits, MIN_BITS, 8)
-        return ChangeDistributor(ChangeCoder(bits), last_copy=last_copy, seed=seed)
-    if last_copy:
-        raise UserError("last_copy needs a downlink that sends the change.")
+        return ChangeDistributor(ChangeCoder(bits, tolerance), last_copy=last_copy, seed=seed)
+    if last_copy or tolerance:
+        given = "last_copy" if last_copy else "tolerance"
+        raise UserError(f"{given} needs a downlink that sends the change.")
     whole = int(bits) if isinstance(bits, float) and bits.is_integer() else bits
     levels = 2 ** check_whole("downlink_bits, unless the downlink sends the change,", whole, 1, 16)
     return CompressedDistributor(Uniform(levels), seed=seed)

@@ -57,6 +57,9 @@ def text() -> str:
     question = fields.declared(command_options.Question)
     comparison = fields.declared(command_options.ComparisonOptions) | question
     parts += [
+        "## fedlean-frontier\n",
+        "It takes the flags of `fedlean-train`, which it [holds fixed](frontier.md), and these.\n",
+        table(fields.declared(command_options.FrontierOptions).values()),
         "## fedlean-compare\n",
         "It takes the flags above as [the base](compare.md), and these.\n",
     ]

@@ -1,4 +1,4 @@
-"""The recipe of `--lean`: the settings that minimize total bytes for a given model and run."""
+"""The recipe of `--lean`: settings that cost few bytes and little score. See docs/lean.md."""
 
 import math
 from collections.abc import Sequence
@@ -11,24 +11,29 @@ from fed_core.checks import check_positive, check_whole
 from fed_core.errors import UserError
 from fed_core.imports import tf, tff
 
-_COORDINATES = 22  # For a tensor of d weights, times √d.
-# Where weights outnumber labels by more than this, a model fits every row and the subspace's noise
-# shows. Where labels outnumber weights, it needs all its capacity. Both call for a wider subspace.
-_BALANCE = 4
-_FEW_EXAMPLES = 2000  # On fewer, a server step larger than FedAvg's only overfits sooner.
+_NOISE = 0.06  # The squared relative error that the uplink may leave in a cohort's mean.
+_MOST_NOISE = 4.0  # That of one upload. A quarter of a bit gives it whatever the update is like.
+_TOLERANCE = 0.2  # The squared relative error of the downlink, for a model with weights to spare.
+_SPARE, _STRAINED = 1, 4  # Labels for each weight, up to which it has, and from which it needs all.
+_FEW_EXAMPLES = 1000  # On fewer, a server step larger than FedAvg's only overfits sooner.
 _FEW_UPLOADS = 12  # With fewer, the noise of 1-bit codes does not average out.
+_SUBSPACE_BITS = 3.3  # Of a dimension, on the downlink.
+_USUAL_BITS, _STRAINED_BITS = 0.5, 4  # About what a weight costs in a visit, both ways.
+_HEADER_BYTES, _NARROWEST = 100, 200  # A visit's fixed cost, and the width that costs as much.
 
 
 class Recipe(NamedTuple):
-    """The settings of `--lean`, under the names of their flags. docs/lean.md gives the reasons."""
+    """The settings of `--lean`, under the names of their flags."""
 
     subspace: int
     clip_norm: float | None
     downlink: str
     downlink_bits: float
+    downlink_tolerance: float | None
     last_copy: bool
     compression: str
     bits: float | None
+    tolerance: float | None
     server_optimizer: str
     server_momentum: float
     server_learning_rate: float
@@ -37,14 +42,19 @@ class Recipe(NamedTuple):
     def arguments(self, seed: int | None = None) -> dict[str, Any]:
         """Returns these settings as keywords for `build_fed_avg`."""
         server = tff.learning.optimizers.build_sgdm(self.server_learning_rate, self.server_momentum)
-        change = self.downlink == "change"
         return {
             "subspace": self.subspace or None,
             "clip_norm": self.clip_norm,
             "distributor": compression.build_downlink(
-                self.downlink_bits, change=change, last_copy=self.last_copy, seed=seed
+                self.downlink_bits,
+                change=self.downlink == "change",
+                tolerance=self.downlink_tolerance or 0.0,
+                last_copy=self.last_copy,
+                seed=seed,
             ),
-            "aggregator": compression.build_aggregator(self.compression, bits=self.bits, seed=seed),
+            "aggregator": compression.build_aggregator(
+                self.compression, bits=self.bits, tolerance=self.tolerance, seed=seed
+            ),
             "server_optimizer": block_replay.RecentAverage(server)
             if self.recent_average
             else server,
@@ -58,7 +68,9 @@ def recipe(
     population: float,
     examples: int,
     uploads: float | None = None,
-    subspace: bool = True,
+    subspace: bool | int = True,
+    visit_bytes: float = math.inf,
+    as_mean: bool = True,
 ) -> Recipe:
     """Returns the settings of `--lean` for a model and a run. `Recipe.arguments` applies them.
 
@@ -68,36 +80,60 @@ def recipe(
         population: The number of clients that they are drawn from.
         examples: The number of training labels at all clients: one per row, or per token of a text.
         uploads: How many of a cohort upload on average, under a sampler.
-        subspace: False gives the recipe for all the weights, which covariance replay needs.
+        subspace: A subspace's size; True for one where `visit_bytes` is short; False for none.
+        visit_bytes: What a budget allows a client for one round, both ways.
+        as_mean: False if the server clips, ranks or feeds back each upload, which must then be
+            near its update by itself.
     """
     if not isinstance(trainable, Sequence) or not all(hasattr(w, "shape") for w in trainable):
         raise UserError("trainable must be a list of weights, such as model.trainable_weights.")
     cohort, population = check_whole("cohort", cohort, 1), check_positive("population", population)
     examples = check_whole("examples", examples, 1)
     uploads = cohort if uploads is None else min(cohort, check_positive("uploads", uploads))
-    sizes = [tf.TensorShape(w.shape).num_elements() for w in trainable]
-    ratio = max(1, sum(sizes)) / examples
-    last_copy = keeps_copies(cohort, population)  # A coordinate then costs about half as much.
-    width = _COORDINATES * math.sqrt(max(1 + last_copy, ratio / _BALANCE, 1 / ratio / _BALANCE))
-    bits = 2.0 if uploads < _FEW_UPLOADS else None if subspace else 0.5
-    size = sum(min(d, round(width * math.sqrt(d))) for d in sizes) if subspace else 0
+    size = max(1, sum(tf.TensorShape(w.shape).num_elements() for w in trainable))
+    is_strained = examples > _STRAINED * size
+    few_bits = 2.0 if uploads < _FEW_UPLOADS else None
+    if subspace is True:
+        is_short = 8 * visit_bytes < size * (_STRAINED_BITS if is_strained else _USUAL_BITS)
+        subspace = is_short and _width(visit_bytes, few_bits or 1, len(trainable))
     # A projection spreads one wild update over all the weights, and training does not recover.
     clip_norm = float(f"{max(1, float(weights.norm(list(trainable))) / 2):.2g}")
-    return Recipe(
-        subspace=size,
-        clip_norm=clip_norm if 0 < size < sum(sizes) else None,
+    found = Recipe(
+        subspace=int(subspace),
+        clip_norm=clip_norm if 0 < subspace < size else None,
         downlink="change",
-        downlink_bits=3.3 if subspace else 1,
-        last_copy=last_copy,
-        compression="eden" if bits else "drive",  # At one bit they are alike, and Drive is quicker.
-        bits=bits,
+        downlink_bits=_SUBSPACE_BITS,
+        downlink_tolerance=None,
+        last_copy=keeps_copies(cohort, population),
+        compression="eden" if few_bits else "drive",  # Alike at one bit, where Drive is quicker.
+        bits=few_bits,
+        tolerance=None,
         server_optimizer="momentum",
         server_momentum=0.7,
         server_learning_rate=1.0 if examples >= _FEW_EXAMPLES else 0.4,
         recent_average=True,
     )
+    if subspace:
+        return found
+    found = found._replace(
+        downlink_bits=3 if is_strained else 2,
+        downlink_tolerance=float(f"{_TOLERANCE * min(1, _SPARE * size / examples):.2g}"),
+        # A copy saves the most where values are fine, and is then quick to code against.
+        last_copy=keeps_copies(cohort * (8 if is_strained else 1), population),
+    )
+    if not as_mean:
+        return found
+    if (noise := _NOISE * uploads) > _MOST_NOISE:
+        return found._replace(compression="eden", bits=0.25)
+    return found._replace(compression="lowrank", bits=2.0, tolerance=float(f"{noise:.2g}"))
 
 
 def keeps_copies(cohort: int, population: float) -> bool:
     """Returns whether clients return often enough for `--last_copy` to be worth its time."""
     return cohort >= population / 4
+
+
+def _width(visit_bytes: float, uplink_bits: float, tensors: int) -> int:
+    """Returns the size of the subspace whose messages take these bytes."""
+    width = 8 * (visit_bytes - _HEADER_BYTES) / (_SUBSPACE_BITS + uplink_bits)
+    return max(int(width), _NARROWEST, tensors)

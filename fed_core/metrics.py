@@ -49,3 +49,23 @@ def sign(name: str) -> int:
     """Returns 1 if more of this score is better, -1 if less is, and 0 if its name does not tell."""
     words = name.lower().replace("_", " ")
     return -1 if _LOWER_IS_BETTER.search(words) else int(bool(_HIGHER_IS_BETTER.search(words)))
+
+
+def shortfall(name: str, score: float, reference: float) -> float:
+    """Returns by how many points a score is worse than another; for an error, how many percent."""
+    if METRICS[name].perfect:
+        return 100 * (reference - score)
+    return 100 * (score - reference) / (abs(reference) or 1)
+
+
+def worse_by(name: str, reference: float, points: float) -> float:
+    """Returns the score that has this `shortfall`."""
+    if METRICS[name].perfect:
+        return reference - points / 100
+    return reference + points / 100 * (abs(reference) or 1)
+
+
+def points_text(name: str, points: float) -> str:
+    """Returns a `shortfall` with its unit."""
+    number = f"{points:.2g}"
+    return f"{number} point{'s' * (number != '1')}" if METRICS[name].perfect else f"{number}%"

@@ -7,11 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from experiments.comparisons import comparison, plan
+from experiments.config.command_options import FrontierOptions
 from experiments.config.settings import Config, Settings
 from experiments.folders import run_folder
+from experiments.search import start
 from fed_core.errors import UserError
 from fedlean import keywords
-from fedlean.results import CustomObjects, Run, Study
+from fedlean.results import CustomObjects, Frontier, Run, Study
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -22,8 +24,17 @@ class _ComparisonKeywords(Settings):
     seeds: Iterable[int] | None = None
     jobs: int | None = None
     target: float | None = None
+    within: float | None = None
     cost: str = "total"
     against: str | None = None
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
+class _FrontierKeywords(Settings):
+    within: float | None = None
+    minutes: float = FrontierOptions.minutes
+    seeds: Iterable[int] | None = None
+    jobs: int | None = None
 
 
 @keywords.takes(Config)
@@ -66,8 +77,26 @@ def compare(variants: Mapping[str, Mapping[str, object]] | None = None, **option
         return Study(comparison.train(plan.comparison(variants or {}, options), say).absolute())
 
 
-def load(folder: str | os.PathLike, custom_objects: CustomObjects | None = None) -> Run | Study:
-    """Returns the finished run or the comparison in a folder, from Python or from a command.
+@keywords.takes(_FrontierKeywords)
+def frontier(**options: Any) -> Frontier:
+    """Finds the fewest bytes for a score, as `fedlean-frontier` does. The same call resumes.
+
+    With a budget, it finds the best score for that. A keyword of `train` is held fixed.
+
+    Args:
+        within: How many points the answer may end below the best conventional score; for an error,
+            how many percent above. Unset, 1, unless there is a budget.
+        seeds: The fresh seeds that confirm the answer. Unset, the three after `random_seed`.
+        option: A dict of keywords for the functions that other options were given.
+    """
+    with keywords.spoken(options.get("progress") is not False) as say:
+        return Frontier(start.search(options, say).absolute())
+
+
+def load(
+    folder: str | os.PathLike, custom_objects: CustomObjects | None = None
+) -> Run | Study | Frontier:
+    """Returns the finished run, comparison or search in a folder, from Python or from a command.
 
     Args:
         folder: Its `output_dir`.
@@ -76,8 +105,14 @@ def load(folder: str | os.PathLike, custom_objects: CustomObjects | None = None)
     path = Path(folder).expanduser().absolute()
     if run_folder.read(path / run_folder.COMPARISON):
         return Study(path)
+    if run_folder.read(path / run_folder.FRONTIER):
+        if not (path / run_folder.SUMMARY).exists():
+            raise UserError(f"The search in {folder} has not finished. Its call resumes it.")
+        return Frontier(path)
     if not (manifest := run_folder.read_manifest(path)):
-        raise UserError(f"There is no run or comparison in {folder}. Give its `output_dir`.")
+        raise UserError(
+            f"There is no run, comparison or search in {folder}. Give its `output_dir`."
+        )
     if not run_folder.finished(path, manifest):
         raise UserError(f"The run in {folder} has not finished. The call that began it resumes it.")
     return Run(path, custom_objects or {})

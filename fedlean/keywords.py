@@ -11,14 +11,15 @@ from typing import ParamSpec, TypeVar
 
 from experiments import messages
 from experiments.config import fields
-from experiments.config.command_options import ComparisonOptions, Question
+from experiments.config.command_options import ComparisonOptions, FrontierOptions, Question
 from experiments.config.data_messages import FlagsNeeded
 from experiments.config.settings import OPTIONS
 from fed_core.errors import UserError
 
 _Parameters = ParamSpec("_Parameters")
 _Result = TypeVar("_Result")
-_EVERY = OPTIONS | fields.declared(ComparisonOptions) | fields.declared(Question)
+_OF_COMMANDS = FrontierOptions, ComparisonOptions, Question
+_EVERY = OPTIONS | {n: each for group in _OF_COMMANDS for n, each in fields.declared(group).items()}
 _FLAG = re.compile(r"(?<![\w-])--(\w+)(?:=((?:'[^']*')+|[^\s']*[^\s'.,;:)]))?")
 
 

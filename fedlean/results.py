@@ -1,4 +1,4 @@
-"""A run's folder and a comparison's, as DataFrames."""
+"""The folder of a run, of a comparison and of a search, as DataFrames."""
 
 import dataclasses
 import functools
@@ -129,6 +129,38 @@ class Study(_Folder):
     def _runs(self) -> results.Study:
         with keywords.spoken():
             return results.load([self.folder])
+
+
+@dataclasses.dataclass(frozen=True)
+class Frontier(_Folder):
+    """A finished search, in its `folder`. A notebook shows it as its report."""
+
+    @functools.cached_property
+    def summary(self) -> dict[str, Any]:
+        """The bytes and test scores of the answer and of the conventional choice: summary.json."""
+        return run_folder.read(self.folder / run_folder.SUMMARY) or {}
+
+    @property
+    def best(self) -> dict[str, Any]:
+        """The answer: the keywords of `train` that the search adds to those that you gave it."""
+        return dict(self.summary["keywords"])
+
+    @property
+    def conventional(self) -> dict[str, Any] | None:
+        """The best conventional keywords; None if not one such round fits in the budget."""
+        return self.summary["conventional_keywords"]
+
+    @functools.cached_property
+    def points(self) -> pd.DataFrame:
+        """A row for each evaluation of each trial: frontier.csv."""
+        points = pd.read_csv(self.folder / run_folder.POINTS, float_precision="round_trip")
+        return points.assign(flags=points["flags"].str.removeprefix("'"))
+
+    @property
+    def runs(self) -> dict[str, list[Run]]:
+        """The finished runs of `best`, `conventional` and `reference`, one for each fresh seed."""
+        folders = self.summary["runs"].items()
+        return {name: [Run(self.folder / each, {}) for each in own] for name, own in folders}
 
 
 def _as_numbers(column: pd.Series) -> pd.Series:

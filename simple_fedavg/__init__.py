@@ -45,6 +45,7 @@ from simple_fedavg.keras_model.metrics import (
 )
 from simple_fedavg.process import StatefulProcess
 from simple_fedavg.subspace import SubspaceBasis
+from simple_fedavg.training.budgets import ByteBudget
 from simple_fedavg.training.checkpoints import Checkpoints
 from simple_fedavg.training.early_stopping import Best, EarlyStopping
 from simple_fedavg.training.health import DivergedError
@@ -71,6 +72,7 @@ __all__ = [
     "CsvSink",
     "DivergedError",
     "DpSgd",
+    "ByteBudget",
     "EarlyStopping",
     "FedNova",
     "FedProx",

@@ -44,14 +44,18 @@ class ChangeCoder(Codec):
 
     Attributes:
         bits: The budget per coordinate, from 0.01 to 8. All side information is paid out of it.
+        tolerance: Spends no more of the budget than brings the squared error down to about this
+            share of each tensor's squared norm, in the mean over all values.
     """
 
     bits: float
+    tolerance: float = 0.0
     scale_free = False  # Each tensor is coded in units of its own step.
     payload_name = "ChangeCoder"
 
     def __post_init__(self) -> None:
         check_range("bits", self.bits, MIN_BITS, 8)
+        check_range("tolerance", self.tolerance, 0, 1)
 
     def write(self, tensors: Tensors, seed: tf.Tensor) -> Tensors:
         sizes = [t.shape.num_elements() for t in tensors]
@@ -59,14 +63,18 @@ class ChangeCoder(Codec):
         fineness = tf.constant([max((size / max(sizes)) ** 0.25, 0.125) for size in sizes])
         quantize = self._quantizer(tensors, scales)
         budget = self.bits * sum(sizes) + SPARE_BITS
+        nonzero = tf.reduce_sum(
+            tf.sign(scales) * sizes
+        )  # The squared norm, in units of the scales.
 
         def steps(octave: tf.Tensor) -> tf.Tensor:
             return tf.cast(scales * fineness * 2**octave, tf.bfloat16)
 
         def bisect(low: tf.Tensor, high: tf.Tensor) -> Tensors:
             middle = (low + high) / 2
-            head, symbols = quantize(steps(middle))
+            head, symbols, error = quantize(steps(middle))
             fits = 8 * tf.cast(tf.size(head), tf.float32) + _estimated_bits(symbols) <= budget
+            fits &= error >= self.tolerance * nonzero
             return [tf.where(fits, low, middle), tf.where(fits, middle, high)]
 
         def too_long(octave: tf.Tensor, body: tf.Tensor) -> tf.Tensor:
@@ -74,7 +82,7 @@ class ChangeCoder(Codec):
             return tf.equal(length, 0) | ((length > budget) & (octave <= _OCTAVES[1]))
 
         def attempt(octave: tf.Tensor, _: tf.Tensor) -> Tensors:
-            return [octave + 0.1, _body(*quantize(steps(octave)))]
+            return [octave + 0.1, _body(*quantize(steps(octave))[:2])]
 
         bounds = list(map(tf.constant, _OCTAVES))
         _, octave = tf.while_loop(lambda *_: True, bisect, bounds, maximum_iterations=_BISECTIONS)
@@ -122,7 +130,10 @@ class ChangeCoder(Codec):
         return _Layout(m, n, last > n, tuple((n + i) // count for i in range(count)))
 
     def _quantizer(self, tensors: Tensors, scales: tf.Tensor) -> Callable[[tf.Tensor], Tensors]:
-        """Returns the function from the steps to a body's head and its symbols."""
+        """Returns the function from the steps to a body's head, its symbols and its squared error.
+
+        That error is in units of each tensor's scale.
+        """
         layouts = [self._layout(t.shape) for t in tensors]
         units = [tf.math.divide_no_nan(t, scale) for t, scale in zip(tensors, tf.unstack(scales))]
         strips = _Strips(layouts)
@@ -132,11 +143,14 @@ class ChangeCoder(Codec):
 
         def quantize(steps: tf.Tensor) -> Tensors:
             inverses = tf.math.divide_no_nan(scales, tf.cast(steps, tf.float32))
-            ranks, factors = factor(inverses)
-            flat = tf.concat([plain * tf.gather(inverses, owners), factors], 0)
+            ranks, factors, errors = factor(inverses)
+            own = tf.gather(inverses, owners)
+            error = _squares(tf.math.divide_no_nan(_remainder(plain * own), own))
+            flat = tf.concat([plain * own, factors], 0)
             whole = tf.round(tf.clip_by_value(flat, -(2.0**28), 2.0**28))
             symbols = 2 * tf.cast(tf.abs(whole), tf.int32) - tf.cast(whole > 0, tf.int32)
-            return [payloads.join([steps, strips.rank_bytes(ranks)]), symbols]
+            head = payloads.join([steps, strips.rank_bytes(ranks)])
+            return [head, symbols, error + tf.reduce_sum(errors)]
 
         return quantize
 
@@ -154,7 +168,7 @@ class _AtSteps(Codec):
 
     def write(self, tensors: Tensors, seed: tf.Tensor) -> Tensors:
         quantize = self._coder._quantizer(tensors, _root_mean_squares(tensors))
-        return [_body(*quantize(self._steps))]
+        return [_body(*quantize(self._steps)[:2])]
 
 
 class _Strips:
@@ -187,9 +201,9 @@ class _Strips:
         return reader.expect(tf.reduce_all(ranks <= self._columns), ranks)
 
     def factoring(self, strips: Tensors) -> Callable[[tf.Tensor], Tensors]:
-        """Returns the function from each tensor's 1/step to the strips' ranks and factors."""
+        """Returns the function from the tensors' 1/step to strips' ranks, factors and errors."""
         if not strips:
-            return lambda _: [tf.zeros([0], tf.int32), tf.zeros([0])]
+            return lambda _: [tf.zeros([0], tf.int32), tf.zeros([0]), tf.zeros([0])]
         layout, joined = self._matrices, packed.join(strips)
         lines = packed.Matrices([(1, n) for n in self._columns])
         squares = packed.Matrices([(n, n) for n in self._columns])
@@ -202,12 +216,16 @@ class _Strips:
                 inverse = tf.gather(inverses, tf.gather(self._owners, i))
                 strong = lines.take(values, i)[0] * inverse
                 rank = tf.reduce_sum(tf.cast(strong > tf.gather(weakest, i), tf.int32))
-                directions = tf.round(squares.take(vectors, i)[:rank] * strong[:rank, tf.newaxis])
+                exact = squares.take(vectors, i)[:rank] * strong[:rank, tf.newaxis]
+                directions = tf.round(exact)
                 coefficients = _coefficients(layout.take(joined, i), directions, inverse)
-                return [tf.cast(rank, tf.float32), packed.join([coefficients, directions])]
+                lost = strong[rank:], exact - directions, _remainder(coefficients)
+                error = tf.math.divide_no_nan(sum(map(_squares, lost)), inverse**2)
+                return [tf.cast(rank, tf.float32), packed.join([coefficients, directions]), error]
 
-            ranks, factors = packed.for_each(len(strips), of_strip, [len(strips), None])
-            return [tf.cast(ranks, tf.int32), factors]
+            sizes = [len(strips), None, len(strips)]
+            ranks, factors, errors = packed.for_each(len(strips), of_strip, sizes)
+            return [tf.cast(ranks, tf.int32), factors, errors]
 
         return factor
 
@@ -266,6 +284,14 @@ def _coefficients(matrix: tf.Tensor, directions: tf.Tensor, inverse_step: tf.Ten
     )
     dual = tf.cast(tf.linalg.solve(gram, basis), tf.float32) * inverse_step
     return tf.matmul(dual, matrix, transpose_b=True)
+
+
+def _remainder(values: tf.Tensor) -> tf.Tensor:
+    return values - tf.round(values)
+
+
+def _squares(values: tf.Tensor) -> tf.Tensor:
+    return 2 * tf.nn.l2_loss(values)
 
 
 def _normalized(rows: tf.Tensor) -> tf.Tensor:

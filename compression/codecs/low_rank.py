@@ -41,15 +41,19 @@ class LowRank(Codec):
 
     Attributes:
         bits: The budget per coordinate, from 0.01 to 8. All side information is paid out of it.
+        tolerance: Spends no more of the budget than brings the expected squared error down to about
+            this many times the squared norm.
     """
 
     bits: float
+    tolerance: float = 0.0
     unbiased = True
     needs_matrices = True
     payload_name = "LowRank"
 
     def __post_init__(self) -> None:
         check_range("bits", self.bits, MIN_BITS, lloyd_max.MAX_WIDTH)
+        check_range("tolerance", self.tolerance, 0, 1e6)
 
     def write(self, tensors: Tensors, seed: tf.Tensor) -> Tensors:
         key, size = draws.key_of(seed), vectors.size(tensors)
@@ -57,8 +61,9 @@ class LowRank(Codec):
         matrices = [vectors.as_matrix(t, f.m, f.n, f.transposed) for t, f in zip(tensors, forms)]
         factored = [i for i, form in enumerate(forms) if form.max_rank]
         budget = tf.constant(self.bits * size + SPARE_BITS, tf.float64)
+        enough = self.tolerance * 2 * tf.add_n([tf.nn.l2_loss(x) for x in matrices])
         if not factored:
-            return [key, *allocation.write([matrices], budget, key)]
+            return [key, *allocation.write([matrices], budget, enough, key)]
 
         # What is known of each component is a table with a row for each matrix, so that a deep
         # model adds few ops to the graph.
@@ -83,7 +88,7 @@ class LowRank(Codec):
             rights.append(v * b_scale)
         heads = _heads(ranks, s)
         budget -= tf.cast(8 * tf.size(heads), tf.float64)
-        return [key, heads, *allocation.write([matrices + lefts, rights], budget, key)]
+        return [key, heads, *allocation.write([matrices + lefts, rights], budget, enough, key)]
 
     def read(self, reader: Reader, shapes: Shapes) -> Tensors:
         key, forms = reader.take(tf.int32), [self._form(shape) for shape in shapes]
@@ -124,15 +129,17 @@ class LowRank(Codec):
         totals = 2 * tf.stack([tf.nn.l2_loss(x) for x in matrices])[:, tf.newaxis]
         m, n = np.float32([x.shape for x in matrices]).T[..., np.newaxis]
         # From a price at which even noise costs less than the budget, downwards.
-        octaves = 3 - 2 * math.log2(min(self.bits, 1)) - np.arange(_PRICES) * 0.625
+        least = MIN_BITS if self.tolerance else min(self.bits, 1)
+        octaves = 3 - 2 * math.log2(least) - np.arange(_PRICES) * 0.625
         prices = np.float32(2**octaves) * (tf.reduce_sum(totals) / size)
 
         def bisect(step: tf.Tensor, choice: tf.Tensor, _: tf.Tensor) -> Tensors:
             """Tries a price further down the grid; last, with a step of 0, the one chosen."""
             tried = tf.minimum(choice + step, _PRICES - 1)
-            ranks, bits = _plan(m, n, totals, table, prices[tried])
-            choice = tf.where(tf.reduce_sum(bits) <= self.bits * size, tried, choice)
-            return [step // 2, choice, ranks]
+            ranks, bits, errors = _plan(m, n, totals, table, prices[tried])
+            fits = tf.reduce_sum(bits) <= self.bits * size
+            fits &= tf.reduce_sum(errors) >= self.tolerance * tf.reduce_sum(totals)
+            return [step // 2, tf.where(fits, tried, choice), ranks]
 
         start = [tf.constant(32), tf.constant(0), tf.zeros([len(matrices)], tf.int32)]
         _, choice, ranks = tf.while_loop(lambda *_: True, bisect, start, maximum_iterations=7)
@@ -210,8 +217,8 @@ def _weights(m: Any, n: Any, worth: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
 
 def _plan(
     m: Any, n: Any, totals: tf.Tensor, energy: tf.Tensor, price: tf.Tensor
-) -> tuple[tf.Tensor, tf.Tensor]:
-    """Returns each matrix's rank of least error + price·bits, and its bits.
+) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
+    """Returns each matrix's rank of least error + price·bits, its bits and its error.
 
     All but the price have a row for each matrix.
     """
@@ -225,4 +232,4 @@ def _plan(
     error = tail * rest_error + up_to_rank(energy * (a_error + b_error + a_error * b_error))
     bits = m * n * rest_bits + up_to_rank(m * a_bits + n * b_bits + 16)
     rank = tf.argmin(error + price * bits, 1, tf.int32)
-    return rank, tf.gather(bits, rank, batch_dims=1)
+    return rank, tf.gather(bits, rank, batch_dims=1), tf.gather(error, rank, batch_dims=1)

@@ -30,15 +30,16 @@ def error_and_bits(worth: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
     return (1 + errors) / probability - 1, probability * (width + _KEPT_BITS / BLOCK) + 1 / BLOCK
 
 
-def write(streams: list[Tensors], budget: tf.Tensor, key: tf.Tensor) -> Tensors:
+def write(streams: list[Tensors], budget: tf.Tensor, enough: tf.Tensor, key: tf.Tensor) -> Tensors:
     """Returns the fields of some streams, in `budget` bits and padding.
 
+    It spends fewer where those bring the expected squared error down to `enough`.
     A stream is tensors that are taken as one vector. Streams draw independently.
     """
     rows = [_in_blocks(parts) for parts in streams]
     norms = [tf.cast(tf.math.reduce_euclidean_norm(r, 1), tf.float64) for r in rows]
     energies = [norm * norm / BLOCK for norm in norms]
-    price = _price(energies, tf.cast(budget, tf.float64))
+    price = _price(energies, tf.cast(budget, tf.float64), tf.cast(enough, tf.float64))
     return [
         field
         for i, (blocks, energy) in enumerate(zip(rows, energies))
@@ -62,8 +63,11 @@ def _choose(worth: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
     return tf.clip_by_value(width, 1, lloyd_max.MAX_WIDTH), tf.minimum(tf.sqrt(_GAIN * worth), 1)
 
 
-def _price(energies: Tensors, budget: tf.Tensor) -> tf.Tensor:
-    """Returns, by bisection, about the lowest λ at which no draw can exceed the budget."""
+def _price(energies: Tensors, budget: tf.Tensor, enough: tf.Tensor) -> tf.Tensor:
+    """Returns, by bisection, about the lowest λ at which no draw can exceed the budget.
+
+    The error does not fall below `enough`.
+    """
 
     def most_bits(energy: tf.Tensor, price: tf.Tensor) -> tf.Tensor:
         # Blocks in doubt have width 1, and systematic sampling keeps at most ⌈Σp⌉.
@@ -73,6 +77,8 @@ def _price(energies: Tensors, budget: tf.Tensor) -> tf.Tensor:
 
     def halve(price: tf.Tensor, step: tf.Tensor) -> Tensors:
         fits = tf.add_n([most_bits(energy, price / step) for energy in energies]) <= budget
+        errors, _ = error_and_bits(everything / (price / step))
+        fits &= BLOCK * tf.reduce_sum(everything * errors) >= enough
         return [tf.where(fits, price / step, price), tf.sqrt(step)]
 
     everything = tf.concat(energies, 0)

@@ -122,13 +122,21 @@ def _inert(keywords: Keywords, among: set[str]) -> set[str]:
     return found and found | _inert(rest, among)
 
 
-def _seeds(given: Iterable[object] | None, base: Keywords) -> list[int]:
+def whole_seeds(given: Iterable[object] | None) -> list[int]:
+    """Returns the value of --seeds."""
     seeds = _OWN["seeds"].checked(given or ()) or ()
-    if not all(seed.isdecimal() for seed in seeds):
-        raise UserError(f"--seeds takes whole numbers, such as 0,1,2, not {','.join(seeds)}.")
+    if not all(seed.isdecimal() for seed in seeds) or len({*map(int, seeds)}) < len(seeds):
+        raise UserError(
+            f"--seeds takes distinct whole numbers, such as 0,1,2, not {','.join(seeds)}."
+        )
+    return [OPTIONS["random_seed"].checked(int(seed)) for seed in seeds]
+
+
+def _seeds(given: Iterable[object] | None, base: Keywords) -> list[int]:
+    seeds = whole_seeds(given)
     if seeds and "random_seed" in base:
         raise UserError("Give --seeds or --random_seed, not both.")
-    return list(map(int, seeds)) or ([base["random_seed"]] if "random_seed" in base else [0, 1, 2])
+    return seeds or ([base["random_seed"]] if "random_seed" in base else [0, 1, 2])
 
 
 def _usual_variants(base: Keywords) -> dict[str, Keywords]:

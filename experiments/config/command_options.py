@@ -4,11 +4,14 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from experiments.config.fields import POSITIVE, between, option
+from experiments.config.fields import POSITIVE, Range, between, option
 from experiments.config.method_options import CLOCK
 from experiments.config.objects import Path
 from fed_core.errors import UserError
 from fed_core.metrics import METRICS
+
+_POINTS = between(0, 99)
+_MINUTES = Range(lambda value: 0 < value <= 10**5, "above 0, and at most 100,000")
 
 
 class Cost(NamedTuple):
@@ -50,12 +53,19 @@ class Question:
     target: float | None = option(None, POSITIVE)
     """The test score, in --metric, to count bytes and rounds to; an accuracy is from 0 to 1. Unset,
     97% of the way from chance to the best variant's score."""
+    within: float | None = option(None, _POINTS)
+    """Sets the target this many points below the final score of the variant of --against; for an
+    error, this many percent above."""
     cost: str = option("total", names=COSTS)
     """What variants are ranked by and drawn against: all bytes; those of training, without the
     set-up that each client is sent once; those of training one way; or simulated seconds. The CSV
     files have them all."""
     against: str | None = option(None)
     """The variant that savings and differences are against. Unset, the first."""
+
+    def __post_init__(self) -> None:
+        if self.target is not None and self.within is not None:
+            raise UserError("--target and --within both set the target. Give one of them.")
 
     def check(self, names: Sequence[str], without_clock: Sequence[str]) -> None:
         """Refuses a question that the variants with these names cannot answer."""
@@ -87,6 +97,22 @@ class ComparisonOptions:
     jobs: int | None = option(None, between(1, 4096))
     """How many runs train at a time; it changes no result. Unset, what the cores, memory and GPUs
     allow. With --runtime=ray, the cluster gets whole runs, up to so many."""
+
+
+@dataclasses.dataclass(frozen=True)
+class FrontierOptions:
+    """[The search](frontier.md)"""
+
+    within: float | None = option(None, _POINTS)
+    """How many points the answer may end below the best conventional score; for an error, how many
+    percent above. Unset, 1, unless there is a budget."""
+    minutes: float = option(2.5, _MINUTES)
+    """About how long to take. A larger number searches on."""
+    seeds: Sequence[str] | None = option(None)
+    """The fresh seeds that confirm the answer. Unset, the three after --random_seed."""
+    jobs: int | None = option(None, between(1, 4096))
+    """How many runs train at a time. Unset, what the cores, memory and GPUs allow. With
+    --runtime=ray, the cluster gets whole runs, up to so many."""
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """The options of what travels, and of blocks, the network, attacks and privacy."""
 
 import dataclasses
-from typing import Literal
+from typing import Literal, TypeAlias
 
 from experiments.config.fields import (
     AFTER_DP_SGD,
@@ -17,6 +17,8 @@ from experiments.config.fields import (
 from experiments.config.objects import Codec, DataFrame, Function, Path
 from experiments.config.training_options import SERVER, only
 
+Size: TypeAlias = str | int | None  # Text such as "5MB", or a number. A `Config` has it in bytes.
+BUDGETS = ("byte_budget", "client_byte_budget")
 # A run has simulated seconds if it has any of these.
 CLOCK = ("uplink_mbps", "downlink_mbps", "examples_per_second", "client_speeds")
 
@@ -29,6 +31,7 @@ _CODEC = Need(
 _CHANGE = Need(
     lambda run: run.downlink == "change" or run.is_from_lean("downlink"), "--downlink=change"
 )
+_OWN_CODER = Need(lambda run: run.downlink_codec is None, "no --downlink_codec; give one, not both")
 _BLOCKS = Need(lambda run: run.block_column or run.num_blocks, "--num_blocks or --block_column")
 _SEVERAL_BLOCKS = Need(
     lambda run: run.block_column or (run.num_blocks or 1) > 1,
@@ -56,6 +59,9 @@ _NO_SINGLE_UPDATE = Coverage(
 _BY_ROWS = Coverage(
     ("client",), "drops a client by how many rows it drew, which is secret. Use --client_dropout"
 )
+_ENDS_BY_COHORTS = Coverage(
+    ("example",), "would end the run by its cohorts' sizes, which are secret. Lower --total_rounds"
+)
 _BELOW_ONE = Range(lambda value: 0 <= value < 1, "a share, 0 or more and below 1")
 
 
@@ -80,6 +86,9 @@ class UplinkOptions:
     shared_step, qsgd, topk, randk, scaled_sign, powersgd, or module:function."""
     bits: float | None = option(None, POSITIVE, _CODEC, dp=SAFE)
     """Bits a coordinate, for eden and lowrank."""
+    tolerance: float | None = option(None, between(0, 10**6), _CODEC, dp=SAFE)
+    """For lowrank: sends fewer than --bits where its squared error is then about this many times
+    the update's squared norm."""
     num_levels: int | None = option(None, COUNT, _CODEC, dp=SAFE)
     """Quantization levels, for uniform, rotated and qsgd."""
     density: float | None = option(None, POSITIVE, _CODEC, dp=SAFE)
@@ -104,6 +113,9 @@ class DownlinkOptions:
     """Sends the weights, or their change since the start."""
     downlink_bits: float | None = option(None, POSITIVE, SERVER, dp=SAFE)
     """Bits for each value sent down. Unset, all 32; for the change 1, or 4 in a subspace."""
+    downlink_tolerance: float | None = option(None, between(0, 1), _CHANGE, _OWN_CODER, dp=SAFE)
+    """Sends fewer than --downlink_bits where the squared error is then about this share of the
+    change's squared norm."""
     downlink_codec: str | Function | Codec | None = option(None, SERVER, dp=SAFE)
     """A codec of --compression, to code the downlink in place of its own."""
     last_copy: bool | None = option(None, _CHANGE, dp=SAFE)
@@ -114,7 +126,12 @@ class DownlinkOptions:
     recent_average: bool = option(False, SERVER, dp=SAFE)
     """Evaluates and exports an average of the recent rounds' weights."""
     lean: bool = option(False, SERVER, dp=SAFE)
-    """A preset that minimizes the total bytes. Other flags override its parts."""
+    """A preset that sends few bytes for about the same score. Other flags override its parts."""
+    byte_budget: Size = option(None, SERVER, dp=_ENDS_BY_COHORTS)
+    """The most bytes of the run, both ways and with set-up, such as 5MB. It trains until they are
+    spent, or for --total_rounds."""
+    client_byte_budget: Size = option(None, SERVER, dp=_ENDS_BY_COHORTS)
+    """The most bytes of any one client. A client that has spent them takes no more part."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)

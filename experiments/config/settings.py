@@ -4,10 +4,17 @@ import copy
 import dataclasses
 import difflib
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any, Literal, Self
 
-from experiments.config import fields, method_options, objects, plugins, training_options
+from experiments.config import (
+    byte_sizes,
+    fields,
+    method_options,
+    objects,
+    plugins,
+    training_options,
+)
 from experiments.config.data_options import DataOptions
 from fed_core.errors import UserError
 
@@ -76,6 +83,11 @@ class Settings(  # Fields are listed from the last base to the first.
         """Whether the run stops, or chooses its model, by validation data."""
         return bool(self.patience) or self.export == "best"
 
+    @property
+    def has_budget(self) -> bool:
+        """Whether bytes may end the run."""
+        return bool(self.byte_budget or self.client_byte_budget)
+
     def is_from_lean(self, name: str) -> bool:
         """Tells whether `--lean` may set this option."""
         return self.lean and name not in self.set_by_user
@@ -126,6 +138,11 @@ class Config(Settings):
         self = super().__new__(cls)
         vars(self)["set_by_user"] = frozenset(checked(keywords))
         return self
+
+    @classmethod
+    def of(cls, *parts: Mapping[str, Any]) -> Self:
+        """Returns the config of these keywords. A later part overrides an earlier one."""
+        return cls(**{name: value for part in parts for name, value in part.items()})
 
     def __post_init__(self) -> None:
         given = {name: getattr(self, name) for name in self.set_by_user}
@@ -185,6 +202,8 @@ class Plan(Settings):
     attackers: float
     delta: float
     noise_multiplier: float
+    byte_budget: int | None
+    client_byte_budget: int | None
 
     @classmethod
     def of(cls, settings: Settings) -> Self:
@@ -203,7 +222,10 @@ def checked(keywords: Mapping[str, Any]) -> dict[str, Any]:
             raise UserError(f"There is no option {name}.{close and f' Use --{close[0]}.' or ''}")
         # An empty source makes way for another, which replaces that of a flagfile.
         if value is not None and not (has_source and name in _SOURCES and _recorded(value) == ""):
-            found[name] = OPTIONS[name].checked(value)
+            is_size = name in method_options.BUDGETS
+            found[name] = (
+                byte_sizes.parsed(name, value) if is_size else OPTIONS[name].checked(value)
+            )
     if pairs := found.get("option"):
         found["option"] = plugins.canonical_options(pairs)
     if found.get("downlink_bits", 0.5).is_integer():  # Folders are named by it.
@@ -225,10 +247,10 @@ def flag(name: str, value: object) -> str:
     return f"--{name}={fields.joined(value) if isinstance(value, list) else value}"
 
 
-def flagfile(plan: Plan) -> str:
-    """Returns the flags that repeat a run from any folder, and write to a new one."""
+def flagfile(plan: Settings, names: Collection[str] = OPTIONS) -> str:
+    """Returns the flags, or some of them, that repeat a run from any folder, in a new one."""
     lines = []
-    for name, value in plan.values().items():
+    for name, value in (pair for pair in plan.values().items() if pair[0] in names):
         if objects.is_object(getattr(plan, name)):
             lines.append(f"# Python gave this in memory. Name its file:\n--{name}=")
         elif name == "option":
@@ -238,7 +260,7 @@ def flagfile(plan: Plan) -> str:
     return "\n".join([*lines, ""])
 
 
-def _anchored(plan: Plan, name: str, value: Any) -> object:
+def _anchored(plan: Settings, name: str, value: Any) -> object:
     """Makes a path absolute, and the module of `module:function` if it is a file here."""
     if name in plan.plugins:
         module, _, function = value.rpartition(":")

@@ -120,7 +120,8 @@ class RoundOptions:
     """[Rounds](training.md)"""
 
     total_rounds: int = option(100, COUNT, free=True)
-    """Rounds to train; unset, more if the blocks need them. A larger number extends a run."""
+    """Rounds to train; unset, more if the blocks need them, or to spend a budget. A larger
+    number extends a run."""
     rounds_per_eval: int | None = option(None, COUNT, dp=SAFE)
     """Rounds between evaluations. Unset, 10, or --rounds_per_block if less."""
     train_clients_per_round: int | None = option(None, COUNT, _COHORT, dp=SAFE)

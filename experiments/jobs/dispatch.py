@@ -3,29 +3,15 @@
 import contextlib
 import logging
 import math
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from concurrent import futures
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from experiments.config.settings import Config
+from experiments.runs import single
+from experiments.runs.run import Run
 
 _log = logging.getLogger(__name__)
-
-
-class Task(NamedTuple):
-    """A run to train.
-
-    Attributes:
-        name: Its folder, within the comparison's.
-        config: Its options.
-        round_key: Equal for the runs that are likely to share a compiled round.
-        cost_key: Equal for the runs that should take about as long.
-    """
-
-    name: str
-    config: Config
-    round_key: Hashable
-    cost_key: Hashable
 
 
 class Ending(NamedTuple):
@@ -36,12 +22,40 @@ class Ending(NamedTuple):
         failed: Whether that is an error.
         seconds: How long it took.
         log: The level and text of what it logged in another process.
+        result: What else its `Work` gives.
     """
 
     text: str
     failed: bool = False
     seconds: float = 0.0
     log: tuple[tuple[int, str], ...] = ()
+    result: Any = None
+
+
+Work = Callable[[Run], Ending]  # What a worker does with a run that it has prepared.
+
+
+def train_whole(run: Run) -> Ending:
+    """The usual `Work`, which fills the run's folder."""
+    return Ending(single.last_line(run.train(for_papers=False)))
+
+
+class Task(NamedTuple):
+    """A run to train.
+
+    Attributes:
+        name: No other task has it. For a whole run, it is its folder within the comparison's.
+        config: Its options.
+        round_key: Equal for the runs that are likely to share a compiled round.
+        cost_key: Equal for the runs that should take about as long.
+        work: What to do with it.
+    """
+
+    name: str
+    config: Config
+    round_key: Hashable
+    cost_key: Hashable
+    work: Work = train_whole
 
 
 class WorkerLost(Exception):
@@ -55,7 +69,7 @@ class WorkerLost(Exception):
 class Worker(Protocol):
     """Trains one run at a time, and replaces its process if that is lost."""
 
-    def start(self, config: Config) -> futures.Future[Ending]:
+    def start(self, config: Config, work: Work) -> futures.Future[Ending]:
         """Starts a run. The future raises `WorkerLost`, or a `UserError` that no run can pass."""
 
     def stop(self) -> None:
@@ -66,23 +80,35 @@ class Worker(Protocol):
 
 
 @contextlib.contextmanager
-def endings(
-    tasks: Sequence[Task], workers: Sequence[Worker]
-) -> Iterator[Iterator[tuple[Task, Ending]]]:
+def endings(tasks: Sequence[Task], workers: Sequence[Worker]) -> Iterator["Dispatcher"]:
     """Yields the runs as they end. However the block is left, all workers save and end first."""
     with contextlib.ExitStack() as stack:
         for method in [*(w.close for w in workers), *(w.stop for w in workers)]:  # Last first.
             stack.callback(method)
-        yield _train(tasks, workers)
+        yield Dispatcher(tasks, workers)
 
 
-def _train(tasks: Sequence[Task], workers: Sequence[Worker]) -> Iterator[tuple[Task, Ending]]:
-    queue, free, tried = _Queue(tasks), list(workers), set()
+class Dispatcher:
+    """Iterating over it trains the waiting tasks, and yields each with its ending."""
+
+    def __init__(self, tasks: Sequence[Task], workers: Sequence[Worker]) -> None:
+        self._queue, self._free = _Queue(tasks), list(workers)
+
+    def add(self, task: Task) -> None:
+        """Queues one more task, also while others train."""
+        self._queue.waiting.append(task)
+
+    def __iter__(self) -> Iterator[tuple[Task, Ending]]:
+        return _train(self._queue, self._free)
+
+
+def _train(queue: "_Queue", free: list[Worker]) -> Iterator[tuple[Task, Ending]]:
+    tried = set()
     running: dict[futures.Future[Ending], tuple[Worker, Task]] = {}
     while queue.waiting or running:
         while queue.waiting and free:
             task = queue.take(worker := free.pop(0))
-            running[worker.start(task.config)] = worker, task
+            running[worker.start(task.config, task.work)] = worker, task
         done = futures.wait(running, return_when=futures.FIRST_COMPLETED).done.pop()
         worker, task = running.pop(done)
         free.append(worker)

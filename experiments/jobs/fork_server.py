@@ -39,6 +39,12 @@ def start() -> multiprocessing.context.ForkServerContext:
     return context
 
 
+def start_if_needed(runtime: str, jobs: int | None) -> None:
+    """Starts the server if runs will train side by side, so that it imports while we do."""
+    if runtime == "local" and min(len(os.sched_getaffinity(0)), jobs or 2) > 1:
+        start()
+
+
 @contextlib.contextmanager
 def without_main_module() -> Iterator[None]:
     """Hides the program from a worker that starts in this block, which would run it again."""

@@ -17,7 +17,7 @@ import numpy as np
 
 from experiments.config.settings import Config
 from experiments.jobs import fork_server
-from experiments.jobs.dispatch import Ending, WorkerLost
+from experiments.jobs.dispatch import Ending, Work, WorkerLost
 from experiments.jobs.worker import OwnProcess
 from fed_core import lifetime
 from fed_core.errors import UserError
@@ -37,10 +37,10 @@ class ProcessWorker:
         self._process: BaseProcess | None = None
         self._running: list[futures.Future[Ending]] = []
 
-    def start(self, config: Config) -> futures.Future[Ending]:
+    def start(self, config: Config, work: Work) -> futures.Future[Ending]:
         if self._process is None:
             self._process = self._fork()
-        self._running = [self._waiter.submit(self._train, self._process, config)]
+        self._running = [self._waiter.submit(self._train, self._process, config, work)]
         return self._running[0]
 
     def _fork(self) -> BaseProcess:
@@ -54,9 +54,10 @@ class ProcessWorker:
             raise UserError(f"Cannot start a worker ({error}). Give fewer --jobs, or 1.") from None
         return process
 
-    def _train(self, process: BaseProcess, config: Config) -> Ending:
+    def _train(self, process: BaseProcess, config: Config, work: Work) -> Ending:
         try:
-            self._pipe.send_bytes(cloudpickle.dumps(config))  # It may hold a notebook's functions.
+            # The config may hold a notebook's functions.
+            self._pipe.send_bytes(cloudpickle.dumps((config, work)))
             return self._pipe.recv()
         except (EOFError, OSError):
             process.join()
@@ -90,4 +91,5 @@ def _serve(pipe: Connection, folder: Path, environment: dict[str, str]) -> None:
     inside = OwnProcess()
     with running.sigterm_as_exit(), contextlib.suppress(EOFError, ConnectionError):
         while True:
-            pipe.send(inside.train(pipe.recv(), folder))
+            config, work = pipe.recv()
+            pipe.send(inside.train(config, work, folder))

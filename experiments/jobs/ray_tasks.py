@@ -16,7 +16,7 @@ import ray
 from experiments import messages
 from experiments.config import plugins
 from experiments.config.settings import Config
-from experiments.jobs.dispatch import Ending, WorkerLost
+from experiments.jobs.dispatch import Ending, Work, WorkerLost
 from experiments.jobs.processes import SECONDS_TO_SAVE
 from experiments.jobs.sharing import Share
 from experiments.jobs.worker import OwnProcess
@@ -68,9 +68,10 @@ class RayWorker:
         self._waiter = futures.ThreadPoolExecutor(1, "fedlean-job")
         self._running: list[ray.ObjectRef] = []
 
-    def start(self, config: Config) -> futures.Future[Ending]:
+    def start(self, config: Config, work: Work) -> futures.Future[Ending]:
         place = os.getcwd(), self._folder, self._token
-        self._running = [self._task.remote(config, *place, _inputs(config), sum_order.shards())]
+        arguments = config, work, *place, _inputs(config), sum_order.shards()
+        self._running = [self._task.remote(*arguments)]
         return self._waiter.submit(_ending, self._running[0])
 
     def stop(self) -> None:
@@ -114,6 +115,7 @@ def _inputs(config: Config) -> dict[str, Any]:
 
 def _train(
     config: Config,
+    work: Work,
     directory: str,
     folder: Path,
     token: str,
@@ -132,7 +134,7 @@ def _train(
         if other := [name for name, value in inputs.items() if here.get(name) != value]:
             raise UserError(f"{other[0]} is missing there, or differs. Share it, {_WITHOUT_JOBS}")
     with sum_order.in_shards(shards):
-        return _inside().train(config, folder)
+        return _inside().train(config, work, folder)
 
 
 _inside = functools.cache(OwnProcess)  # Ray keeps a process for the next task.

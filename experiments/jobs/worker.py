@@ -11,8 +11,8 @@ from pathlib import Path
 from experiments import messages
 from experiments.config.settings import Config
 from experiments.fingerprints import Cache
-from experiments.jobs.dispatch import Ending
-from experiments.runs import runtimes, single
+from experiments.jobs.dispatch import Ending, Work
+from experiments.runs import runtimes
 from experiments.runs.run import Run
 from fed_core.errors import UserError
 
@@ -23,9 +23,9 @@ class InThisProcess:
     def __init__(self, folder: Path, cache: Cache) -> None:
         self._folder, self._cache = folder, cache
 
-    def start(self, config: Config) -> Future[Ending]:
+    def start(self, config: Config, work: Work) -> Future[Ending]:
         done: Future[Ending] = Future()
-        done.set_result(_attempt(lambda: Run(config, self._cache, self._folder)))
+        done.set_result(_attempt(lambda: Run(config, self._cache, self._folder), work))
         return done
 
     def stop(self) -> None:
@@ -43,7 +43,7 @@ class OwnProcess:
         self._context: object = None
         gc.set_threshold(50_000)  # Tracing makes millions of objects that stay.
 
-    def train(self, config: Config, folder: Path) -> Ending:
+    def train(self, config: Config, work: Work, folder: Path) -> Ending:
         """Trains a run of the comparison in `folder`, on this machine."""
         here = config.with_values({"runtime": "local"}) if config.runtime == "ray" else config
 
@@ -53,14 +53,14 @@ class OwnProcess:
             return Run(config, self._cache, folder)
 
         with messages.logged_to(log := logging.handlers.BufferingHandler(sys.maxsize)):
-            ending = _attempt(prepare)
+            ending = _attempt(prepare, work)
         return ending._replace(log=tuple((r.levelno, r.getMessage()) for r in log.buffer))
 
 
-def _attempt(prepare: Callable[[], Run]) -> Ending:
+def _attempt(prepare: Callable[[], Run], work: Work) -> Ending:
     began = time.monotonic()
     try:
-        ending = Ending(single.last_line(prepare().train(for_papers=False)))
+        ending = work(prepare())
     except Exception as error:
         kind = "" if isinstance(error, UserError) else f"{type(error).__name__}: "
         ending = Ending(kind + messages.one_line(error), failed=True)

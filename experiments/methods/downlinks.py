@@ -1,5 +1,6 @@
 """Turns the flags of the downlink into a distributor, and `--lean` into the flags it stands for."""
 
+import math
 import sys
 from collections.abc import Sequence
 from typing import Any
@@ -21,9 +22,11 @@ _OF_MATRICES = ("lowrank", "powersgd")  # The codecs that factor each layer's ma
 _CHANGE_BITS, _SUBSPACE_BITS = 1, 4
 # A flag that replaces a part of the recipe also takes away the recipe's plan for that part.
 _SETTINGS_OF = {
-    "compression": ["bits"],
-    "downlink": ["downlink_bits", "last_copy"],
-    "downlink_codec": ["downlink_bits"],
+    "compression": ["bits", "tolerance"],
+    "bits": ["tolerance"],
+    "downlink": ["downlink_bits", "downlink_tolerance", "last_copy"],
+    "downlink_bits": ["downlink_tolerance"],
+    "downlink_codec": ["downlink_bits", "downlink_tolerance"],
     "server_optimizer": ["server_momentum", "server_learning_rate"],
 }
 
@@ -35,7 +38,10 @@ def distributor(plan: Plan) -> Distributor | None:
     if name is None:
         if not bits:
             return None
-        return compression.build_downlink(bits, change=change, last_copy=last_copy, seed=seed)
+        tolerance = plan.downlink_tolerance or 0.0
+        return compression.build_downlink(
+            bits, change=change, tolerance=tolerance, last_copy=last_copy, seed=seed
+        )
     codec = _codec(plan, str(name), {"bits": bits} if bits else {})
     if change:
         return compression.ChangeDistributor(codec, last_copy=last_copy, seed=seed)
@@ -75,27 +81,33 @@ def defaults(given: Settings, data: FederatedData, cohort: int) -> dict[str, Any
 
 
 def lean_values(
-    given: Settings, trainable: Sequence[keras.Variable], cohort: int, data: FederatedData | None
+    given: Settings,
+    trainable: Sequence[keras.Variable],
+    cohort: int,
+    data: FederatedData | None,
+    visit_bytes: float = math.inf,
 ) -> dict[str, Any]:
     """Returns the values that `--lean` gives the flags which the command left unset.
 
     With no data yet, they are only good for checking the other flags.
     """
     of_matrices = given.replay == "covariance" or given.compression in _OF_MATRICES
-    whole = given.subspace == 0 or of_matrices
+    as_mean = given.dp != "client" and not given.is_robust and given.error_feedback == "none"
     parts = lean.recipe(
         trainable,
         cohort=cohort,
         population=_population(given, data) if data else cohort,
         examples=sum(labels.size for _, labels in data.clients.values()) if data else 1,
         uploads=given.expected_clients_per_round,
-        subspace=not whole,
+        subspace=not (of_matrices or given.tolerance) if given.subspace is None else given.subspace,
+        visit_bytes=visit_bytes,
+        as_mean=as_mean,
     )._asdict()
     if given.dp != "none":  # Privacy has a clip of its own.
         del parts["clip_norm"]
     parts["recent_average"] = not given.cycle_average
-    if given.bits:
-        parts["compression"] = "eden"
+    if given.tolerance or given.bits:
+        parts["compression"] = "lowrank" if given.tolerance else "eden"
     own = {
         name: getattr(given, name)
         for name in [*parts, *_SETTINGS_OF]

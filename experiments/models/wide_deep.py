@@ -7,6 +7,7 @@ learned by plain SGD, under any server, codec or baseline.
 """
 
 import itertools
+import zlib
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -49,8 +50,10 @@ class Features(NamedTuple):
 
     @property
     def fitted_bytes(self) -> int:
-        """The size in float32 of the constants that follow the rows."""
-        return 4 * int(np.sum(self.plain != 1) + self.words.size + (self.embedded_gain != 1))
+        """The size of the constants that follow the rows: gains, and the words' weights, zipped."""
+        gains = np.sum(self.plain != 1) + (self.embedded_gain != 1) + (self.words_gain != 1)
+        words = zlib.compress(np.uint8(self.words).tobytes()) if self.words.size else b""
+        return 4 * int(gains) + len(words)
 
 
 def features(data: FederatedData) -> Features:
@@ -89,11 +92,14 @@ def _largest_share(numbers: np.ndarray) -> float:
 
 
 def _with_words(found: Features, data: FederatedData, texts: int, buckets: int) -> Features:
-    """Weights a word that d of the n rows have by 1 + ln((1 + n) / (1 + d)), as TF-IDF does."""
+    """Weights a word that d of the n rows have by 1 + ln((1 + n) / (1 + d)), as TF-IDF does.
+
+    That is rounded to a whole number, since every client must be sent it.
+    """
     columns = slice(len(found.plain), len(found.plain) + texts * buckets)
     last_rows = [x[:, -1] if data.window else x for x, _ in data.clients.values()]
     counts = sum(np.count_nonzero(x[:, columns], axis=0) for x in last_rows)
-    weights = 1 + np.log((1 + sum(map(len, last_rows))) / (1 + counts))
+    weights = np.round(1 + np.log((1 + sum(map(len, last_rows))) / (1 + counts)))
     # The mean over many clients dilutes the step of a word that few of them have.
     sizes = np.float64(list(map(len, last_rows)))
     clients = np.clip(sizes.sum() ** 2 / np.square(sizes).sum(), _FEW_CLIENTS, _MANY_CLIENTS)

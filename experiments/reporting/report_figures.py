@@ -146,7 +146,7 @@ def clients(study: Study) -> Iterator[Drawing]:
             points.append(scatter(axes, index, *means.to_numpy().T))
             names.append(variant.name)
     if points:
-        _log_x(axes, ticker.EngFormatter(sep=""))
+        log_x(axes, ticker.EngFormatter(sep=""))
         axes.set_ylim(0, 1.03)
         caption = "A point is one client's mean over its rounds, in the first seed's run."
         title = "Sampling probability against client size"
@@ -177,9 +177,9 @@ def _score_figure(study: Study, target: float, cost: Cost | None) -> Figure:
         names.append(variant.name)
     axes.axhline(target, color="#777777", lw=0.7, zorder=1)
     if cost and cost.key.endswith("bytes"):
-        _log_x(axes, ticker.EngFormatter(unit="B"))
+        log_x(axes, ticker.EngFormatter(unit="B"))
     elif cost:
-        _log_x(axes, ticker.StrMethodFormatter("{x:,.10g}"))
+        log_x(axes, ticker.StrMethodFormatter("{x:,.10g}"))
     return with_legend(axes, lines, names)
 
 
@@ -254,7 +254,8 @@ def score_axes(score: str, x_label: str) -> Axes:
     return axes
 
 
-def _log_x(axes: Axes, formatter: ticker.Formatter) -> None:
+def log_x(axes: Axes, formatter: ticker.Formatter) -> None:
+    """Makes the x axis logarithmic, with few and round ticks."""
     axes.set_xscale("log")
     low, high = axes.get_xlim()
     ticks: ticker.Locator = ticker.MaxNLocator(5)  # A short axis may hold no round power of ten.

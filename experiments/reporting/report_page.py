@@ -27,6 +27,7 @@ _NO_METADATA = dict.fromkeys(["Creator", "Date", "Format", "Type"])
 _OCCASIONAL_FIGURES = (
     "score_by_bytes",
     "score_by_seconds",
+    "frontier",
     "blocks",
     "confusion",
     "sampling",
@@ -46,16 +47,23 @@ def write(
             mark = privacy_notes.column(study)
             _remove_earlier(folder, [*groups[0][1], *rest])
             for number, (_, own) in enumerate(groups, 1):
-                _save(folder, own, f"_{number}" if number > 1 else "", mark)
-            _save(folder, rest, "", mark)
+                save_parts(folder, own, f"_{number}" if number > 1 else "", mark)
+            save_parts(folder, rest, "", mark)
             curves = [row | mark for row in report_tables.curves(study)]
             tables.write_csv(folder / "tables" / "curves.csv", curves)
-        page = _TEMPLATES.get_template("report.html").render(
-            name=folder.resolve().name,
-            warnings=report_text.warnings(study, question),
-            groups=groups,
-            rest=rest,
-        )
+        shown = [(each.title, each.first.manifest["description"], own) for each, own in groups]
+        return write_page(folder, report_text.warnings(study, question), shown, rest)
+
+
+def write_page(
+    folder: Path,
+    warnings: Sequence[str],
+    groups: Sequence[tuple[str, str, Sequence[Section]]],
+    rest: Sequence[Section],
+) -> Path:
+    """Writes report.html. Each group has a title, its data's description and its sections."""
+    template, name = _TEMPLATES.get_template("report.html"), folder.resolve().name
+    page = template.render(name=name, warnings=warnings, groups=groups, rest=rest)
     files.write_text(folder / run_folder.PAGE, page)
     return folder / run_folder.PAGE
 
@@ -70,7 +78,9 @@ def _remove_earlier(folder: Path, parts: Sequence[Section]) -> None:
             path.unlink()
 
 
-def _save(folder: Path, parts: Sequence[Section], suffix: str, mark: dict[str, str]) -> None:
+def save_parts(
+    folder: Path, parts: Sequence[Section], suffix: str = "", mark: dict[str, str] | None = None
+) -> None:
     """Saves the figures and tables. `mark` is the cell that says, if so, that none is private."""
     for name in ("figures", "tables"):
         (folder / name).mkdir(exist_ok=True)
@@ -83,7 +93,9 @@ def _save(folder: Path, parts: Sequence[Section], suffix: str, mark: dict[str, s
             drawing.figure.savefig(path.with_suffix(".png"))
         if part.table and part.table.rows:
             path = folder / "tables" / f"{part.table.name}{suffix}"
-            tables.write_csv(path.with_suffix(".csv"), [row | mark for row in part.table.rows])
+            tables.write_csv(
+                path.with_suffix(".csv"), [row | (mark or {}) for row in part.table.rows]
+            )
             note = f"{'Not private. ' if mark else ''}{part.title}. {part.note}"
             files.write_text(path.with_suffix(".tex"), latex.tabular(part.table, note))
 

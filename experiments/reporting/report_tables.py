@@ -8,7 +8,7 @@ import numpy as np
 from experiments.config.command_options import COSTS, Question
 from experiments.reporting import paired
 from experiments.reporting.study import Row, Study, Variant
-from fed_core.metrics import METRICS, sign
+from fed_core.metrics import METRICS, sign, worse_by
 
 # What a run has spent by some round: a table's column, and the column of metrics.csv that has it.
 SPENT = {cost.key: cost.column for cost in COSTS.values()} | {"setup_bytes": "setup_bytes"}
@@ -16,13 +16,16 @@ _SHARE_OF_BEST = 0.97
 _SHOWN_CLIENTS = 100
 
 
-def target(study: Study, given: float | None) -> float:
-    """Returns `given`, or the score that is 97% of the way from chance to the best variant's."""
-    if given is not None:
-        return given
+def target(study: Study, question: Question) -> float:
+    """Returns the question's target, or the score 97% of the way from chance to the best."""
+    if question.target is not None:
+        return question.target
+    if question.within is not None:
+        settled = np.mean([run.settled() for run in reference(study, question).runs])
+        return worse_by(study.score, float(settled), question.within)
     direction, chance = sign(study.score), study.first.manifest["chance"]
-    settled = (np.mean([run.settled() for run in variant.runs]) for variant in study.variants)
-    best = max(direction * chance, *(direction * score for score in settled)) * direction
+    finals = (np.mean([run.settled() for run in variant.runs]) for variant in study.variants)
+    best = max(direction * chance, *(direction * score for score in finals)) * direction
     goal = chance + _SHARE_OF_BEST * (best - chance)
     rounded = (float(f"{goal:.{digits}g}") for digits in range(3, 9))
     return next((each for each in rounded if direction * each <= direction * best), goal)
@@ -41,7 +44,7 @@ def to_target(study: Study, question: Question) -> list[Row]:
     Costs and rounds are means over the seeds that reached it. Only a variant that reached it in
     every seed, at a known cost, has a rank.
     """
-    goal, against = target(study, question.target), reference(study, question)
+    goal, against = target(study, question), reference(study, question)
     rows: list[Row] = []
     for variant in study.variants:
         ends = [(run, end) for run in variant.runs if (end := run.reached(goal)) is not None]
@@ -70,7 +73,7 @@ def to_target(study: Study, question: Question) -> list[Row]:
 
 def against_reference(study: Study, question: Question) -> list[Row]:
     """Returns each variant's savings, ratio of rounds, and difference in the final score."""
-    goal, against = target(study, question.target), reference(study, question)
+    goal, against = target(study, question), reference(study, question)
     score, rows = f"test_{study.score}", []
     for variant in study.variants:
         scores = paired.pairs(_final_scores(against), _final_scores(variant))

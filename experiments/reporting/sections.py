@@ -12,6 +12,7 @@ from experiments.folders import judging
 from experiments.reporting import (
     classes,
     client_scores,
+    envelopes,
     paired,
     personal,
     privacy_notes,
@@ -54,11 +55,12 @@ class Section(NamedTuple):
 
 def of_group(group: Study, question: Question) -> list[Section]:
     """Returns the sections about variants whose scores compare."""
-    goal, score = report_tables.target(group, question.target), group.score
+    goal, score = report_tables.target(group, question), group.score
+    curves = report_figures.scores(group, goal, COSTS[question.cost])
     final = Table("final", report_tables.final(group), score)
     totals = Table("totals", report_tables.totals(group), score)
     return [
-        Section("", drawings=list(report_figures.scores(group, goal, COSTS[question.cost]))),
+        Section("", drawings=[*curves, *envelopes.of_study(group, goal)]),
         to_target(group, question),
         against_reference(group, question),
         Section("Final scores", _final_note(group), final),

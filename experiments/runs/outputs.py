@@ -71,7 +71,8 @@ def write_client_scores(
 
 def ending(trainer: simple_fedavg.Trainer) -> dict[str, Any]:
     """Returns what summary.json says of how a run ended."""
-    return {"rounds": trainer.round} | ({"stopped_early": True} if trainer.stopped_early else {})
+    reasons = {"stopped_early": trainer.stopped_early, "budget_spent": trainer.budget_spent}
+    return {"rounds": trainer.round} | {name: True for name, holds in reasons.items() if holds}
 
 
 def summarize(

@@ -8,6 +8,7 @@ from experiments import models
 from experiments.config.settings import Plan, Settings
 from experiments.folders import judging
 from experiments.methods import (
+    budgets,
     class_weights,
     downlinks,
     optimizers,
@@ -30,12 +31,17 @@ def resolve(given: Settings, data: FederatedData, model: models.Choice) -> Plan:
     """Returns the plan, in which each unset option has the default for this data."""
     cohort = given.train_clients_per_round or min(_COHORT, len(data.clients))
     if given.lean:
-        trainable = downlinks.shared(given, data, model)
-        given = given.with_values(downlinks.lean_values(given, trainable, cohort, data))
+        trainable, setup = (
+            downlinks.shared(given, data, model),
+            data.setup_bytes + model.fitted_bytes,
+        )
+        affordable = budgets.visit_bytes(given, cohort, len(data.clients), setup)
+        given = given.with_values(downlinks.lean_values(given, trainable, cohort, data, affordable))
     weights = given.class_weights or class_weights.default(given, data, model)
     model = class_weights.model_defaults(weights, data, privacy.model_defaults(given, data, model))
     blocks, rounds = len(data.blocks), given.total_rounds
     if "total_rounds" not in given.set_by_user:
+        rounds = budgets.MOST_ROUNDS if given.has_budget and given.dp == "none" else rounds
         rounds = max(rounds, blocks * (given.rounds_per_block or 1))
     visit = given.rounds_per_block or max(1, min(_ROUNDS_PER_BLOCK, rounds // max(blocks, 1)))
     defaults: dict[str, Any] = {

@@ -12,7 +12,7 @@ from experiments.folders import run_folder
 from experiments.methods import assembly, class_weights, network, personal, privacy
 from experiments.migrations import old_flags
 from experiments.reporting import report_page, results
-from experiments.runs import outputs, planning, sources, training
+from experiments.runs import curves, outputs, planning, sources, training
 from fed_core.errors import UserError
 from fed_core.slow_steps import announced
 from fed_data.preprocessing import sum_order
@@ -64,6 +64,10 @@ class Run:
             with announced("Writing the report", self.plan.progress):
                 report_page.write(results.load([path]), path, for_papers=for_papers)
         return summary
+
+    def curve(self, watch: curves.Watch) -> curves.Curve:
+        """Trains from the start for the validation score against bytes, and writes nothing."""
+        return curves.trace(self.parts, self._cache, watch)
 
     def _resumes(self, given: Settings, path: Path) -> bool:
         """Prepares to resume the run in `path`, if this command matches it. Returns whether so."""

@@ -137,6 +137,18 @@ class Scorer:
         return self._evaluation(weights, batches if self._data.is_lazy else list(batches))
 
 
+class ValidationScorer(Scorer):
+    """Scores the validation rows alone, and never reads a test row."""
+
+    def __call__(self, state: Any) -> Row:
+        assert self._data.validation
+        result = self._central(self.weights(state), self._data.validation)
+        return pooled_scores(result, "validation")
+
+    def switch(self, state: Any, left: int | None, entered: int) -> None:
+        self.notes["block"] = entered
+
+
 class PersonalScorer(Scorer):
     """Also scores each client's own model on its own held-out rows, under `personal_` names.
 

@@ -32,6 +32,7 @@ def train(config: Config, say: Callable[[str], None]) -> Run:
         if done := run.folder.summary():
             more = "A larger --total_rounds extends it."
             more = "Its --patience has run out." if done.get("stopped_early") else more
+            more = "Its budget is spent." if done.get("budget_spent") else more
             say(f"This run has finished already. {more}")
         summary = run.train()
     say(f"{last_line(summary)}\nReport: {path / run_folder.PAGE}")
@@ -71,13 +72,14 @@ def last_line(summary: dict[str, Any]) -> str:
     if "epsilon" in summary:
         parts.append(epsilon.statement(summary))
     when = "Stopped early, after" if summary.get("stopped_early") else "After"
+    when = "With the budget spent, after" if summary.get("budget_spent") else when
     when += f" {summary['rounds']} rounds"
     if "exported_round" in summary:
         when += f", with the model of round {summary['exported_round']}"
     line = f"{when}: {', '.join(parts)}."
     if summary["at_chance"]:
         return f"{line}\nWarning: {_why_at_chance(summary)}"
-    if summary.get("still_improving"):
+    if summary.get("still_improving") and not summary.get("budget_spent"):
         cost = ", at a larger ε" if "epsilon" in summary else ""
         return f"{line} It was still improving: a larger --total_rounds trains on{cost}."
     return line

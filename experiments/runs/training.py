@@ -16,7 +16,7 @@ from experiments import models
 from experiments.config import settings
 from experiments.fingerprints import Cache
 from experiments.folders import history, judging, private_files, run_folder
-from experiments.methods import assembly, optimizers, personal, rates, schedule
+from experiments.methods import assembly, budgets, optimizers, personal, rates, schedule
 from experiments.models import keras_files
 from experiments.runs import local_only, logs, outputs, scoring, sources
 from fed_core import files
@@ -53,11 +53,11 @@ def train(run: Parts, cache: Cache) -> dict[str, Any]:
     with announced("Building the process", plan.progress), assembly.in_user_words(plan):
         if run.model.is_users:
             keras_files.check_saving(run.model.name, run.model.model_fn(), run.data)
-        process = _process(run, cache)
+        process = build_process(run, cache)
         own_models = personal.Models(plan, run.data, process, _fine_tuning(run))
-        scorer = _scorer(run, cache, process, own_models)
+        scorer = build_scorer(run, cache, process, own_models=own_models)
     checkpoints = simple_fedavg.Checkpoints(path / "checkpoints", seconds=plan.checkpoint_seconds)
-    trainer = _trainer(run, process, scorer, checkpoints)
+    trainer = build_trainer(run, process, scorer, checkpoints=checkpoints)
     if sum(np.asarray(leaf).nbytes for leaf in tree.flatten(trainer.state)) > _LARGE_STATE_BYTES:
         gc.collect()  # The models and graphs of the set-up, each with a copy of the weights.
     own_models.client_states = trainer.client_states
@@ -80,7 +80,8 @@ def train(run: Parts, cache: Cache) -> dict[str, Any]:
             raise
 
 
-def _process(run: Parts, cache: Cache) -> CohortProcess:
+def build_process(run: Parts, cache: Cache) -> CohortProcess:
+    """Returns the process of the plan's methods."""
     plan, data = run.plan, run.data
     total = schedule.total_weight(plan, data) if plan.cohort == "by_size" else None
     methods = assembly.arguments(
@@ -107,9 +108,14 @@ def _fine_tuning(run: Parts) -> Callable | None:
     )
 
 
-def _scorer(
-    run: Parts, cache: Cache, process: CohortProcess, own_models: personal.Models
+def build_scorer(
+    run: Parts,
+    cache: Cache,
+    process: CohortProcess,
+    kind: type[scoring.Scorer] = scoring.Scorer,
+    own_models: personal.Models | None = None,
 ) -> scoring.Scorer:
+    """Returns a scorer of this kind, or one that also scores the clients' `own_models`."""
     plan, data, model = run.plan, run.data, run.model
     metrics_fn = scoring.metrics_fn(data, model, judging.positive_class(plan.positive_class, data))
 
@@ -125,8 +131,8 @@ def _scorer(
     common = data, built(build), run.folder.manifest["block_score"]
     if plan.baseline == "local_only":
         return local_only.Scorer(built(simple_fedavg.build_personal_eval), *common)
-    if not plan.is_personal:
-        return scoring.Scorer(*common, weights)
+    if not (plan.is_personal and own_models):
+        return kind(*common, weights)
     return scoring.PersonalScorer(
         built(simple_fedavg.build_personal_eval),
         lambda state, ids: own_models.of_clients(weights(state), ids),
@@ -135,12 +141,10 @@ def _scorer(
     )
 
 
-def _trainer(
-    run: Parts,
-    process: CohortProcess,
-    scorer: scoring.Scorer,
-    checkpoints: simple_fedavg.Checkpoints,
+def build_trainer(
+    run: Parts, process: CohortProcess, scorer: scoring.Scorer, **options: Any
 ) -> simple_fedavg.Trainer:
+    """Returns the run's trainer. `options` add to its keywords, or replace how it is logged."""
     plan, data, blocks = run.plan, run.data, run.data.blocks
     rounds, scheduled = schedule.Schedule(plan, data), rates.Rates(plan, process)
     trained: CohortProcess | local_only.Process = process
@@ -170,6 +174,8 @@ def _trainer(
     is_own = plan.is_personal and data.client_validation.keys() & data.clients.keys()
     stops_by = f"{'personal_' if is_own else ''}validation_{plan.metric}"
     scorer.notes.update(private_files.notice(plan.values()))  # For the checkpoints.
+    logged: dict[str, Any] = {"evaluate": scorer, "rounds_per_eval": plan.rounds_per_eval}
+    logged["sinks"] = logs.sinks(run.folder, rounds.adversary.attackers)
     return simple_fedavg.Trainer(
         trained,
         simple_fedavg.prefetched(rounds.cohort, plan.total_rounds)
@@ -177,21 +183,19 @@ def _trainer(
         else rounds.cohort,
         plan.total_rounds,
         network=run.network,
-        evaluate=scorer,
-        rounds_per_eval=plan.rounds_per_eval,
         early_stopping=simple_fedavg.EarlyStopping(stops_by, plan.patience)
         if plan.validates
         else None,
         before_round=lambda state, n: scheduled.before_round(switch_blocks(state, n), n),
         reduce_metrics=reduce,
-        sinks=logs.sinks(run.folder, rounds.adversary.attackers),
-        checkpoints=checkpoints,
         notes=scorer.notes,
         initial_state=first,
         progress=plan.progress,
         metric=plan.metric,
         privacy=run.account,
+        budget=budgets.limits(plan),
         client_setup_bytes=run.folder.manifest["data_setup_bytes"],
+        **logged | options,
     )
 
 

@@ -1,6 +1,6 @@
 """The clients of one round, with their sampling probabilities, absences and attackers."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -65,6 +65,14 @@ class Cohort(dict):
     def with_absent(self, absent: Mapping[Any, int]) -> "Cohort":
         """Returns the cohort in which these clients are absent too."""
         return Cohort(self, self.probabilities, {**(self.absent or {}), **absent}, self.attackers)
+
+    def only(self, ids: Collection[Any]) -> "Cohort":
+        """Returns the cohort of just these of its clients."""
+
+        def part(facts: Mapping[Any, Any] | None) -> Any:
+            return facts and {id_: facts[id_] for id_ in ids if id_ in facts}
+
+        return Cohort(*map(part, (self, self.probabilities, self.absent, self.attackers)))
 
     def with_attackers(self, attackers: Mapping[Any, int]) -> "Cohort":
         """Returns the cohort with these attackers."""

@@ -24,7 +24,7 @@ class SetupBytes:
     """
 
     def __init__(self, first_rounds: dict[str, int], done: int, besides_weights: int = 0) -> None:
-        self._first_rounds, self._besides_weights = first_rounds, besides_weights
+        self._first_rounds, self.besides_weights = first_rounds, besides_weights
         for key in [key for key, number in first_rounds.items() if number > done]:
             del first_rounds[key]
 
@@ -46,7 +46,7 @@ class SetupBytes:
         """
         if CLIENT_SETUP_BYTES not in metrics:
             return {}
-        each, new = int(metrics[CLIENT_SETUP_BYTES]) + self._besides_weights, ids
+        each, new = int(metrics[CLIENT_SETUP_BYTES]) + self.besides_weights, ids
         if each and number > 1 and _TOTAL not in totals:
             _log.warning(
                 "The rounds before %d counted frozen weights as downlink, and stay so. From now "

@@ -15,6 +15,7 @@ from fed_core.slow_steps import announced
 from simple_fedavg.cohorts.network import Network
 from simple_fedavg.process import StatefulProcess
 from simple_fedavg.training import running
+from simple_fedavg.training.budgets import ByteBudget, Ledger
 from simple_fedavg.training.checkpoints import Checkpoint, Checkpoints
 from simple_fedavg.training.client_store import ClientStore
 from simple_fedavg.training.early_stopping import Best, EarlyStopping, best_rounds
@@ -55,6 +56,7 @@ class Trainer:
         progress: Whether to show the bar, and a line for each slow step of the set-up.
         metric: The test score that the bar shows, such as `auc`. By default, accuracy or RMSE.
         privacy: The accountant of a private process. It adds ε to each row, and enforces a budget.
+        budget: Limits the bytes of the run or of each client, and may end the run.
         client_setup_bytes: What each client is sent once besides weights: `data.setup_bytes`.
     """
 
@@ -79,6 +81,7 @@ class Trainer:
         progress: bool = True,
         metric: str | None = None,
         privacy: PrivacyAccount | None = None,
+        budget: ByteBudget | None = None,
         client_setup_bytes: int = 0,
     ) -> None:
         total_rounds = check_whole("total_rounds", total_rounds, 1)
@@ -88,12 +91,17 @@ class Trainer:
         self._privacy, self._early_stopping = privacy, early_stopping
         self._privacy_unit = privacy.unit if privacy else getattr(process, "privacy_unit", None)
         _check_early_stopping(early_stopping, evaluate, self._privacy_unit)
+        if budget and self._privacy_unit == "client":
+            raise UserError(
+                "A budget would end the run by its cohorts' sizes, which the privacy account takes "
+                "to be secret. Limit total_rounds instead."
+            )
         self._setup_bytes = check_whole("client_setup_bytes", client_setup_bytes, 0)
         if isinstance(checkpoints, str | os.PathLike):
             checkpoints = Checkpoints(checkpoints)
         self._process, self._total_rounds = process, total_rounds
         self._clients = _client_store(process, initial_state, initial_client_states, client_memory)
-        self._rounds = RoundRunner(process, cohort, network, privacy, self._clients)
+        self._rounds = RoundRunner(process, cohort, network, privacy, budget, self._clients)
         self._initial_client_states = initial_client_states or {}
         self._evaluate, self._rounds_per_eval = evaluate, rounds_per_eval
         self._before_round, self._reduce_metrics = before_round, reduce_metrics
@@ -105,7 +113,7 @@ class Trainer:
         # `_latest` is the last finished round; -1 until the start has been recorded. A single
         # assignment advances it, so an interrupt always finds a round number with its own state.
         kept = {"user": {} if notes is None else notes, "first_losses": {}}
-        kept |= {"first_rounds": {}, "totals": {}, "validation": {}}
+        kept |= {"first_rounds": {}, "totals": {}, "validation": {}, "ledger": {}}
         self._latest = Checkpoint(-1, initial_state, kept)
         self._saved_round = -1
         self._rounds_on_disk: list[int] = []
@@ -140,9 +148,15 @@ class Trainer:
 
     @property
     def stopped_early(self) -> bool:
-        """Whether the patience of `early_stopping` ran out before `total_rounds`."""
+        """Whether the `budget` or the patience of `early_stopping` ended the run."""
         stopping, notes = self._early_stopping, self._latest.notes["validation"]
-        return bool(stopping and stopping.is_over(notes)) and self.round < self._total_rounds
+        is_over = bool(stopping and stopping.is_over(notes)) and self.round < self._total_rounds
+        return is_over or self.budget_spent
+
+    @property
+    def budget_spent(self) -> bool:
+        """Whether the `budget` allows no more rounds."""
+        return self._latest.notes["ledger"].get("is_spent", False)
 
     def run(self) -> Any:
         """Trains up to `total_rounds`, or until it is stopped, and returns the state.
@@ -241,7 +255,7 @@ class Trainer:
         setup = SetupBytes(self._latest.notes["first_rounds"], self.round, self._setup_bytes)
         if self._latest.round < 0:
             with announced("Evaluating the initial model", self._progress):
-                first = self._record(self.state, Record({"round": 0}, [], {}), {})
+                first = self._record(self.state, Record({"round": 0}, [], {}), {}, {})
             health.observe_model(first, self.state)
             self._save()
         good = self._latest  # The latest state that a round has started from without a fault.
@@ -275,27 +289,28 @@ class Trainer:
     def _round(self, number: int, setup: SetupBytes) -> tuple[Record, Row]:
         """Runs and records a round. Returns its record, and all the scalars of its metrics."""
         state = self._before_round(self.state, number)
-        result = self._rounds.run(number, state, setup, self._latest.notes["totals"])
+        notes = self._latest.notes
+        result = self._rounds.run(number, state, setup, notes["totals"], notes["ledger"])
         found = scalars(result.metrics)
         reduced = found if self._reduce_metrics is scalars else self._reduce_metrics(result.metrics)
         row = {"round": number, **reduced, "seconds": result.seconds}
         record = Record(row, result.ids, result.metrics)
-        return self._record(result.state, record, result.totals), found
+        return self._record(result.state, record, result.totals, result.ledger), found
 
-    def _record(self, state: Any, record: Record, totals: Row) -> Record:
+    def _record(self, state: Any, record: Record, totals: Row, ledger: Ledger) -> Record:
         """Evaluates if that is due, passes the record to the sinks, and advances the round."""
         number = record.row["round"]
         if self._privacy:
             record.row.update(self._privacy.row(number))
         regular, judged = number % self._rounds_per_eval == 0, self._latest.notes["validation"]
-        if self._evaluate and (regular or number == self._total_rounds):
+        if self._evaluate and (regular or number == self._total_rounds or ledger.get("is_spent")):
             record.row.update(self._evaluate(state))
             if self._early_stopping:
                 judged = self._early_stopping.after(judged, record.row, regular=regular)
         for sink in self._sinks:
             sink(record)
         best = state if number in best_rounds(judged, [number]) else self._latest.best
-        notes = self._latest.notes | {"totals": totals, "validation": judged}
+        notes = self._latest.notes | {"totals": totals, "validation": judged, "ledger": ledger}
         self._latest = Checkpoint(number, state, notes, best)
         return record
 

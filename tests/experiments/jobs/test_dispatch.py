@@ -13,7 +13,7 @@ class Scripted:
     def __init__(self, end, calls):
         self.end, self.calls, self.names = end, calls, []
 
-    def start(self, settings):
+    def start(self, settings, work):
         self.names.append(settings.name)
         future = Future()
         try:

@@ -8,7 +8,7 @@ import psutil
 import pytest
 from command_line import config
 
-from experiments.jobs.dispatch import WorkerLost
+from experiments.jobs.dispatch import WorkerLost, train_whole
 from experiments.jobs.processes import ProcessWorker
 from experiments.runs import run
 from fed_core.errors import UserError
@@ -45,9 +45,9 @@ def test_a_worker_is_replaced_when_it_dies_and_saves_when_it_is_stopped(tmp_path
     worker, log = ProcessWorker(tmp_path, "7"), tmp_path / "r/metrics.csv"
     (tmp_path / "die").touch()
     try:
-        lost = worker.start(own).exception()
+        lost = worker.start(own, train_whole).exception()
         assert isinstance(lost, WorkerLost) and lost.out_of_memory
-        running = worker.start(own)
+        running = worker.start(own, train_whole)
         while not (running.done() or (log.exists() and log.read_text().count("\n") > 4)):
             time.sleep(0.05)
     finally:
@@ -63,7 +63,7 @@ def test_the_fork_server_s_imports_start_no_runtime(tmp_path):
     """TensorFlow names the threads of its pools, and a fork would lack them."""
     worker = ProcessWorker(tmp_path, None)
     try:
-        outcome = worker.start(settings("--data=absent.csv")).result()
+        outcome = worker.start(settings("--data=absent.csv"), train_whole).result()
     finally:
         worker.stop()
         worker.close()

@@ -1,0 +1,1 @@
+"""The search of `fedlean-frontier`: for the fewest bytes, or the best score on a budget."""

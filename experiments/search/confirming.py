@@ -1,0 +1,114 @@
+"""Repeats the best points on fresh seeds, and chooses by their mean validation curves."""
+
+import dataclasses
+import math
+from typing import NamedTuple
+
+from experiments.runs import curves
+from experiments.search import goals
+from experiments.search.exploring import RIVALS, Standings
+from experiments.search.request import OF_OUR_METHODS, Keywords, Request
+from experiments.search.running import Runner
+from experiments.search.space import Family, Space
+from experiments.search.trials import Log, Trial
+from fed_core import metrics
+from fed_core.errors import UserError
+
+# The best of many trials was lucky, so finalists are also chosen for less and less of `within`.
+_SLACKS = (1.0, 0.25, -1.0, -4.0)
+_LONGER = 3  # A finalist may need this many times the rounds that it took on the first seed.
+_GROWTH = 1.07
+
+
+class Choice(NamedTuple):
+    """A point with the round to end at, and its verdict on the fresh seeds' validation rows."""
+
+    family: Family
+    keywords: Keywords
+    verdict: goals.Verdict
+
+
+class Choices(NamedTuple):
+    """The answer, and what it is compared with. No `conventional` run may fit in a small budget."""
+
+    best: Choice
+    conventional: Choice | None
+    reference: Choice
+
+
+class Confirmation:
+    """Chooses the answer. It reads no test row."""
+
+    def __init__(
+        self, request: Request, space: Space, standings: Standings, runner: Runner, log: Log
+    ) -> None:
+        self._request, self._standings, self._runner, self._log = request, standings, runner, log
+        self._watch = curves.Watch(space.first_round, growth=_GROWTH)
+
+    def choose(self) -> Choices:
+        """Trains the finalists that have not been, and returns the choices."""
+        metric, within = self._standings.metric, self._request.within
+        first = self._standings.best("reference")[0]
+        finalists = {family: self._finalists(family, _SLACKS[:2]) for family in RIVALS}
+        self._train([first, *finalists["conventional"], *finalists["lean"]])
+        finalists["conventional"] += [first] * (within is not None)
+        candidates = [first, *(finalists["conventional"] if within is not None else ())]
+        reference = self._best(candidates, goals.BestScore(metric))
+        if reference.verdict.cost == math.inf:
+            raise UserError(f"The reference failed on a fresh seed: {self._error(first)}")
+        goal: goals.Goal = goals.LastScore(metric)
+        if within is not None:
+            target = metrics.worse_by(metric, reference.verdict.score, within)
+            goal = goals.FewestBytes(metric, target)
+        if not self._best(finalists["lean"], goal).verdict.reached:
+            finalists["lean"] += self._finalists("lean", _SLACKS[2:])
+            self._train(finalists["lean"])
+        conventional, best = (self._best(finalists[family], goal) for family in RIVALS)
+        if not self._request.fixed.keys() & OF_OUR_METHODS:
+            best = min(best, conventional, key=_rank)
+        if best.verdict.cost == math.inf:
+            raise UserError(
+                f"The answer failed on a fresh seed: {self._error(finalists['lean'][0])}"
+            )
+        return Choices(best, conventional if conventional.verdict.reached else None, reference)
+
+    def _finalists(self, family: Family, slacks: tuple[float, ...]) -> list[Trial]:
+        """Returns a family's best trials, each with the rounds that it is given on a fresh seed."""
+        found: dict[str, Trial] = {}
+        if self._request.within is None:
+            goal, trials = self._standings.goal(family), self._standings.trials(family)
+            return sorted(trials, key=lambda trial: goal.judge([trial]).cost)[: len(slacks)]
+        for slack in slacks:
+            trial, verdict = self._standings.best(family, self._standings.goal(family, slack))
+            rounds = min(trial.keywords["total_rounds"], _LONGER * verdict.rounds + 10)
+            keywords = trial.keywords | {"total_rounds": rounds}
+            found[trial.key] = dataclasses.replace(trial, keywords=keywords)
+        return list(found.values())
+
+    def _on_fresh_seeds(self, finalist: Trial) -> list[Trial]:
+        point = finalist.family, finalist.point, finalist.keywords
+        return [Trial(*point, seed, confirms=True) for seed in self._request.seeds]
+
+    def _train(self, finalists: list[Trial]) -> None:
+        for finalist in finalists:
+            for trial in self._on_fresh_seeds(finalist) if finalist.rows else ():
+                self._runner.start(trial, self._watch)
+        for _ in self._runner.ended():
+            pass
+
+    def _repeats(self, finalist: Trial) -> list[Trial]:
+        """Returns the finalist's trials on the fresh seeds. One that was not run has no rows."""
+        ended = {trial.key: trial for trial in self._log.trials}
+        return [ended.get(trial.key, trial) for trial in self._on_fresh_seeds(finalist)]
+
+    def _best(self, finalists: list[Trial], goal: goals.Goal) -> Choice:
+        judged = ((each, goal.judge(self._repeats(each))) for each in finalists)
+        choices = (Choice(t.family, t.keywords | {"total_rounds": v.rounds}, v) for t, v in judged)
+        return min(choices, key=_rank)
+
+    def _error(self, finalist: Trial) -> str | None:
+        return next((trial.error for trial in self._repeats(finalist) if trial.error), None)
+
+
+def _rank(choice: Choice) -> tuple[bool, float]:
+    return not choice.verdict.reached, choice.verdict.cost
