@@ -46,7 +46,7 @@ class Population(NamedTuple):
 def arguments(plan: Plan, population: Population) -> dict[str, Any]:
     """Returns the keywords of `build_fed_avg`.
 
-    The clients' rate is left to the first state, so that one process serves a grid of rates.
+    Rates are left to the first state, so that one process serves a grid of them.
     """
     offered = population._asdict() | {"seed": plan.random_seed}
     return {

@@ -7,6 +7,8 @@ from experiments.methods import user_parts
 from fed_core.imports import tff
 from fed_data import FederatedData
 from simple_fedavg.fed_avg import Optimizer
+from simple_fedavg.process import CohortProcess
+from simple_fedavg.rounds import State
 
 _SERVER_RATES = {"momentum": 0.3, "adam": 0.01, "yogi": 0.01, "adagrad": 0.01}
 _ADAPTIVE_CLIENT_RATE = 0.003
@@ -41,15 +43,18 @@ def of_clients(plan: Plan, rate: float) -> Optimizer:
 
 
 def of_server(plan: Plan, num_blocks: int) -> Optimizer:
-    """Returns the server's optimizer, inside its replay and its average."""
+    """Returns the server's optimizer, inside its replay and its average.
+
+    A built-in one gets its rate and momentum from `with_rates`.
+    """
     if plugin := plan.plugins.get("server_optimizer"):
         optimizer = user_parts.optimizer(plugin, plan.server_learning_rate)
     else:
-        name, rate = str(plan.server_optimizer), plan.server_learning_rate
+        name = str(plan.server_optimizer)
         # An update is far smaller than a gradient, and often exactly 0 under sampling.
         small = {"beta_2": 0.99, "epsilon": 1e-3}
         small = {"initial_preconditioner_value": 1e-6} if name == "adagrad" else small
-        optimizer = _built_in(name, rate, plan.server_momentum, **small)
+        optimizer = _built_in(name, 1.0, 0.9, **small)
     if plan.replay == "gaussian":
         optimizer = block_replay.GaussianReplay(num_blocks, optimizer, seed=plan.random_seed)
     elif plan.replay == "covariance":
@@ -59,6 +64,18 @@ def of_server(plan: Plan, num_blocks: int) -> Optimizer:
     if plan.cycle_average:
         optimizer = block_replay.CycleAverage(num_blocks * plan.rounds_per_block, optimizer)
     return optimizer
+
+
+def with_rates(plan: Plan, process: CohortProcess, state: State) -> State:
+    """Sets the built-in optimizers' rates in a first state, so that one process serves them all."""
+    hparams = process.get_hparams(state)
+    if "client_optimizer" not in plan.plugins:
+        hparams["client_work"]["learning_rate"] = plan.client_learning_rate
+    if "server_optimizer" not in plan.plugins:
+        hparams["finalizer"]["learning_rate"] = plan.server_learning_rate
+    if plan.server_optimizer == "momentum":
+        hparams["finalizer"]["momentum"] = plan.server_momentum
+    return process.set_hparams(state, hparams)
 
 
 def _built_in(name: str, rate: float, momentum: float, **of_adaptive: float) -> Optimizer:

@@ -33,14 +33,18 @@ def envelope(scores: pd.Series, metric: str) -> pd.Series:
 
 
 def figure(
-    families: Mapping[str, pd.Series], marks: Sequence[Mark], metric: str, part: str, target: float
+    families: Mapping[str, pd.Series],
+    marks: Sequence[Mark],
+    metric: str,
+    part: str,
+    target: float | None = None,
 ) -> Figure:
     """Draws each family's scores by their bytes, its envelope and the marks, near the best."""
     axes = report_figures.score_axes(metric, "Total bytes: up, down, set-up")
     axes.set_ylabel(f"{part.capitalize()} {metrics.METRICS[metric].title}")
     every, sign = pd.concat(families.values()), metrics.sign(metric)
     best = sign * max(sign * score for score in (*every, *(mark.score for mark in marks)))
-    depth = max(_SHOWN_POINTS, 2 * metrics.shortfall(metric, target, best))
+    depth = max(_SHOWN_POINTS, 2 * metrics.shortfall(metric, target or best, best))
     low, high = (metrics.worse_by(metric, best, points) for points in (depth, -0.08 * depth))
     sizes = [*every.index[sign * every >= sign * low], *(mark.total_bytes for mark in marks)]
     handles, last = [], max(sizes) * 1.3
@@ -53,7 +57,8 @@ def figure(
     for index, mark in enumerate(marks, 1):
         handles.append(report_figures.scatter(axes, index, [mark.total_bytes], [mark.score]))
         handles[-1].set(sizes=[50], linewidth=1.5, zorder=4)
-    axes.axhline(target, color="#777777", lw=0.7, zorder=1)
+    if target is not None:
+        axes.axhline(target, color="#777777", lw=0.7, zorder=1)
     axes.set(xlim=(min(sizes) / 1.5, last), ylim=sorted((low, high)))
     report_figures.log_x(axes, ticker.EngFormatter(unit="B"))
     return report_figures.with_legend(axes, handles, [*families, *(mark.name for mark in marks)])

@@ -15,11 +15,12 @@ from fed_core import metrics
 
 _CHOICES = {"": "Answer", "conventional_": "Conventional choice", "reference_": "Reference"}
 _FAMILIES = {"conventional": envelopes.CONVENTIONAL, "lean": envelopes.OURS}
-_CAPTION = (
-    "Dots are the evaluations of every trial on the search's seed, and a line is their best score "
-    "for at most so many bytes. Markers are means over the fresh seeds, which split the data anew. "
-    "The thin grey line is their target. Scores far from the best are cut off."
+_ENVELOPES = "A line is a family's best score for at most so many bytes. Low scores are cut off."
+_CONFIRMED = (
+    "Dots are the finalists' evaluations, as means over the fresh seeds, and markers the choices. "
+    f"The thin grey line is the target. {_ENVELOPES}"
 )
+_SEARCHED = f"Dots are the evaluations of every trial, on the search's own seed. {_ENVELOPES}"
 _NOTE = (
     "Means over the fresh seeds. The reference is conventional FedAvg, tuned for its score alone. "
     "All three were chosen on validation rows, before any test row was read."
@@ -34,14 +35,13 @@ def write(
     points: pd.DataFrame,
 ) -> Path:
     """Writes the page, its figure and its table, from summary.json and frontier.csv."""
-    metric, searched = summary["metric"], points[points["stage"] == "search"].dropna(subset="round")
+    metric, points = summary["metric"], points.dropna(subset="round")
     validation = f"validation_{metric}"
-    families = {
-        _FAMILIES[str(name)]: pd.Series(
-            own[validation].to_numpy(), own["total_bytes"].astype(float)
-        )
-        for name, own in searched.groupby("family")
-    }
+    scores = points[["total_bytes", validation]].astype(float).assign(family=points["family"])
+    is_confirmed = points["stage"] == "confirmation"
+    same = [points[name] for name in ("family", "flags", "round")]
+    by_point = scores[is_confirmed].drop(columns="family").groupby(same)
+    means = by_point.mean()[by_point.size() == len(summary["seeds"])].reset_index()
     rows: list[dict[str, Any]] = [
         {"choice": name}
         | {
@@ -57,11 +57,27 @@ def write(
     if summary["within"] is not None:
         target = metrics.worse_by(metric, summary[f"reference_{validation}"], summary["within"])
     with report_figures.style():
-        figure = envelopes.figure(families, marks, metric, "validation", target)
-        drawing = Drawing("frontier", "Score against total bytes", _CAPTION, figure)
+        confirmed = envelopes.figure(
+            _by_family(means, validation), marks, metric, "validation", target
+        )
+        searched = _by_family(scores[~is_confirmed], validation)
+        drawings = [
+            Drawing("frontier", "Score against total bytes", _CONFIRMED, confirmed),
+            Drawing(
+                "search",
+                "The search",
+                _SEARCHED,
+                envelopes.figure(searched, [], metric, "validation"),
+            ),
+        ]
         parts = [
-            Section("The answer", " ".join(lines), drawings=[drawing]),
+            Section("The answer", " ".join(lines), drawings=drawings),
             Section("The choices", _NOTE, Table("choices", rows, metric)),
         ]
         report_page.save_parts(folder, parts)
         return report_page.write_page(folder, [], [("", description, parts)], [])
+
+
+def _by_family(points: pd.DataFrame, score: str) -> dict[str, pd.Series]:
+    groups = points.set_index("total_bytes").groupby("family")[score]
+    return {_FAMILIES[str(name)]: own for name, own in groups}

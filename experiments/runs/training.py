@@ -148,11 +148,7 @@ def build_trainer(
     plan, data, blocks = run.plan, run.data, run.data.blocks
     rounds, scheduled = schedule.Schedule(plan, data), rates.Rates(plan, process)
     trained: CohortProcess | local_only.Process = process
-    first = process.initialize()
-    if "client_optimizer" not in plan.plugins:
-        hparams = process.get_hparams(first)
-        hparams["client_work"]["learning_rate"] = plan.client_learning_rate
-        first = process.set_hparams(first, hparams)
+    first = optimizers.with_rates(plan, process, process.initialize())
     if plan.baseline == "local_only":
         trained = local_only.Process(process, first, data)
         first = trained.initialize()

@@ -19,7 +19,6 @@ from experiments.search.trials import Log
 from fed_core import files, metrics
 from fed_core.tables import format_bytes
 
-
 _NO_ROWS: list[Any] = [(None, None, None)]
 
 
@@ -70,7 +69,7 @@ def _config(choice: Choice, request: Request, space: Space) -> Config:
     return Config.of(held, choice.keywords, {"random_seed": request.seeds[0]})
 
 
-def points(log: Log, metric: str) -> pd.DataFrame:
+def points(log: Log, seeds: list[int], metric: str) -> pd.DataFrame:
     """Returns frontier.csv: a row for each evaluation of each trial, or one for a trial's error."""
     rows = [
         {
@@ -85,6 +84,7 @@ def points(log: Log, metric: str) -> pd.DataFrame:
             "error": trial.error,
         }
         for number, trial in enumerate(log.trials, 1)
+        if not trial.confirms or trial.seed in seeds
         for evaluation in [*trial.rows] or _NO_ROWS
     ]
     table = pd.DataFrame(rows).astype({"round": "Int64", "total_bytes": "Int64"})

@@ -119,7 +119,8 @@ class Exploration:
     def _proposed(self, family: Family) -> Trial | None:
         goal, trials = self._standings.goal(family), self._standings.trials(family)
         known = [(trial.point, goal.judge([trial]).cost) for trial in trials]
-        points = proposals.points(self._space.axes(family), known)
+        to_save = family != "reference" and self._standings.best(family)[1].reached
+        points = proposals.points(self._space.axes(family), known, to_save=to_save)
         return next(filter(self._runner.is_new, (self._trial(family, p) for p in points)), None)
 
     def _trial(self, family: Family, point: Point) -> Trial:

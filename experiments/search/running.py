@@ -15,6 +15,16 @@ from experiments.search.space import Family, Space
 from experiments.search.trials import Log, Trial
 from fed_core.errors import UserError
 
+# Runs that differ only in these share a compiled round.
+_NO_NEW_ROUND = [
+    "train_clients_per_round",
+    "client_epochs_per_round",
+    "client_learning_rate",
+    "total_rounds",
+    "server_learning_rate",
+    "server_momentum",
+]
+
 _log = logging.getLogger(__name__)
 
 
@@ -75,7 +85,8 @@ class Runner:
     def _task(self, name: str, folder: str, family: Family, keywords: dict, seed: int) -> Task:
         own = {"random_seed": seed, "output_dir": str(self._folder / folder)}
         config = Config.of(self._space.held(family), keywords, own)
-        return team.task(name, config, self._share)
+        built_in = {n: value for n, value in keywords.items() if n not in _NO_NEW_ROUND}
+        return team.task(name, config, self._share)._replace(round_key=repr([built_in, seed]))
 
 
 def _trace(watch: curves.Watch, run: Run) -> Ending:

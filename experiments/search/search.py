@@ -48,7 +48,7 @@ def run(request: Request, say: Callable[[str], None]) -> Path:
             choices = Confirmation(*parts).choose()
             runs = answer.train(choices, request, runner)
         found = answer.summary(folder, request, choices, runs, metric)
-        points, lines = answer.points(log, metric), answer.lines(found, folder)
+        points, lines = answer.points(log, request.seeds, metric), answer.lines(found, folder)
         answer.write_flagfiles(folder, choices, request, space)
         rows = points.astype(object).where(points.notna(), None).to_dict("records")
         tables.write_csv(folder / run_folder.POINTS, rows)

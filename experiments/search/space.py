@@ -18,15 +18,36 @@ _NARROWEST = 200
 _MOST_COPIES = 8  # In a larger cohort, coding against each client's last copy takes too long.
 # From coarse to fine: the bits of a subspace's dimension, or the tolerance for all the weights.
 _DOWNLINKS = [(1.8, 0.4), (2.3, 0.3), (2.8, 0.2), (3.3, 0.12), (3.8, 0.06), (4.4, 0.025), (5, 0.01)]
+_BY_PROMISE = [
+    "subspace",
+    "train_clients_per_round",
+    "client_epochs_per_round",
+    "downlink",
+    "noise",
+    "cohort",
+    "client_learning_rate",
+    "server_learning_rate",
+    "server_momentum",
+    "uploading",
+    "codec",
+]
 _UPLINK_FLAGS = ("compression", "bits", "tolerance")
 _DOWNLINK_FLAGS = ("downlink", "downlink_bits", "downlink_tolerance", "downlink_codec")
 
 
 class Axis(NamedTuple):
-    """Values in order, the one that a search starts from, and the options that fix it if given."""
+    """A ladder of values.
+
+    Attributes:
+        values: In their order.
+        usual: The one that a search starts from.
+        thrifty: 1 if higher rungs tend to save bytes, and -1 if lower ones do.
+        fixed_by: The options, besides that of its name, with which a user fixes it.
+    """
 
     values: Sequence[Any]
     usual: Any
+    thrifty: int
     fixed_by: tuple[str, ...] = ()
 
 
@@ -45,7 +66,8 @@ class Space:
 
     def axes(self, family: Family) -> dict[str, Axis]:
         """Returns the axes of a family."""
-        return self._common | (self._ours if family == "lean" else {})
+        axes = self._common | (self._ours if family == "lean" else {})
+        return {name: axes[name] for name in _BY_PROMISE if name in axes}
 
     def starts(self, family: Family, best: Point) -> list[Point]:
         """Returns a family's first points, which borrow from the `best` of the family before."""
@@ -122,11 +144,11 @@ class Space:
         client = plan.client_learning_rate
         server = plan.server_learning_rate if "server_optimizer" in self._fixed else 1.0
         return {
-            "train_clients_per_round": Axis(cohorts, cohorts[-1]),
-            "client_epochs_per_round": Axis([1, 2, 4, 8, 16], 1, ("client_steps_per_round",)),
-            "client_learning_rate": Axis([*_ladder(client, 2, 3)], client),
-            "server_learning_rate": Axis([*_ladder(server, math.sqrt(2), 3)], server),
-            "server_momentum": Axis([0.1, 0.4, 0.7, 0.85], 0.7),
+            "train_clients_per_round": Axis(cohorts, cohorts[-1], -1),
+            "client_epochs_per_round": Axis([1, 2, 4, 8, 16], 1, 1, ("client_steps_per_round",)),
+            "client_learning_rate": Axis([*_ladder(client, 2, 3)], client, 1),
+            "server_learning_rate": Axis([*_ladder(server, math.sqrt(2), 3)], server, 1),
+            "server_momentum": Axis([0.1, 0.4, 0.7, 0.85], 0.7, -1),
         }
 
     def _of_ours(self) -> dict[str, Axis]:
@@ -136,12 +158,14 @@ class Space:
         needs_matrices |= self._fixed.get("compression") in ("lowrank", "powersgd")
         is_mean = not self._plan.is_robust
         return {
-            "subspace": Axis([*([] if needs_matrices else widths), size], size),
-            "downlink": Axis(_DOWNLINKS, _DOWNLINKS[2], _DOWNLINK_FLAGS),
-            "noise": Axis([0.25, 0.12, 0.06, 0.03, 0.015], 0.06, _UPLINK_FLAGS),
-            "codec": Axis(["eden", "lowrank"][: 1 + is_mean], "lowrank", _UPLINK_FLAGS),
-            "uploading": Axis([1, 0.5][: 1 + is_mean], 1, ("expected_clients_per_round",)),
-            "cohort": Axis(["uniform", "by_size"][: 1 + is_mean], "uniform", ("client_weighting",)),
+            "subspace": Axis([*([] if needs_matrices else widths), size], size, -1),
+            "downlink": Axis(_DOWNLINKS, _DOWNLINKS[2], -1, _DOWNLINK_FLAGS),
+            "noise": Axis([0.25, 0.12, 0.06, 0.03, 0.015], 0.06, -1, _UPLINK_FLAGS),
+            "codec": Axis(["eden", "lowrank"][: 1 + is_mean], "lowrank", 1, _UPLINK_FLAGS),
+            "uploading": Axis([1, 0.5][: 1 + is_mean], 1, 1, ("expected_clients_per_round",)),
+            "cohort": Axis(
+                ["uniform", "by_size"][: 1 + is_mean], "uniform", 1, ("client_weighting",)
+            ),
         }
 
     def _methods(self, values: Keywords, cohort: int) -> Keywords:
