@@ -35,13 +35,13 @@ def resolve(given: Settings, data: FederatedData, model: models.Choice) -> Plan:
             downlinks.shared(given, data, model),
             data.setup_bytes + model.fitted_bytes,
         )
-        affordable = budgets.visit_bytes(given, cohort, len(data.clients), setup)
+        shapes = [weight.shape for weight in trainable]
+        affordable = budgets.visit_bytes(given, cohort, len(data.clients), setup, shapes)
         given = given.with_values(downlinks.lean_values(given, trainable, cohort, data, affordable))
     weights = given.class_weights or class_weights.default(given, data, model)
     model = class_weights.model_defaults(weights, data, privacy.model_defaults(given, data, model))
-    blocks, rounds = len(data.blocks), given.total_rounds
+    blocks, rounds = len(data.blocks), budgets.most_rounds(given)
     if "total_rounds" not in given.set_by_user:
-        rounds = budgets.MOST_ROUNDS if given.has_budget and given.dp == "none" else rounds
         rounds = max(rounds, blocks * (given.rounds_per_block or 1))
     visit = given.rounds_per_block or max(1, min(_ROUNDS_PER_BLOCK, rounds // max(blocks, 1)))
     defaults: dict[str, Any] = {

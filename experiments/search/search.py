@@ -1,5 +1,6 @@
 """A search, from its request to its report."""
 
+import math
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -31,7 +32,7 @@ def run(request: Request, say: Callable[[str], None]) -> Path:
     usual = Run(base.with_values({"output_dir": str(folder / "trial")}), cache, folder)
     digests = {f"the {name}": each for name, each in usual.folder.manifest["digests"].items()}
     log = Log(folder, _given(request) | digests)
-    size = sum(int(each.numpy().size) for each in downlinks.shared(base, usual.data, usual.model))
+    size = sum(math.prod(each.shape) for each in downlinks.shared(base, usual.data, usual.model))
     space, metric = Space(request.fixed, usual, size), usual.plan.metric
     machine, bytes_each = sharing.this_machine(), sharing.bytes_for(usual)
     share = sharing.share(machine, base, sys.maxsize, bytes_each, request.jobs)
