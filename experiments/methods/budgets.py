@@ -34,8 +34,8 @@ def visit_bytes(
     """Returns what a client may spend in a round, if the budgets are to last for enough rounds.
 
     Too few rounds leave a wide model half trained, and too many a narrow one stalled. So rounds and
-    width each grow as the root of the budget. A larger model needs more width, and a deeper one more
-    rounds: `shapes` are those of its trainable weights.
+    width each grow as the root of the budget. A larger model needs more width, and a deeper one
+    more rounds: `shapes` are those of its trainable weights.
     """
     if not given.has_budget:
         return math.inf

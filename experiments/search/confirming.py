@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from experiments.runs import curves
 from experiments.search import goals
-from experiments.search.exploring import RIVALS, Standings
+from experiments.search.exploring import AIM, RIVALS, Standings
 from experiments.search.request import OF_OUR_METHODS, Keywords, Request
 from experiments.search.running import Runner
 from experiments.search.space import Family, Space
@@ -58,7 +58,7 @@ class Confirmation:
             raise UserError(f"The reference failed on a fresh seed: {self._error(first)}")
         goal: goals.Goal = goals.LastScore(metric)
         if within is not None:
-            target = metrics.worse_by(metric, reference.verdict.score, within)
+            target = metrics.worse_by(metric, reference.verdict.score, AIM * within)
             goal = goals.FewestBytes(metric, target)
         if not self._best(finalists["lean"], goal).verdict.reached:
             finalists["lean"] += self._finalists("lean", _SLACKS[2:])

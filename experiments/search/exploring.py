@@ -15,6 +15,8 @@ from fed_core.errors import UserError
 from fed_core.tables import format_bytes
 
 RIVALS: tuple[Family, ...] = ("conventional", "lean")
+# Of `within`. The first round to meet a target on validation rows tends to miss it on others.
+AIM = 0.75
 _REFERENCE_SHARE = 0.15  # Of the time.
 _LEAST_SHARE = 0.5  # The search takes this much of the time, however long its confirmation will be.
 _HOPELESS = 2  # A trial ends at this many times the bytes of its family's best.
@@ -35,13 +37,13 @@ class Standings:
         return [each for each in self._log.trials if each.family in kinds and not each.confirms]
 
     def goal(self, family: Family, slack: float = 1.0) -> goals.Goal:
-        """Returns what a family is to achieve, if it may lose `slack` times `within`."""
+        """Returns what a family is to achieve, if it may lose `slack` times the usual."""
         if family == "reference":
             return goals.BestScore(self.metric)
         if self._within is None:
             return goals.LastScore(self.metric)
         reference = self.best("reference")[1].score
-        target = metrics.worse_by(self.metric, reference, slack * self._within)
+        target = metrics.worse_by(self.metric, reference, slack * AIM * self._within)
         return goals.FewestBytes(self.metric, target)
 
     def best(self, family: Family, goal: goals.Goal | None = None) -> tuple[Trial, goals.Verdict]:
