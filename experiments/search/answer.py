@@ -117,11 +117,12 @@ def lines(found: dict[str, Any], folder: Path) -> list[str]:
             f"Within {margin}" if found["reached"] else f"Nothing came within {margin}. The nearest"
         )
         said.append(f"{head}: {result('')}.")
+        saving = f"{result('conventional_')}, {found['saving']:.3g} times as much"
         said.append(
-            f"Conventionally: {result('conventional_')}, {found['saving']:.3g} times as much."
+            f"Conventionally: {saving}."
+            if found["keywords"].get("lean")
+            else "That is conventional FedAvg: nothing did better. A larger --minutes searches on."
         )
-        if not found["keywords"].get("lean"):
-            said.append("None of the other methods did better. A larger --minutes searches on.")
         short = metrics.shortfall(metric, found[f"test_{metric}"], reference)
         if found["reached"] and short > within:
             said.append(

@@ -14,8 +14,9 @@ from experiments.search.trials import Log, Trial
 from fed_core import metrics
 from fed_core.errors import UserError
 
-# The best of many trials was lucky, so finalists are also chosen for less and less of `within`.
-_SLACKS = (1.0, 0.25, -1.0, -4.0)
+# The best of many trials was lucky, so a second finalist may lose less of `within`.
+_SLACKS = 1.0, 0.25
+_RETRIES = 3  # Further finalists, one at a time, while none of a family has reached the target.
 _LONGER = 3  # A finalist may need this many times the rounds that it took on the first seed.
 _GROWTH = 1.07
 
@@ -49,7 +50,7 @@ class Confirmation:
         """Trains the finalists that have not been, and returns the choices."""
         metric, within = self._standings.metric, self._request.within
         first = self._standings.best("reference")[0]
-        finalists = {family: self._finalists(family, _SLACKS[:2]) for family in RIVALS}
+        finalists = {family: self._finalists(family) for family in RIVALS}
         self._train([first, *finalists["conventional"], *finalists["lean"]])
         finalists["conventional"] += [first] * (within is not None)
         candidates = [first, *(finalists["conventional"] if within is not None else ())]
@@ -60,9 +61,8 @@ class Confirmation:
         if within is not None:
             target = metrics.worse_by(metric, reference.verdict.score, AIM * within)
             goal = goals.FewestBytes(metric, target)
-        if not self._best(finalists["lean"], goal).verdict.reached:
-            finalists["lean"] += self._finalists("lean", _SLACKS[2:])
-            self._train(finalists["lean"])
+        for family in RIVALS:
+            self._retry(family, finalists[family], goal)
         conventional, best = (self._best(finalists[family], goal) for family in RIVALS)
         if not self._request.fixed.keys() & OF_OUR_METHODS:
             best = min(best, conventional, key=_rank)
@@ -72,18 +72,30 @@ class Confirmation:
             )
         return Choices(best, conventional if conventional.verdict.reached else None, reference)
 
-    def _finalists(self, family: Family, slacks: tuple[float, ...]) -> list[Trial]:
-        """Returns a family's best trials, each with the rounds that it is given on a fresh seed."""
-        found: dict[str, Trial] = {}
+    def _finalists(self, family: Family) -> list[Trial]:
         if self._request.within is None:
-            goal, trials = self._standings.goal(family), self._standings.trials(family)
-            return sorted(trials, key=lambda trial: goal.judge([trial]).cost)[: len(slacks)]
-        for slack in slacks:
-            trial, verdict = self._standings.best(family, self._standings.goal(family, slack))
+            return self._ranked(family, 1.0)[:2]
+        best = (self._ranked(family, slack)[0] for slack in _SLACKS)
+        return list({str(trial.point): trial for trial in best}.values())
+
+    def _retry(self, family: Family, finalists: list[Trial], goal: goals.Goal) -> None:
+        """Adds the next best trials to the finalists, until one of them meets the goal."""
+        tried = [each.point for each in finalists]
+        others = [each for each in self._ranked(family, _SLACKS[-1]) if each.point not in tried]
+        for trial in others[:_RETRIES]:
+            if not self._best(finalists, goal).verdict.reached:
+                finalists.append(trial)
+                self._train([trial])
+
+    def _ranked(self, family: Family, slack: float) -> list[Trial]:
+        """Returns a family's trials, best first, each with the rounds for a fresh seed."""
+        goal, found = self._standings.goal(family, slack), []
+        judged = ((goal.judge([trial]), trial) for trial in self._standings.trials(family))
+        for verdict, trial in sorted(judged, key=lambda pair: pair[0].cost):
             rounds = min(trial.keywords["total_rounds"], _LONGER * verdict.rounds + 10)
             keywords = trial.keywords | {"total_rounds": rounds}
-            found[trial.key] = dataclasses.replace(trial, keywords=keywords)
-        return list(found.values())
+            found.append(dataclasses.replace(trial, keywords=keywords))
+        return found
 
     def _on_fresh_seeds(self, finalist: Trial) -> list[Trial]:
         point = finalist.family, finalist.point, finalist.keywords
