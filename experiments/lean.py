@@ -19,6 +19,7 @@ _FEW_EXAMPLES = 1000  # On fewer, a server step larger than FedAvg's only overfi
 _FEW_UPLOADS = 12  # With fewer, the noise of 1-bit codes does not average out.
 _SUBSPACE_BITS = 3.3  # Of a dimension, on the downlink.
 _USUAL_BITS, _STRAINED_BITS = 0.5, 4  # About what a weight costs in a visit, both ways.
+_COPIES_SOONER = 8  # Where values are fine, a copy pays though its client returns this much later.
 _HEADER_BYTES, _NARROWEST = 100, 200  # A visit's fixed cost, and the width that costs as much.
 
 
@@ -118,8 +119,8 @@ def recipe(
     found = found._replace(
         downlink_bits=3 if is_strained else 2,
         downlink_tolerance=float(f"{_TOLERANCE * min(1, _SPARE * size / examples):.2g}"),
-        # A copy saves the most where values are fine, and is then quick to code against.
-        last_copy=keeps_copies(cohort * (8 if is_strained else 1), population),
+        # Coarse steps would miss the progress since a copy, which would then go stale.
+        last_copy=is_strained and keeps_copies(_COPIES_SOONER * cohort, population),
     )
     if not as_mean:
         return found

@@ -21,6 +21,7 @@ from fed_core.imports import tf, tff
 # The first byte of a message against a last copy. That of a plain payload is its version.
 _AGAINST_COPY = 129
 _HEADER_BYTES = 5  # That byte, and a float32 factor.
+_STALEST = 1.1  # The most error against a copy, over that of a codec which has a tolerance.
 _ROUNDING = float(np.finfo(np.float32).eps) ** 2  # The squared relative error of a sum, at most.
 
 
@@ -122,6 +123,9 @@ class ChangeDistributor(distribution.SendsChange):
             result = _refreshed(copy, header, found)
             wins = tf.size(payload) <= tf.size(common)
             wins &= cost(payload, result) <= cost(common, decoded)
+            # An empty message would always win by that product, and the copy would go stale.
+            if isinstance(self.codec, ChangeCoder) and self.codec.tolerance:
+                wins &= error(result) <= _STALEST * error(decoded)
             message = tf.concat([header, payload], 0)
             # Adding to the copy rounds, so a lossless codec's two messages compare by size alone.
             rounding = _ROUNDING * (_dot(change, change) + _dot(missing, missing))

@@ -20,9 +20,9 @@ _MOST_COPIES = 8  # In a larger cohort, coding against each client's last copy t
 _DOWNLINKS = [(1.8, 0.4), (2.3, 0.3), (2.8, 0.2), (3.3, 0.12), (3.8, 0.06), (4.4, 0.025), (5, 0.01)]
 _BY_PROMISE = [
     "subspace",
+    "downlink",
     "train_clients_per_round",
     "client_epochs_per_round",
-    "downlink",
     "noise",
     "cohort",
     "client_learning_rate",
@@ -170,11 +170,8 @@ class Space:
 
     def _methods(self, values: Keywords, cohort: int) -> Keywords:
         """Returns the flags of our methods. `noise` is the squared error in a cohort's mean."""
-        found: Keywords = (
-            {"lean": True, "last_copy": True} if cohort <= _MOST_COPIES else {"lean": True}
-        )
         width = self._fixed.get("subspace", values.get("subspace", 0) % self._num_weights)
-        found["subspace"] = width
+        found: Keywords = {"lean": True, "subspace": width}
         if values.get("cohort") == "by_size" and cohort < self._clients:
             found["cohort"] = "by_size"
         uploads = self._fixed.get("expected_clients_per_round", cohort)
@@ -182,8 +179,10 @@ class Space:
             uploads = found["expected_clients_per_round"] = values["uploading"] * cohort
         if "downlink" in values:
             bits, tolerance = values["downlink"]
-            whole = {"downlink_tolerance": tolerance, "downlink_bits": 2 if tolerance > 0.1 else 4}
+            is_fine = tolerance < 0.1
+            whole = {"downlink_tolerance": tolerance, "downlink_bits": 4 if is_fine else 2}
             found |= {"downlink_bits": bits} if width else whole
+            found["last_copy"] = cohort <= _MOST_COPIES and (is_fine or width > 0)
         if "noise" in values:
             noise = _rounded(values["noise"] * uploads)
             low_rank = {"compression": "lowrank", "bits": 4, "tolerance": noise}
