@@ -12,7 +12,8 @@ from fed_core.errors import UserError
 from fed_core.imports import tf, tff
 
 _NOISE = 0.06  # The squared relative error that the uplink may leave in a cohort's mean.
-_MOST_NOISE = 4.0  # That of one upload. A quarter of a bit gives it whatever the update is like.
+_MOST_NOISE = 0.8  # That of one upload. More would cost as many bytes again, on the downlink.
+_MANY_UPLOADS = 200  # With so many, a quarter of a bit is enough, and far quicker to code.
 _TOLERANCE = 0.2  # The squared relative error of the downlink, for a model with weights to spare.
 _SPARE, _STRAINED = 1, 4  # Labels for each weight, up to which it has, and from which it needs all.
 _FEW_EXAMPLES = 1000  # On fewer, a server step larger than FedAvg's only overfits sooner.
@@ -124,9 +125,10 @@ def recipe(
     )
     if not as_mean:
         return found
-    if (noise := _NOISE * uploads) > _MOST_NOISE:
+    if uploads >= _MANY_UPLOADS:
         return found._replace(compression="eden", bits=0.25)
-    return found._replace(compression="lowrank", bits=2.0, tolerance=float(f"{noise:.2g}"))
+    noise = float(f"{min(_NOISE * uploads, _MOST_NOISE):.2g}")
+    return found._replace(compression="lowrank", bits=2.0, tolerance=noise)
 
 
 def keeps_copies(cohort: int, population: float) -> bool:
