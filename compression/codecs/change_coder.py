@@ -26,6 +26,7 @@ _WEAKEST = 0.4  # The root mean square, in steps, below which a direction is not
 _MAX_COLUMNS = 512  # A wider matrix is cut into strips: finding its spectrum takes n³.
 _OCTAVES = -9.0, 7.0  # The range of log₂(step / root mean square) that is searched.
 _BISECTIONS = 8
+_LEAST_SHARE = 1 / 6  # Of the budget, under a tolerance.
 _CODING_LOSS = 1.03  # The entropy coder's bits over the entropy, about.
 
 
@@ -45,7 +46,8 @@ class ChangeCoder(Codec):
     Attributes:
         bits: The budget per coordinate, from 0.01 to 8. All side information is paid out of it.
         tolerance: Spends no more of the budget than brings the squared error down to about this
-            share of each tensor's squared norm, in the mean over all values.
+            share of each tensor's squared norm, in the mean over all values. It spends at least a
+            sixth, as a few directions may hold most of the norm and little of the use.
     """
 
     bits: float
@@ -73,8 +75,9 @@ class ChangeCoder(Codec):
         def bisect(low: tf.Tensor, high: tf.Tensor) -> Tensors:
             middle = (low + high) / 2
             head, symbols, error = quantize(steps(middle))
-            fits = 8 * tf.cast(tf.size(head), tf.float32) + _estimated_bits(symbols) <= budget
-            fits &= error >= self.tolerance * nonzero
+            bits = 8 * tf.cast(tf.size(head), tf.float32) + _estimated_bits(symbols)
+            is_coarse = (error >= self.tolerance * nonzero) | (bits <= _LEAST_SHARE * budget)
+            fits = (bits <= budget) & is_coarse
             return [tf.where(fits, low, middle), tf.where(fits, middle, high)]
 
         def too_long(octave: tf.Tensor, body: tf.Tensor) -> tf.Tensor:

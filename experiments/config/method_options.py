@@ -114,8 +114,8 @@ class DownlinkOptions:
     downlink_bits: float | None = option(None, POSITIVE, SERVER, dp=SAFE)
     """Bits for each value sent down. Unset, all 32; for the change 1, or 4 in a subspace."""
     downlink_tolerance: float | None = option(None, between(0, 1), _CHANGE, _OWN_CODER, dp=SAFE)
-    """Sends fewer than --downlink_bits where the squared error is then about this share of the
-    change's squared norm."""
+    """Sends as little as a sixth of --downlink_bits where the squared error is then about this
+    share of the change's squared norm."""
     downlink_codec: str | Function | Codec | None = option(None, SERVER, dp=SAFE)
     """A codec of --compression, to code the downlink in place of its own."""
     last_copy: bool | None = option(None, _CHANGE, dp=SAFE)

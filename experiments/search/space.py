@@ -179,8 +179,8 @@ class Space:
             uploads = found["expected_clients_per_round"] = values["uploading"] * cohort
         if "downlink" in values:
             bits, tolerance = values["downlink"]
-            is_fine = tolerance < 0.1
-            whole = {"downlink_tolerance": tolerance, "downlink_bits": 4 if is_fine else 2}
+            is_fine, most = tolerance < 0.1, 2 if tolerance <= 0.2 else 1
+            whole = {"downlink_tolerance": tolerance, "downlink_bits": 4 if is_fine else most}
             found |= {"downlink_bits": bits} if width else whole
             found["last_copy"] = cohort <= _MOST_COPIES and (is_fine or width > 0)
         if "noise" in values:
