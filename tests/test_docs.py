@@ -54,13 +54,8 @@ PRINTS = {
         "patients.csv: # clients (natural) with # training rows",
         lambda *sizes: sizes == (3, 480),
     ),
-    # 20 visits, each with at most 3.3 bits a dimension down, 2 up, and 68 bytes more each way.
-    "lean.md": (
-        "# dimensions; # bytes",
-        lambda size, total: (
-            size == 1253 and 20 * size * 4 / 8 < total < 20 * (size * 5.3 / 8 + 136)
-        ),
-    ),
+    # 20 visits, each with 3,208 weights at no more than 2 bits and 68 bytes each way.
+    "lean.md": ("# bytes in all", lambda total: 20 * 3208 / 3 / 8 < total < 20 * 2 * (802 + 68)),
     "notebooks.md": (
         "#% right, after # bytes",
         # 4 clients exchange 42 weights in each of 30 rounds, and get the statistics once.

@@ -53,15 +53,15 @@ class Question:
     target: float | None = option(None, POSITIVE)
     """The test score, in --metric, to count bytes and rounds to; an accuracy is from 0 to 1. Unset,
     97% of the way from chance to the best variant's score."""
-    within: float | None = option(None, _POINTS)
-    """Sets the target this many points below the final score of the variant of --against; for an
-    error, this many percent above."""
     cost: str = option("total", names=COSTS)
     """What variants are ranked by and drawn against: all bytes; those of training, without the
     set-up that each client is sent once; those of training one way; or simulated seconds. The CSV
     files have them all."""
     against: str | None = option(None)
     """The variant that savings and differences are against. Unset, the first."""
+    within: float | None = option(None, _POINTS)
+    """Sets the target this many points below the final score of the variant of --against; for an
+    error, this many percent above."""
 
     def __post_init__(self) -> None:
         if self.target is not None and self.within is not None:

@@ -107,7 +107,7 @@ def lean_values(
         del parts["clip_norm"]
     parts["recent_average"] = not given.cycle_average
     if given.tolerance or given.bits:
-        parts["compression"] = "lowrank" if given.tolerance else "eden"
+        parts |= {"compression": "lowrank" if given.tolerance else "eden", "tolerance": None}
     own = {
         name: getattr(given, name)
         for name in [*parts, *_SETTINGS_OF]

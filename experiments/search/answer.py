@@ -40,6 +40,7 @@ def summary(
 ) -> dict[str, Any]:
     """Returns summary.json. Its figures are means over the fresh seeds."""
     found: dict[str, Any] = {"metric": metric, "within": request.within, "seeds": request.seeds}
+    split = {"validation_fraction": request.fixed["validation_fraction"]}
     for name, choice in choices._asdict().items():
         prefix = "" if name == "best" else f"{name}_"
         ends = [
@@ -47,7 +48,7 @@ def summary(
         ]
         for key in ("total_bytes", f"test_{metric}", f"validation_{metric}", "rounds"):
             found[prefix + key] = float(np.mean([end[key] for end in ends])) if ends else None
-        found[f"{prefix}keywords"] = choice and choice.keywords
+        found[f"{prefix}keywords"] = choice and choice.keywords | split
     usual = found["conventional_total_bytes"]
     saving = usual and usual / found["total_bytes"]
     return found | {"saving": saving, "reached": choices.best.verdict.reached, "runs": runs}

@@ -53,8 +53,7 @@ class Confirmation:
         finalists = {family: self._finalists(family) for family in RIVALS}
         self._train([first, *finalists["conventional"], *finalists["lean"]])
         finalists["conventional"] += [first] * (within is not None)
-        candidates = [first, *(finalists["conventional"] if within is not None else ())]
-        reference = self._best(candidates, goals.BestScore(metric))
+        reference = self._best([first], goals.BestScore(metric))
         if reference.verdict.cost == math.inf:
             raise UserError(f"The reference failed on a fresh seed: {self._error(first)}")
         goal: goals.Goal = goals.LastScore(metric)

@@ -1,5 +1,6 @@
 """The search itself, on one seed: first for the reference, then for each family's best point."""
 
+import dataclasses
 import math
 import time
 from collections.abc import Callable, Sequence
@@ -27,14 +28,26 @@ _RUNS_TO_CONFIRM: dict[Family, int] = {"reference": 2, "conventional": 3, "lean"
 class Standings:
     """Ranks the trials so far by the request's goal."""
 
-    def __init__(self, request: Request, metric: str, log: Log) -> None:
+    def __init__(self, request: Request, space: Space, metric: str, log: Log) -> None:
         self.metric, self._within, self._log = metric, request.within, log
+        self._space, self._cut = space, dict[str, Trial]()
 
     def trials(self, family: Family) -> list[Trial]:
-        """Returns a family's trials. With no budget, the reference's are conventional ones too."""
+        """Returns a family's trials. With no budget, conventional ones serve both their goals."""
         both = family != "lean" and self._within is not None
         kinds = ("reference", "conventional") if both else (family,)
-        return [each for each in self._log.trials if each.family in kinds and not each.confirms]
+        found = [each for each in self._log.trials if each.family in kinds and not each.confirms]
+        return list(map(self._as_reference, found)) if family == "reference" else found
+
+    def _as_reference(self, trial: Trial) -> Trial:
+        """Returns a conventional trial up to the round at which a reference would have ended."""
+        if trial.key not in self._cut:
+            keywords = self._space.keywords("reference", trial.point)
+            rows = [row for row in trial.rows if row[0] <= keywords["total_rounds"]]
+            self._cut[trial.key] = dataclasses.replace(
+                trial, family="reference", keywords=keywords, rows=rows
+            )
+        return self._cut[trial.key]
 
     def goal(self, family: Family, slack: float = 1.0) -> goals.Goal:
         """Returns what a family is to achieve, if it may lose `slack` times the usual."""

@@ -43,7 +43,7 @@ def run(request: Request, say: Callable[[str], None]) -> Path:
         (folder / run_folder.SUMMARY).unlink(missing_ok=True)  # It marks the search as finished.
         with dispatch.endings([], workers) as dispatcher:
             runner = Runner(folder, space, log, share, dispatcher)
-            parts = request, space, Standings(request, metric, log), runner, log
+            parts = request, space, Standings(request, space, metric, log), runner, log
             Exploration(*parts, say).run()
             say(f"Confirming on the seeds {', '.join(map(str, request.seeds))}.")
             choices = Confirmation(*parts).choose()

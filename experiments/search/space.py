@@ -14,6 +14,7 @@ Point = dict[str, int]
 
 _CONVENTIONAL = {"compression": "uniform", "num_levels": 256, "downlink_bits": 8}
 _MOST_ROUNDS, _LEAST_ROUNDS = 400, 10
+_LONGER = 2  # Than the reference. If that is still improving, nothing else matches it as soon.
 _NARROWEST = 200
 _MOST_COPIES = 8  # In a larger cohort, coding against each client's last copy takes too long.
 # From coarse to fine: the bits of a subspace's dimension, or the tolerance for all the weights.
@@ -111,10 +112,11 @@ class Space:
         }
         cohort = values.get("train_clients_per_round", plan.train_clients_per_round)
         found |= self._methods(values, cohort) if family == "lean" else _CONVENTIONAL
+        longer = 1 if family == "reference" or "total_rounds" in self._fixed else _LONGER
         held = self.held(family)
         inert = settings.recorded(found | held).unmet().keys() - held.keys()
         found = {n: v for n, v in found.items() if n not in held and n not in inert}
-        return found | {"total_rounds": self._most_rounds(cohort, values)}
+        return found | {"total_rounds": self._most_rounds(cohort, values) * longer}
 
     def held(self, family: Family) -> Keywords:
         """Returns those of the user's keywords that hold for a family."""

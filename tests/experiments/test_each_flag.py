@@ -80,6 +80,7 @@ TRIALS = """
     --expected_clients_per_round=7 --j_max_iter_greedy_alg=0
     --expected_clients_per_round=7 --noimportance_sampling --j_max_iter_greedy_alg=0
     --compression=eden --bits=3
+    --model=mlp --compression=lowrank --tolerance=3
     --compression=uniform --num_levels=4
     --compression=topk --density=0.5
     --model=mlp --compression=powersgd --rank=3
@@ -88,11 +89,14 @@ TRIALS = """
     --compression=topk --measure_error
     --downlink=change
     --downlink_bits=4
+    --model=mlp --downlink=change --nolast_copy --downlink_tolerance=0.9
     --downlink_codec=float16
     --model=mlp --downlink=change --last_copy --nolast_copy
     --subspace=4
     --recent_average
     --lean
+    --byte_budget=3kB
+    --client_byte_budget=300
     --num_blocks=2 --rounds_per_block=1
     --num_blocks=2 --replay=gaussian
     --num_blocks=2 --cycle_average

@@ -67,6 +67,7 @@ FEATURES = {
     "subspace": "--subspace=20",
     "recent_average": "--recent_average",
     "lean": "--lean",
+    "budgets": "--byte_budget=1GB --client_byte_budget=1GB",
     "median": "--aggregator=median",
     "krum": "--aggregator=krum --mixing=nnm",
     "majority_vote": "--aggregator=majority_vote",

@@ -225,7 +225,7 @@ def test_impossible_flags_write_nothing(args, message, tmp_path, monkeypatch):
     assert not list(tmp_path.iterdir())
 
 
-@pytest.mark.parametrize("binary", ["train", "compare", "report"])
+@pytest.mark.parametrize("binary", ["train", "compare", "frontier", "report"])
 def test_help_and_errors_come_without_tensorflow(binary, tmp_path):
     command = [sys.executable, "-X", "importtime", "-m", f"experiments.{binary}"]
     call = lambda arg: subprocess.run([*command, arg], capture_output=True, text=True, cwd=tmp_path)

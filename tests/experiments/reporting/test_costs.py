@@ -91,6 +91,15 @@ def test_the_cost_decides_the_rank_and_an_unknown_one_never_wins(study, cost, ra
     assert ("unknown" in drawn) == (ranks[3] is not None)
 
 
+def test_within_sets_the_target_below_the_reference_s_final_score(study):
+    for variant in study.variants:
+        settled = np.mean([run.settled() for run in variant.runs])
+        question = Question(within=2, against=variant.name)
+        assert report_tables.target(study, question) == pytest.approx(settled - 0.02)
+    with pytest.raises(UserError, match="Give one of them"):
+        Question(target=0.5, within=1)
+
+
 def test_rounds_and_final_scores_are_against_the_chosen_variant(study):
     plain, *_, missing = report_tables.against_reference(study, Question(0.9, against=AWKWARD))
     assert (plain["against"], plain["seeds_paired"]) == (AWKWARD, 2)

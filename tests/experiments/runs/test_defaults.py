@@ -10,6 +10,7 @@ from command_line import config
 from sklearn.metrics import roc_auc_score
 
 from experiments import compare, train
+from experiments.config.command_options import Question
 from experiments.folders import judging
 from experiments.methods.schedule import Schedule
 from experiments.reporting import report_tables, results
@@ -77,7 +78,7 @@ def test_a_rare_class_is_judged_by_auc_in_the_warning_the_grid_and_the_target(tm
     assert pooled == pytest.approx(roc_auc_score(truth, odds), abs=5e-3)
     assert study.grid[1]["validation"] == pytest.approx(study.first.curve("validation")[-3:].mean())
     assert study.score == "auc"
-    assert report_tables.target(study, None) == pytest.approx(0.985, abs=0.002)
+    assert report_tables.target(study, Question()) == pytest.approx(0.985, abs=0.002)
     by_loss = results.load([tmp_path / "c"], "loss")
     assert by_loss.first.flags["client_learning_rate"] == 0.5  # Less is better.
     assert by_loss.grid[1]["validation"] < by_loss.grid[0]["validation"]

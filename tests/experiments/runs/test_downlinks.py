@@ -42,25 +42,30 @@ def test_the_flag_is_the_recipe_and_is_recorded():
 
 
 NO_MOMENTUM = {"server_optimizer": "sgd", "server_momentum": 0.9, "server_learning_rate": 1}
-WHOLE = {"subspace": 0, "clip_norm": None, "downlink_bits": 1, "compression": "eden", "bits": 0.5}
+NO_TOLERANCE, NO_DOWN = {"tolerance": None}, {"downlink_bits": None, "downlink_tolerance": None}
+DRIVE = NO_TOLERANCE | {"compression": "drive", "bits": None}
+NARROW = {"subspace": 500, "clip_norm": 8.3, "downlink_bits": 3.3, "downlink_tolerance": None}
 
 
 @pytest.mark.parametrize(
     ("more", "changed"),
     [
-        ("--compression=none", {"compression": "none"}),
-        ("--bits=3", {"compression": "eden", "bits": 3}),
-        ("--expected_clients_per_round=3", {"compression": "eden", "bits": 2}),
-        ("--train_clients_per_round=12", {"last_copy": False}),
-        ("--downlink=weights", {"downlink": "weights", "downlink_bits": None, "last_copy": None}),
-        ("--downlink_codec=drive --nolast_copy", {"downlink_bits": None, "last_copy": False}),
+        ("--compression=none", DRIVE | {"compression": "none"}),
+        ("--bits=3", NO_TOLERANCE | {"compression": "eden", "bits": 3}),
+        ("--bits=2", NO_TOLERANCE | {"compression": "eden"}),
+        ("--tolerance=2", {"tolerance": 2}),
+        ("--expected_clients_per_round=3", {"tolerance": 0.18}),
+        ("--aggregator=median", DRIVE),
+        ("--downlink=weights", NO_DOWN | {"downlink": "weights", "last_copy": None}),
+        ("--downlink_codec=drive --last_copy", NO_DOWN | {"last_copy": True}),
+        ("--downlink_bits=4", {"downlink_bits": 4, "downlink_tolerance": None}),
+        ("--downlink_tolerance=0.05", {"downlink_tolerance": 0.05}),
         ("--server_optimizer=sgd", NO_MOMENTUM),
         ("--server_momentum=0.9", {"server_momentum": 0.9}),
         ("--num_blocks=2 --cycle_average", {"recent_average": False}),
-        ("--compression=powersgd", WHOLE | {"compression": "powersgd", "bits": None}),
-        ("--subspace=500", {"subspace": 500}),
-        ("--subspace=0", WHOLE),
-        ("--num_blocks=2 --replay=covariance", WHOLE),
+        ("--compression=powersgd", DRIVE | {"compression": "powersgd"}),
+        ("--subspace=500", DRIVE | NARROW | {"last_copy": True}),
+        ("--num_blocks=2 --replay=covariance --byte_budget=1MB", {}),
     ],
 )
 def test_other_flags_override_its_parts(more, changed):
@@ -71,14 +76,13 @@ def test_other_flags_override_its_parts(more, changed):
 def test_the_recipe_is_inside_the_privacy_account(unit):
     found = parts(f"--lean --dp={unit} --noise_multiplier=1")
     assert found["recent_average"] and found["clip_norm"] == 1
-    assert found["last_copy"] == (unit == "example")
+    assert (found["tolerance"] is None) == (unit == "client")
 
 
-def test_local_layers_get_no_share_of_the_subspace():
-    # Weights of 64 x 200 and 200 x 200 remain, with two biases, for 1,438 rows.
-    width = 22 * (53_200 / 4 / 1438) ** 0.5
-    expected = round(width * 12_800**0.5) + round(width * 200) + 400
-    assert parts("--lean --local_layers=1")["subspace"] == expected
+def test_a_model_with_few_weights_for_its_rows_gets_a_finer_downlink():
+    # Its local layer does not count: a kernel of 64 x 200 and a bias remain.
+    assert parts("--lean --local_layers=2")["downlink_tolerance"] == 0.2
+    assert parts("--lean --model=linear")["downlink_tolerance"] == round(0.2 * 650 / 1438, 3)
 
 
 def test_any_codec_serves_the_downlink():

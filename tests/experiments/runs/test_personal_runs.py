@@ -5,6 +5,7 @@ import pandas as pd
 import pytest
 from command_line import config
 
+from experiments.config.command_options import Question
 from experiments.fingerprints import Cache
 from experiments.reporting import personal, report_tables, results
 from experiments.runs import run, single
@@ -48,7 +49,7 @@ def test_every_client_is_scored_reported_and_can_be_exported(tmp_path):
 
     study = results.load([tmp_path / "r"])
     assert study.first.curve().iloc[-1] == pytest.approx(summary["personal_test_rmse"])
-    assert report_tables.target(study, None) < 0.2  # The global model's error stays above 1.
+    assert report_tables.target(study, Question()) < 0.2  # The global model's error stays above 1.
     rows = personal.by_client(study)
     assert sorted(row["id"] for row in rows) == SITES
     assert rows[0]["personal_rmse"] == pytest.approx(summary["worst_client_personal_rmse"])
