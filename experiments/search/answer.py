@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from experiments.config import settings
-from experiments.config.settings import OPTIONS, Config
+from experiments.config.settings import Config
 from experiments.folders import run_folder
 from experiments.reporting import envelopes
 from experiments.search.confirming import Choice, Choices
@@ -66,8 +66,7 @@ def write_flagfiles(folder: Path, choices: Choices, request: Request, space: Spa
 
 
 def _config(choice: Choice, request: Request, space: Space) -> Config:
-    held = {n: value for n, value in space.held(choice.family).items() if not OPTIONS[n].free}
-    return Config.of(held, choice.keywords, {"random_seed": request.seeds[0]})
+    return Config.of(space.held(choice.family), choice.keywords, {"random_seed": request.seeds[0]})
 
 
 def points(log: Log, seeds: list[int], metric: str) -> pd.DataFrame:

@@ -50,7 +50,7 @@ def test_a_comparison_s_cached_runs_equal_uncached_ones():
     ("flags", "varied", "builds"),
     [
         ("--compression=drive --class_weights=balanced", "--batch_size", 1),
-        ("--server_optimizer=adam", "--server_learning_rate", 2),
+        ("--server_optimizer=adam", "--server_learning_rate", 1),
         ("--replay=covariance", "--num_blocks", 2),
         ("--algorithm=scaffold", "--num_clients", 2),
         ("--dp=example --noise_multiplier=1", "--batch_size", 2),
@@ -63,7 +63,7 @@ def test_runs_share_a_process_unless_it_is_built_for_what_differs(
     monkeypatch.setattr(simple_fedavg, "build_fed_avg", lambda *_, **__: built.append(1))
     for value in (2, 3):
         run = Run(config("--model=linear", *flags.split(), f"{varied}={value}"), cache)
-        training._process(run.parts, cache)
+        training.build_process(run.parts, cache)
     assert len(built) == builds
 
 

@@ -158,7 +158,7 @@ def test_the_page_renders_alone_in_a_browser(compared, tmp_path, width, columns)
     dom = subprocess.run(command, capture_output=True, text=True, check=True, timeout=120).stdout
     seen = json.loads(html.unescape(re.search("<pre>(.*?)</pre>", dom, re.S)[1]))
     assert (seen["overflow"], seen["scripts"], seen["columns"]) == (0, 0, columns)
-    assert len(seen["widths"]) == 5
+    assert len(seen["widths"]) == 6
     assert min(seen["widths"]) > 300
     assert AWKWARD in seen["text"]
 

@@ -167,6 +167,7 @@ def test_logical_devices_one_thread_and_ctrl_c():
         print(context.describe())
         fed_runtime.set_local_context()
         total([tf.data.Dataset.range(1)])
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
         threading.Timer(0.5, os.kill, (os.getpid(), signal.SIGINT)).start()
         try:
             total([tf.data.Dataset.range(1).repeat()])

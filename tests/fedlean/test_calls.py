@@ -166,5 +166,5 @@ def test_an_editor_sees_every_keyword():
 
 
 def test_load_names_a_folder_that_has_nothing(tmp_path):
-    with pytest.raises(fedlean.UserError, match="There is no run or comparison"):
+    with pytest.raises(fedlean.UserError, match="There is no run, comparison or search"):
         fedlean.load(tmp_path)

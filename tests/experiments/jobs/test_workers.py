@@ -83,7 +83,7 @@ def test_a_node_that_does_not_share_the_files_is_refused_by_name(tmp_path):
 
     def refused(message, directory=tmp_path, token="token"):
         with pytest.raises(UserError, match=f"does not share them: .*{message}.* remove --jobs"):
-            ray_tasks._train(own, os.fspath(directory), tmp_path, token, inputs, 1)
+            ray_tasks._train(own, None, os.fspath(directory), tmp_path, token, inputs, 1)
 
     refused("Start in a shared folder", directory=tmp_path / "absent")
     refused("Give a shared --output_dir", token="another")

@@ -121,7 +121,7 @@ def test_the_files_have_every_cost_and_keep_names_as_text(folder, tmp_path, caps
         (tmp_path / "figures" / name).touch()
     report.main([str(folder), f"--output_dir={tmp_path}", "--target=0.9", "--cost=seconds"])
     pictures = {path.stem for path in tmp_path.glob("figures/*.png")}
-    assert pictures == {"mine", "partition", "score_by_round", "score_by_seconds"}
+    assert pictures == {"frontier", "mine", "partition", "score_by_round", "score_by_seconds"}
     row = pd.read_csv(tmp_path / "tables/to_target.csv").iloc[2]
     assert row["variant"] == f"'{AWKWARD}"
     assert list(row[list(report_tables.SPENT)]) == [7260, 260, 130, 130, 13, 7000]

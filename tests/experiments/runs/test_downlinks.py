@@ -44,7 +44,7 @@ def test_the_flag_is_the_recipe_and_is_recorded():
 NO_MOMENTUM = {"server_optimizer": "sgd", "server_momentum": 0.9, "server_learning_rate": 1}
 NO_TOLERANCE, NO_DOWN = {"tolerance": None}, {"downlink_bits": None, "downlink_tolerance": None}
 DRIVE = NO_TOLERANCE | {"compression": "drive", "bits": None}
-NARROW = {"subspace": 500, "clip_norm": 8.3, "downlink_bits": 3.3, "downlink_tolerance": None}
+NARROW = {"subspace": 500, "clip_norm": 8.9, "downlink_bits": 3.3, "downlink_tolerance": None}
 
 
 @pytest.mark.parametrize(
