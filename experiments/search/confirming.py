@@ -16,7 +16,7 @@ from fed_core.errors import UserError
 
 # The best of many trials was lucky, so a second finalist may lose less of `within`.
 _SLACKS = 1.0, 0.25
-_RETRIES = 3  # Further finalists, one at a time, while none of a family has reached the target.
+_RETRIES = 2  # Further finalists, one at a time, while none of a family has reached the target.
 _LONGER = 3  # A finalist may need this many times the rounds that it took on the first seed.
 _GROWTH = 1.07
 
@@ -44,6 +44,7 @@ class Confirmation:
         self, request: Request, space: Space, standings: Standings, runner: Runner, log: Log
     ) -> None:
         self._request, self._standings, self._runner, self._log = request, standings, runner, log
+        self._space = space
         self._watch = curves.Watch(space.first_round, growth=_GROWTH)
 
     def choose(self) -> Choices:
@@ -81,10 +82,18 @@ class Confirmation:
         """Adds the next best trials to the finalists, until one of them meets the goal."""
         tried = [each.point for each in finalists]
         others = [each for each in self._ranked(family, _SLACKS[-1]) if each.point not in tried]
-        for trial in others[:_RETRIES]:
+        last_resort = [self._like_reference()] if family == "lean" and self._request.within else []
+        for trial in [*others[:_RETRIES], *last_resort]:
             if not self._best(finalists, goal).verdict.reached:
                 finalists.append(trial)
                 self._train([trial])
+
+    def _like_reference(self) -> Trial:
+        """Returns the lean finalist that is likeliest to match the reference's score."""
+        reference = self._standings.best("reference")[0]
+        point = self._space.like_reference(reference.point)
+        keywords = self._space.keywords("lean", point)
+        return dataclasses.replace(reference, family="lean", point=point, keywords=keywords)
 
     def _ranked(self, family: Family, slack: float) -> list[Trial]:
         """Returns a family's trials, best first, each with the rounds for a fresh seed."""

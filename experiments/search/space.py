@@ -98,6 +98,14 @@ class Space:
             for change in changes[family]
         ]
 
+    def like_reference(self, reference: Point) -> Point:
+        """Returns the lean point that trains as the reference does, with fine codes both ways."""
+        fine = {"downlink": _DOWNLINKS[-2], "noise": 0.03}
+        axes = self.axes("lean")
+        return self.starts("lean", reference)[0] | {
+            name: _nearest(axes[name], value) for name, value in fine.items() if name in axes
+        }
+
     def keywords(self, family: Family, point: Point) -> Keywords:
         """Returns what the search adds to the user's keywords at this point."""
         axes, plan = self.axes(family), self._plan
