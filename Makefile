@@ -52,6 +52,6 @@ bench: setup
 # Pins everything anew, for each Python. It needs uv, which pyproject.toml tells what TFF requires.
 requirements:
 	echo setuptools | uv pip compile --quiet setup.cfg - --universal --python-version 3.11 \
-		--extra tff --extra keras2 --extra ray --extra dev \
+		--extra tff --extra keras2 --extra pretrained --extra ray --extra dev \
 		--no-header --no-annotate | \
 	sed -E "s/ and platform_machine.*//; s/python_full_version < '3.14' and //; s/ (;|and) python_full_version < '3.14'$$//" > requirements.txt

@@ -68,7 +68,7 @@ def exit_if_help(options: Iterable[Option], args: Sequence[str], usage: str | No
 def run(main: Callable[[list[str]], None]) -> NoReturn:
     """Runs a command's `main` on the command line, and exits."""
     lifetime.outlive_readers()
-    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")  # At 2, having no GPU is an error.
     os.environ["KERAS_BACKEND"] = "tensorflow"
     gc.set_threshold(50_000)  # Importing and tracing make millions of objects that stay.
     try:

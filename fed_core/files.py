@@ -1,4 +1,4 @@
-"""Atomic file writes, and an exclusive lock on a folder."""
+"""Atomic file writes, locks, and the folder of caches."""
 
 import contextlib
 import fcntl
@@ -42,6 +42,20 @@ def locked(folder: Path) -> Iterator[None]:
                 f"Another run is using {folder}. Wait for it, or choose another folder."
             ) from None
         yield
+
+
+@contextlib.contextmanager
+def in_turn(lock: Path) -> Iterator[None]:
+    """Waits until no other process is in a block with this lock file."""
+    with lock.open("w") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        yield
+
+
+def cache_folder(given: str | os.PathLike | None) -> Path:
+    """Returns the given folder, or else the user's for what fedlean can make again."""
+    usual = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "fedlean")
+    return Path(given or usual).expanduser().absolute()
 
 
 def _sync(path: Path) -> None:

@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 
 from fed_core.errors import UserError
+from fed_data.base_inputs import Subwords
 from fed_data.encoders import Encoder, Reading, Scaler, TableEncoder
 from fed_data.images.cache import CachedImages
 from fed_data.options import Options
@@ -34,8 +35,9 @@ class Declared(NamedTuple):
 
 def declare(examples: Examples, options: Options) -> Declared:
     """Returns the rows and their encoding. Every column, and the label, must have a domain."""
-    if examples.kind == "text":
-        options.refuse("domains", because="on text")
+    is_public = isinstance(examples.encoder, Subwords) and examples.y.ndim == 1
+    if examples.kind == "text" and not is_public:
+        options.refuse("domains", because="on text, but for labelled text and a pretrained model")
     options.refuse("outliers", because="with `domains`, under which nothing is fitted")
     columns = list(examples.x) if examples.encoder is None else []
     domains = Domains(options, columns)
@@ -44,7 +46,11 @@ def declare(examples: Examples, options: Options) -> Declared:
         raise UserError(f"`domains` names {min(unknown)!r}, which is none of {known}.")
     y, class_names, target = _labels(examples, domains.of_label, options)
     encoder: Encoder
-    if isinstance(examples.encoder, Scaler):
+    if isinstance(examples.encoder, Subwords):
+        if "*" in domains:
+            raise UserError("A pretrained model's text needs no domain; remove * from `domains`.")
+        x, encoder = examples.x, examples.encoder
+    elif isinstance(examples.encoder, Scaler):
         x, encoder = examples.x, _of_arrays(examples.encoder, examples, domains.of("*"), options)
     else:
         x, encoder = _of_table(examples, domains, options)

@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 
 from fed_core.imports import tf
+from fed_data.base_inputs import Subwords
 
 _CHUNK = 1 << 16  # Values converted to float64 at a time; they stay in the cache.
 _UNSPACED = r"([\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}])"  # Each such character counts as a word.
@@ -163,7 +164,7 @@ class TokenIds(Tokenizer):
         return ids.astype(np.int32)
 
 
-Encoder = Scaler | TableEncoder | Tokenizer
+Encoder = Scaler | TableEncoder | Tokenizer | Subwords
 
 
 def composed(texts: Iterable[str]) -> list[str]:

@@ -109,7 +109,7 @@ def federate(
         _task(y.shape, class_names, is_several, reconstructs),
         *on_windows,
         *on_groups,
-        *model_inputs.notes(x),
+        *model_inputs.notes(x, y, encoder),
         *([f"{len(block_names)} blocks: {listing(block_names)}."] if block_names else []),
         *(["Only rows that the model was not trained on are held out."] if seen.any() else []),
     ]

@@ -127,6 +127,12 @@ class FederatedData:
         return self.class_names == ("0", "1") and self.test[1].ndim > 1
 
     @property
+    def continues_text(self) -> bool:
+        """Whether each position of a text has the next token as its label."""
+        is_by_position = self.test[1].ndim > 1 and not self.is_multilabel
+        return self.kind == "text" and self.task == "classification" and is_by_position
+
+    @property
     def has_several_outputs(self) -> bool:
         """Whether a row has several labels, or several targets."""
         return self.is_multilabel or (self.task == "regression" and self.num_outputs > 1)

@@ -11,7 +11,7 @@ import pandas as pd
 
 from fed_core.errors import UserError
 from fed_core.imports import tff
-from fed_data import ambiguity
+from fed_data import ambiguity, for_base
 from fed_data.federate import federate
 from fed_data.federated_data import FederatedData, TrainedRows
 from fed_data.options import Options
@@ -38,7 +38,8 @@ def load_dataset(
     settings = Options(**options)
     settings.refuse("group_column", because=f"on the dataset {name}")
     settings = dataclasses.replace(settings, group_column="none")  # As others score these datasets.
-    data = federate(named_datasets.read(name, data_dir, settings), settings, seed, trained)
+    found = for_base.examples(named_datasets.read(name, data_dir, settings), settings)
+    data = federate(found, settings, seed, trained)
     return dataclasses.replace(data, setup_bytes=0)  # Its few constants come with the program.
 
 
@@ -62,7 +63,11 @@ def load(
             trained on. Those rows are kept out of the test and validation sets.
         **options: The fields of `Options`.
     """
-    read = lambda settings: federate(_examples(source, test, settings), settings, seed, trained)
+
+    def read(settings: Options) -> FederatedData:
+        found = for_base.examples(_examples(source, test, settings), settings)
+        return federate(found, settings, seed, trained)
+
     return ambiguity.read_or_explain(read, Options(**options))
 
 

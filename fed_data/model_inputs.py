@@ -6,7 +6,9 @@ import numpy as np
 import pandas as pd
 
 from fed_core.errors import UserError
+from fed_core.padding import PADDING
 from fed_data import windows
+from fed_data.base_inputs import Subwords
 from fed_data.encoders import Encoder, Scaler, TableEncoder
 from fed_data.images.cache import CachedImages
 from fed_data.lazy_images import LazyImages
@@ -23,7 +25,9 @@ def refuse_unused(examples: Examples, options: Options) -> None:
     """Refuses the options that are for another kind of source."""
     source = examples.source
     if not isinstance(examples.x, CachedImages):
-        options.refuse("image_size", "cache_dir", because=f"on {source}, which is not pictures")
+        of_a_base = ("cache_dir", *["image_size"] * (examples.kind == "images"))
+        unused = {"image_size", "cache_dir"}.difference(of_a_base if options.base else ())
+        options.refuse(*sorted(unused), because=f"on {source}, which is not pictures")
     if examples.kind != "images" or not _is_compact(examples.x):
         options.refuse("image_memory", because=f"on {source}, which is not 8-bit images")
     if not isinstance(examples.x, pd.DataFrame):
@@ -70,6 +74,8 @@ def encoded(
             )
         _check_size(len(order), history.shape[1], encoder.width)
         return _in_pieces(encoder, raw, np.arange(len(raw)))[history[order]]
+    if isinstance(encoder, Subwords):
+        return encoder(raw[order])
     if isinstance(encoder, Scaler) and _is_compact(raw) and len(encoder.mean) == 1:
         lazy, megabytes = LazyImages(raw, order, encoder), options.image_memory
         if lazy.ndim == 4 and lazy.nbytes > 1e6 * (
@@ -85,8 +91,11 @@ def as_targets(x: Any, encoder: Encoder) -> tuple[Any, Scaler]:
     return x.flat() if isinstance(x, LazyImages) else x.reshape(len(x), -1), encoder
 
 
-def notes(x: Any) -> list[str]:
-    """Returns a sentence on images that are not held as floats."""
+def notes(x: Any, y: np.ndarray, encoder: Encoder) -> list[str]:
+    """Returns a sentence on texts that were cut, or on images that are not held as floats."""
+    if isinstance(encoder, Subwords) and y.shape != x.shape and x.shape[1] == encoder.max_tokens:
+        full = counted(np.count_nonzero(x[:, -1] != PADDING), "text")
+        return [f"Texts are cut at {encoder.max_tokens} tokens, which {full} reached."]
     if not isinstance(x, LazyImages):
         return []
     megabytes = x.size * x.bits / 8e6

@@ -10,6 +10,7 @@ import numbers
 import re
 
 from fed_core.errors import UserError
+from fed_data.base_inputs import Pictures, Subwords
 
 _LISTS = ("column_names", "drop_columns", "categorical_columns", "missing", "domains")
 _CHOICES = {
@@ -85,6 +86,7 @@ class Options:
     cache_dir: str | None = None
     legacy_reading: bool | None = None
     group_column: str | None = None
+    base: Subwords | Pictures | None = None  # What a pretrained `--model` takes.
 
     def __post_init__(self) -> None:
         for name in _LISTS:

@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike
 
 from fed_core.imports import keras
 from fed_data import category_layers
+from fed_data.base_inputs import Subwords
 from fed_data.encoders import Encoder, Scaler, TableEncoder, TokenIds, Tokenizer
 from fed_data.windows import Window
 from fed_data.words import WordTokenizer
@@ -34,8 +35,8 @@ def encoding(
         words = keras.Input((encoder.length,), dtype="string", name="words")
         lookup = layers.StringLookup(vocabulary=list(encoder.characters), mask_token="")
         return words, ops.cast(lookup(words), "int32")
-    if isinstance(encoder, TokenIds):
-        ids = keras.Input((encoder.length,), dtype="int32")
+    if isinstance(encoder, TokenIds | Subwords):
+        ids = keras.Input((getattr(encoder, "length", None),), dtype="int32")
         return ids, ids
     if isinstance(encoder, Tokenizer):
         text = keras.Input((1,), dtype="string")

@@ -106,6 +106,9 @@ class FrontierOptions:
     within: float | None = option(None, _POINTS)
     """How many points the answer may end below the best conventional score; for an error, how many
     percent above. Unset, 1, unless there is a budget."""
+    cost: str = option("total", names=("total", "training"))
+    """The bytes to save: all, or those of training, without the set-up that each client is sent
+    once, such as a pretrained model."""
     minutes: float = option(2.5, _MINUTES)
     """About how long to take. A larger number searches on."""
     seeds: Sequence[str] | None = option(None)

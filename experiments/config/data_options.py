@@ -82,7 +82,7 @@ class DataOptions:
     image_memory: int | None = _of_data(free=True)
     """8-bit images whose floats pass this many MB are read as they are drawn. Unset, 1000."""
     cache_dir: Path | None = _of_data(free=True)
-    """Keeps decoded pictures. Unset, ~/.cache/fedlean."""
+    """Keeps decoded pictures and pretrained weights. Unset, ~/.cache/fedlean."""
     label_threshold: float | None = _of_data()
     """Makes two classes: labels above this, and the rest."""
     outliers: str | None = _of_data()

@@ -47,7 +47,7 @@ _COMMON_SPEEDS = Need(
 _ROBUST = Need(lambda run: run.is_robust, "a robust rule, such as --aggregator=trimmed_mean")
 _ATTACK = Need(lambda run: run.attack != "none", "--attack")
 _PRIVACY = Need(lambda run: run.dp != "none", "--dp=client or example")
-_TRAINED_MODEL = Need(lambda run: run.starts_trained, "--model=FILE.keras")
+_TRAINED_MODEL = Need(lambda run: run.starts_trained, "--model=FILE.keras or ./FOLDER")
 _SENDS_NORMS = Coverage(
     ("example",),
     "sends norms to the server without noise, or thins the cohort that the noise is for. Lower "
@@ -196,6 +196,6 @@ class PrivacyOptions:
     noise_multiplier: float | None = option(None, between(0.05, 10**6), _PRIVACY, dp=SAFE)
     """The noise's standard deviation, divided by --clip_norm."""
     public_model: bool = option(False, _TRAINED_MODEL, _PRIVACY, dp=SAFE)
-    """With --dp, declares that a --model file holds nothing from these rows."""
+    """With --dp, declares that a --model file or folder holds nothing from these rows."""
     delta: float | None = option(None, between(1e-15, 0.5), _PRIVACY, dp=SAFE)
     """The δ of the guarantee. Unset, 1e-5, or less where 100,000 or more are protected."""

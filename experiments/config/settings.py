@@ -55,7 +55,7 @@ class Settings(  # Fields are listed from the last base to the first.
         return {
             name: plugins.Plugin(name, value, tuple(self.option or ()))
             for name, value in values.items()
-            if objects.is_object(value) or (":" in (value or "") and value != self.keras_file)
+            if objects.is_object(value) or (":" in (value or "") and not self._is_stored(name))
         }
 
     @property
@@ -64,9 +64,20 @@ class Settings(  # Fields are listed from the last base to the first.
         return self.model if isinstance(self.model, str) and self.model.endswith(".keras") else None
 
     @property
+    def is_pretrained(self) -> bool:
+        """Whether `--model` names a base to fine-tune, on the hub or in a folder."""
+        return bool(self.model_folder) or str(self.model).startswith(training_options.HUB)
+
+    @property
+    def model_folder(self) -> str | None:
+        """The path of `--model`, if that is a pretrained model's folder."""
+        name = self.model if isinstance(self.model, str) and not self.keras_file else ""
+        return name if "/" in name and ":" not in name else None
+
+    @property
     def starts_trained(self) -> bool:
-        """Whether `--model` brings its weights."""
-        return bool(self.keras_file) or objects.is_built(self.model)
+        """Whether `--model` brings weights of the user's."""
+        return bool(self.keras_file or self.model_folder) or objects.is_built(self.model)
 
     @property
     def is_robust(self) -> bool:
@@ -118,6 +129,9 @@ class Settings(  # Fields are listed from the last base to the first.
             return "--lean"
         return flag(name, _recorded(getattr(self, name)))
 
+    def _is_stored(self, name: str) -> bool:
+        return name == "model" and bool(self.keras_file or self.is_pretrained)
+
     def _changed(self) -> Iterator[str]:
         values = ((name, getattr(self, name)) for name in OPTIONS)
         return (n for n, value in values if objects.is_object(value) or value != OPTIONS[n].default)
@@ -154,6 +168,10 @@ class Config(Settings):
         for applies, message in self._contradictions():
             if applies:
                 raise UserError(message)
+        if self.is_pretrained:
+            adaptive = "client_optimizer" if self.baseline else "server_optimizer"
+            usual = {"adapter": "core" if self.lean else "lora", adaptive: "adam"}
+            vars(self).update({name: usual[name] for name in usual.keys() - self.set_by_user})
         if self.data is None and not self.dataset:
             vars(self)["dataset"] = "digits"
         if self.validates and self.validation_fraction is None:
@@ -266,7 +284,7 @@ def _anchored(plan: Settings, name: str, value: Any) -> object:
         module, _, function = value.rpartition(":")
         path = f"{module.removesuffix('.py')}.py"
         return f"{os.path.abspath(path)}:{function}" if os.path.isfile(path) else value
-    is_path = OPTIONS[name].is_path and (name != "model" or plan.keras_file)
+    is_path = OPTIONS[name].is_path and (name != "model" or plan.starts_trained)
     return os.path.abspath(os.path.expanduser(value)) if is_path else value
 
 

@@ -22,6 +22,7 @@ from experiments.config.objects import Function, Path
 from fed_core.metrics import METRICS
 
 MAX_THREADS = 128
+HUB = "hf://"  # Begins the name of a model on Hugging Face's hub.
 # A client rule is one file and one row here. Its own parameters are set by --option.
 ALGORITHMS = {
     "fedavg": "simple_fedavg:ClientRule",
@@ -34,6 +35,8 @@ _Schedule = Literal["constant", "cosine", "linear", "exponential", "step", "inve
 
 SERVER = Need(lambda run: not run.baseline, "a server, and --baseline has none; remove one of them")
 _FILE = Need(lambda run: run.keras_file, "--model=FILE.keras")
+_PRETRAINED = Need(lambda run: run.is_pretrained, f"a pretrained model: --model={HUB}OWNER/NAME")
+_LOW_RANK = Need(lambda run: run.adapter not in ("none", "head"), "--adapter=lora or core")
 _PLUGIN = Need(
     lambda run: run.plugins or run.algorithm != "fedavg",
     "a function of your own, given to a flag as module:function",
@@ -69,7 +72,10 @@ _CLIENT_MOMENTUM = Need(
     lambda run: run.client_optimizer == "momentum", "--client_optimizer=momentum"
 )
 _SERVER_MOMENTUM = Need(
-    lambda run: run.server_optimizer == "momentum" or run.is_from_lean("server_optimizer"),
+    lambda run: (
+        run.server_optimizer == "momentum"
+        or (run.is_from_lean("server_optimizer") and not run.is_pretrained)
+    ),
     "--server_optimizer=momentum",
 )
 _PERSONAL = Need(
@@ -92,8 +98,16 @@ class ModelOptions:
     """The model and its score"""
 
     model: Path | Function | objects.Model | None = option(None, dp=SAFE)
-    """linear, mlp, wide_deep, cnn, lenet, resnet, autoencoder, gru, transformer, a .keras file or
-    module:function. Unset, wide_deep for a table, mlp for images and gru for text."""
+    """linear, mlp, wide_deep, cnn, lenet, resnet, autoencoder, gru, transformer, a .keras file,
+    module:function, or a pretrained model as hf://OWNER/NAME or ./FOLDER. Unset, wide_deep for a
+    table, mlp for images and gru for text."""
+    adapter: Literal["none", "head", "lora", "core"] | None = option(None, _PRETRAINED, dp=SAFE)
+    """What trains of a pretrained model, with its head: all of it, nothing more, LoRA's factors, or
+    a small core for each matrix. Unset, lora; with --lean, core."""
+    adapter_rank: int | None = option(None, COUNT, _PRETRAINED, _LOW_RANK, dp=SAFE)
+    """The adapter's rank. Unset, 8 for lora; cores have an eighth of its numbers."""
+    max_tokens: int | None = option(None, between(4, 10**6), _PRETRAINED, dp=SAFE)
+    """Where a pretrained model's texts are cut. Unset, 128."""
     loss: str | Function | objects.Loss | None = option(None, dp=SAFE)
     """module:function, which returns the loss that clients descend. Scores keep the model's."""
     keep_split: bool = option(True, _FILE, dp=_SEEN_ROWS)
@@ -133,7 +147,7 @@ class RoundOptions:
     client_steps_per_round: int | None = option(None, LOCAL_WORK, dp=SAFE)
     """Batches for each client in a round, instead of epochs."""
     batch_size: int | None = option(None, COUNT, dp=SAFE)
-    """Rows in a batch. Unset, 10; more under --dp=example."""
+    """Rows in a batch. Unset, 10, or 16 for a pretrained model; more under --dp=example."""
     random_seed: int = option(0, between(0, 2**32 - 1), dp=SAFE)
     """Decides the split, the partition, the starting weights and every draw."""
 
@@ -153,7 +167,8 @@ class OptimizerOptions:
     client_momentum: float = option(0.9, SHARE, _CLIENT_MOMENTUM, _STEPS, dp=SAFE)
     """For --client_optimizer=momentum."""
     server_optimizer: _Optimizer = option("sgd", SERVER, dp=SAFE, names=_OPTIMIZERS)
-    """The server's optimizer. These give FedAvg, FedAvgM, FedAdam, FedYogi and FedAdagrad."""
+    """The server's optimizer. These give FedAvg, FedAvgM, FedAdam, FedYogi and FedAdagrad. A
+    pretrained model has adam."""
     server_learning_rate: float | None = option(None, POSITIVE, SERVER, _SERVER_RATE, dp=SAFE)
     """Unset, 1 for sgd, 0.3 for momentum, and 0.01 for the others."""
     server_momentum: float = option(0.9, SHARE, _SERVER_MOMENTUM, dp=SAFE)

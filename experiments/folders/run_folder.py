@@ -21,7 +21,7 @@ FORMAT = 1
 RUN, COMPARISON, REPORT = "run.json", "comparison.json", "report.json"  # What marks our folders.
 SUMMARY, METRICS, CLIENTS, PAGE = "summary.json", "metrics.csv", "clients.csv", "report.html"
 FRONTIER, POINTS = "frontier.json", "frontier.csv"  # A search's mark, and what it tried.
-MODEL, CLIENT_TEST = "model.keras", "client_test.csv"
+MODEL, ADAPTER, CLIENT_TEST = "model.keras", "adapter", "client_test.csv"
 EARLIER_SUMMARY = "summary.earlier.json"  # What summary.json becomes while a run is extended.
 
 

@@ -104,7 +104,7 @@ def _inputs(config: Config) -> dict[str, Any]:
     """Returns the size of each file that a run reads, and the hash of each plug-in's source."""
     found: dict[str, Any] = {}
     paths = {n: getattr(config, n) for n in ("data", "test_data", "data_dir", "client_speeds")}
-    for name, value in (paths | {"model": config.keras_file}).items():
+    for name, value in (paths | {"model": config.keras_file or config.model_folder}).items():
         if isinstance(value, str) and (path := Path(value).expanduser()).exists():
             found[f"--{name}={value}"] = path.is_dir() or path.stat().st_size
     for plugin in (each for each in config.plugins.values() if isinstance(each.value, str)):

@@ -12,6 +12,7 @@ from simple_fedavg.rounds import State
 
 _SERVER_RATES = {"momentum": 0.3, "adam": 0.01, "yogi": 0.01, "adagrad": 0.01}
 _ADAPTIVE_CLIENT_RATE = 0.003
+_OF_ADAPTERS = {"beta_1": 0.8, "epsilon": 1e-7}  # Their updates are tiny, and their runs short.
 _PRIOR = 30  # A prior on the weights counts as one over the rows.
 _MOST_DECAY = 0.05  # Far more shrinks the model to a constant.
 
@@ -52,7 +53,7 @@ def of_server(plan: Plan, num_blocks: int) -> Optimizer:
     else:
         name = str(plan.server_optimizer)
         # An update is far smaller than a gradient, and often exactly 0 under sampling.
-        small = {"beta_2": 0.99, "epsilon": 1e-3}
+        small = {"beta_2": 0.99, "epsilon": 1e-3} | (_OF_ADAPTERS if plan.is_pretrained else {})
         small = {"initial_preconditioner_value": 1e-6} if name == "adagrad" else small
         optimizer = _built_in(name, 1.0, 0.9, **small)
     if plan.replay == "gaussian":

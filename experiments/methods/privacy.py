@@ -108,7 +108,8 @@ def _unsafe(given: Settings) -> Iterator[tuple[object, str]]:
         given.data is not None and not given.domains,
         "means, scales, categories and classes cannot be taken from --data, as the model would "
         "hold them. Declare them from public knowledge, as in "
-        "--domains='age=20:80,sex=f|m,label=no|yes'; text cannot be",
+        "--domains='age=20:80,sex=f|m,label=no|yes'. Text needs a pretrained --model, and a "
+        "label",
     )
 
 

@@ -11,6 +11,7 @@ import numpy as np
 from experiments import fingerprints
 from experiments.config import plugins
 from experiments.models import keras_files, objectives, user_losses, user_models, wide_deep, zoo
+from experiments.pretrained.tuning import Request, Tuning
 from fed_core.errors import UserError
 from fed_core.imports import keras, tf
 from fed_data import FederatedData
@@ -18,6 +19,7 @@ from fed_data.encoders import TableEncoder, Tokenizer
 
 _DEFAULTS = {"images": "mlp", "table": "wide_deep", "text": "gru"}
 _BATCH_SIZE = 10
+_PRETRAINED_RATE, _PRETRAINED_BATCH_SIZE = 0.01, 16
 _RATE_OF_ALL_NUMBERS = 2.0
 _OUTPUTS_POWER = 0.75  # 1 would do for a linear model; hidden layers serve all the outputs.
 _LAZY_CLIENTS = 20  # The clients that are sampled, where images are read lazily.
@@ -37,7 +39,9 @@ class Choice:
         batch_size: The default batch size.
         digest: A hash of the model's file or source; empty for a built-in model.
         brings_loss: Whether the model is compiled, or has a `compute_loss` of its own.
-        fitted_bytes: The size of the model's constants that follow the rows of all clients.
+        fitted_bytes: The size of the model's constants that follow the rows of all clients,
+            or of a pretrained model's files.
+        tuning: What is trained of a pretrained model, if it is one.
     """
 
     name: str
@@ -49,20 +53,23 @@ class Choice:
     digest: str
     brings_loss: bool
     fitted_bytes: int = 0
+    tuning: Tuning | None = None
 
     @property
     def is_users(self) -> bool:
         """Whether the user brought the model."""
-        return bool(self.digest)
+        return bool(self.digest) and not self.tuning
 
 
 def choose(
-    model: str | plugins.Plugin | None, data: FederatedData, *, own_loss: bool = True
+    model: str | plugins.Plugin | Request | None, data: FederatedData, *, own_loss: bool = True
 ) -> Choice:
     """Returns the model of that name, or the data's default. Refuses one that does not fit.
 
     Without `own_loss`, the loss follows the last layer even if the model brings another.
     """
+    if isinstance(model, Request):
+        return _pretrained(Tuning.of(model, data), data)
     if isinstance(model, str) and ":" in model and not model.endswith(".keras"):
         model = plugins.Plugin("model", model)
     default = "autoencoder" if data.reconstructs else _DEFAULTS[data.kind]
@@ -84,8 +91,8 @@ def choose(
         digest = fingerprints.of_plugin(model)
     else:
         raise UserError(
-            f"--model must be {', '.join(zoo.MODELS)}, a .keras file or module:function, "
-            f"not {name!r}."
+            f"--model must be {', '.join(zoo.MODELS)}, a .keras file, module:function, or a "
+            f"pretrained model as hf://OWNER/NAME or ./FOLDER, not {name!r}."
         )
     if digest:
         if not own_loss:
@@ -108,6 +115,13 @@ def choose(
     return Choice(
         name, model_fn, loss, probabilities, rate, _BATCH_SIZE, digest, brings_loss, fitted_bytes
     )
+
+
+def _pretrained(tuning: Tuning, data: FederatedData) -> Choice:
+    source, (loss, probabilities) = tuning.source, objectives.of_logits(data)
+    rate = _PRETRAINED_RATE / (2 if data.task == "regression" else 1)
+    fixed = _PRETRAINED_BATCH_SIZE, source.digest[:16], False, source.num_bytes, tuning
+    return Choice(source.name, tuning.build, loss, probabilities, rate, *fixed)
 
 
 def _stable_rate(data: FederatedData) -> float:
@@ -136,8 +150,7 @@ def _built_in(name: str, data: FederatedData) -> tuple[Callable[[], keras.Model]
         )
     if isinstance(data.encoder, Tokenizer):
         tokens = len(data.encoder.characters) + 2
-        every_position = data.test[1].ndim > 1 and not data.has_several_outputs
-        return functools.partial(build, tokens, data.num_outputs, every_position), 0
+        return functools.partial(build, tokens, data.num_outputs, data.continues_text), 0
     if name == "wide_deep":
         features = wide_deep.features(data)
         return functools.partial(build, shape, data.num_outputs, features), features.fitted_bytes

@@ -1,6 +1,7 @@
 """An exported model: a trained one inside its preprocessing, with a record of what it means."""
 
 import dataclasses
+import functools
 import json
 import keyword
 import re
@@ -9,12 +10,14 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from experiments.migrations.old_exports import OldExport
 from experiments.models import objectives
 from fed_core.compat import private
 from fed_core.imports import keras, tf
-from fed_data import FederatedData, stock_layers, words
+from fed_data import FederatedData, for_base, stock_layers, words
+from fed_data.base_inputs import Subwords
 from fed_data.encoders import TableEncoder, TokenIds, Tokenizer, composed, split_words
 from fed_data.phrases import as_text
 
@@ -62,7 +65,7 @@ def with_meaning(model: keras.Model, features: keras.KerasTensor, meaning: str) 
 
 def recorded_meaning(exported: keras.Model) -> dict[str, Any]:
     """Returns the names of each `input` and `class`, the `form`, and for a table its `reading`."""
-    return json.loads(exported.get_layer(TRAINED).layers[0].name)
+    return _parsed(exported.get_layer(TRAINED).layers[0].name)
 
 
 def is_newer(exported: keras.Model) -> bool:
@@ -82,6 +85,12 @@ def names(data: FederatedData | OldExport) -> dict[str, list[str]]:
     return {"input": inputs, "class": list(data.class_names)}
 
 
+def subwords(exported: keras.Model) -> Subwords | None:
+    """Returns the tokenizer of a pretrained model for text."""
+    found = recorded_meaning(exported).get("subwords")
+    return found and Subwords(**found)
+
+
 def columns(exported: keras.Model) -> dict[str, str]:
     """Returns the table's column for each of the model's inputs."""
     texts = {name + stock_layers.WORDS: name for name in recorded_meaning(exported)["texts"]}
@@ -95,6 +104,10 @@ def model_inputs(exported: keras.Model, raw: Any) -> Any:
         exported: The model.
         raw: An array of examples; for a table, a DataFrame or a dict of its columns.
     """
+    if tokenizer := subwords(exported):
+        is_table = isinstance(raw, Mapping | pd.DataFrame)
+        cells = [raw[name] for name in tokenizer.columns] if is_table else [np.ravel(raw)]
+        return tf.constant(tokenizer(for_base.joined(cells)))
     if isinstance(exported.input, Mapping):
         return {
             name: _as_tensor(raw[column], exported.input[name])
@@ -105,6 +118,9 @@ def model_inputs(exported: keras.Model, raw: Any) -> Any:
     if exported.input.dtype == "string" and recorded_meaning(exported)["form"]["words"]:
         return words.padded_words(np.ravel(raw), exported.input.shape[1])
     return _as_tensor(raw, exported.input)
+
+
+_parsed = functools.lru_cache(1)(json.loads)  # With a tokenizer in it, a meaning has megabytes.
 
 
 def _as_tensor(values: Any, like: keras.KerasTensor) -> tf.Tensor:
@@ -135,6 +151,8 @@ def _meaning(data: FederatedData | OldExport) -> dict[str, Any]:
             "texts": data.encoder.texts,
             "reading": dataclasses.asdict(data.encoder.reading),
         }
+    if isinstance(data.encoder, Subwords):
+        meaning["subwords"] = dataclasses.asdict(data.encoder)
     return meaning
 
 

@@ -46,6 +46,11 @@ def load(path: str, data: FederatedData) -> keras.Model:
     model = load_model(path)
     if not _is_exported(model):
         return _with_loss(model, path)
+    if has_base(model):
+        raise UserError(
+            f"--model={path} is a fine-tuned model with its base merged in. To train it further, "
+            "extend its run with a larger --total_rounds."
+        )
     recorded = export.recorded_meaning(model)
     for what, names in export.names(data).items():
         same: Callable[[str], str] = key if what == "input" and data.kind == "table" else str
@@ -112,6 +117,11 @@ def save_checked(model: keras.Model, data: FederatedData, path: Path) -> None:
         ) from error
 
 
+def has_base(model: keras.Model) -> bool:
+    """Tells whether a model holds one of KerasHub's."""
+    return any(type(each).__module__.startswith("keras_hub.") for each in private.layers_of(model))
+
+
 def _is_exported(model: keras.Model) -> bool:
     return any(layer.name == export.TRAINED for layer in model.layers)
 
@@ -153,7 +163,7 @@ def own_objects(model: keras.Model) -> dict[str, Callable]:
 
 
 def _example(tensor: keras.KerasTensor) -> tf.Tensor:
-    shape = [size or 1 for size in tensor.shape]
+    shape = [1, *(size or 2 for size in tensor.shape[1:])]
     return tf.constant("a" if tensor.dtype == "string" else 1, tensor.dtype, shape)
 
 

@@ -8,6 +8,7 @@ import pandas as pd
 from matplotlib import ticker
 from matplotlib.figure import Figure
 
+from experiments.config.command_options import COSTS, Cost
 from experiments.reporting import report_figures
 from experiments.reporting.report_figures import Drawing
 from experiments.reporting.study import Study, Variant
@@ -38,9 +39,10 @@ def figure(
     metric: str,
     part: str,
     target: float | None = None,
+    cost: Cost = COSTS["total"],
 ) -> Figure:
     """Draws each family's scores by their bytes, its envelope and the marks, near the best."""
-    axes = report_figures.score_axes(metric, "Total bytes: up, down, set-up")
+    axes = report_figures.score_axes(metric, cost.axis)
     axes.set_ylabel(f"{part.capitalize()} {metrics.METRICS[metric].title}")
     every, sign = pd.concat(families.values()), metrics.sign(metric)
     best = sign * max(sign * score for score in (*every, *(mark.score for mark in marks)))

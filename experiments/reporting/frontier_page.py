@@ -7,6 +7,7 @@ from typing import Any
 import pandas as pd
 
 from experiments.config import settings
+from experiments.config.command_options import COSTS
 from experiments.reporting import envelopes, report_figures, report_page
 from experiments.reporting.report_figures import Drawing
 from experiments.reporting.sections import Section
@@ -36,38 +37,35 @@ def write(
 ) -> Path:
     """Writes the page, its figure and its table, from summary.json and frontier.csv."""
     metric, points = summary["metric"], points.dropna(subset="round")
-    validation = f"validation_{metric}"
-    scores = points[["total_bytes", validation]].astype(float).assign(family=points["family"])
+    validation, cost = f"validation_{metric}", COSTS[summary["cost"]]
+    scores = points[[cost.key, validation]].astype(float).assign(family=points["family"])
     is_confirmed = points["stage"] == "confirmation"
     same = [points[name] for name in ("family", "flags", "round")]
     by_point = scores[is_confirmed].drop(columns="family").groupby(same)
     means = by_point.mean()[by_point.size() == len(summary["seeds"])].reset_index()
     rows: list[dict[str, Any]] = [
         {"choice": name}
-        | {
-            key: summary[prefix + key]
-            for key in ("total_bytes", f"test_{metric}", validation, "rounds")
-        }
+        | {key: summary[prefix + key] for key in (cost.key, f"test_{metric}", validation, "rounds")}
         | {"flags": " ".join(settings.flag(*each) for each in summary[f"{prefix}keywords"].items())}
         for prefix, name in _CHOICES.items()
         if summary[f"{prefix}keywords"]
     ]
-    marks = [envelopes.Mark(row["choice"], row["total_bytes"], row[validation]) for row in rows]
+    marks = [envelopes.Mark(row["choice"], row[cost.key], row[validation]) for row in rows]
     target = summary[validation]
     if summary["within"] is not None:
         target = metrics.worse_by(metric, summary[f"reference_{validation}"], summary["within"])
     with report_figures.style():
         confirmed = envelopes.figure(
-            _by_family(means, validation), marks, metric, "validation", target
+            _by_family(means, cost.key, validation), marks, metric, "validation", target, cost
         )
-        searched = _by_family(scores[~is_confirmed], validation)
+        searched = _by_family(scores[~is_confirmed], cost.key, validation)
         drawings = [
-            Drawing("frontier", "Score against total bytes", _CONFIRMED, confirmed),
+            Drawing("frontier", f"Score against {cost.title}", _CONFIRMED, confirmed),
             Drawing(
                 "search",
                 "The search",
                 _SEARCHED,
-                envelopes.figure(searched, [], metric, "validation"),
+                envelopes.figure(searched, [], metric, "validation", cost=cost),
             ),
         ]
         parts = [
@@ -78,6 +76,6 @@ def write(
         return report_page.write_page(folder, [], [("", description, parts)], [])
 
 
-def _by_family(points: pd.DataFrame, score: str) -> dict[str, pd.Series]:
-    groups = points.set_index("total_bytes").groupby("family")[score]
+def _by_family(points: pd.DataFrame, size: str, score: str) -> dict[str, pd.Series]:
+    groups = points.set_index(size).groupby("family")[score]
     return {_FAMILIES[str(name)]: own for name, own in groups}

@@ -26,6 +26,7 @@ class Watch(NamedTuple):
         most_bytes: It ends when it has spent these.
         enough: It ends at the second evaluation in a row that has this score.
         ends_when_stalled: Whether it ends when the later half of its rounds brought no new best.
+        counts_setup: Whether the bytes include set-up.
     """
 
     first_round: int
@@ -33,6 +34,7 @@ class Watch(NamedTuple):
     most_bytes: float = math.inf
     enough: float | None = None
     ends_when_stalled: bool = False
+    counts_setup: bool = True
 
     def is_over(self, curve: Curve, sign: int) -> bool:
         """Tells whether a run with this curve should end. `sign` is that of its metric."""
@@ -58,18 +60,19 @@ def trace(run: training.Parts, cache: Cache, watch: Watch) -> Curve:
         number = next(numbers)
         return scorer(state) if number >= min(due, plan.total_rounds) else {}
 
-    def note(number: int, spent: int | None, score: float) -> None:
-        if spent is None:
+    def note(number: int, score: float) -> None:
+        if (spent := last.get("total_bytes")) is None:
             raise UserError("its aggregator or downlink does not count its bytes. Declare them.")
         if not math.isfinite(score):
             raise UserError(f"its validation score was {score} in round {number}.")
+        spent -= 0 if watch.counts_setup else last.get("setup_bytes") or 0
         curve.append((number, int(spent), float(score)))
 
     def watch_round(record: Record) -> None:
         nonlocal due, last
         last = record.row
         if name in last:
-            note(last["round"], last.get("total_bytes"), last[name])
+            note(last["round"], last[name])
             due = math.ceil(last["round"] * watch.growth)
             if watch.is_over(curve, metrics.sign(plan.metric)):
                 trainer.stop()
@@ -78,5 +81,5 @@ def trace(run: training.Parts, cache: Cache, watch: Watch) -> Curve:
     trainer: simple_fedavg.Trainer = training.build_trainer(run, process, scorer, **options)
     state = trainer.run()
     if name not in last and trainer.round >= watch.first_round:  # A budget ended it.
-        note(trainer.round, last.get("total_bytes"), scorer(state)[name])
+        note(trainer.round, scorer(state)[name])
     return curve

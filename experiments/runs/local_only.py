@@ -65,6 +65,7 @@ class Scorer(scoring.PersonalScorer):
         data: FederatedData,
         evaluation: tff.Computation,
         block_metric: str,
+        batch_size: int,
     ) -> None:
         def by_id(states: list[Any]) -> dict[str, Any]:
             return dict(zip(data.clients, (state.global_model_weights for state in states)))
@@ -72,7 +73,9 @@ class Scorer(scoring.PersonalScorer):
         def own(states: list[Any], ids: list[str]) -> Iterator[Any]:
             return map(by_id(states).__getitem__, ids)
 
-        super().__init__(personal_evaluation, own, data, evaluation, block_metric, by_id)
+        super().__init__(
+            personal_evaluation, own, data, evaluation, block_metric, batch_size, by_id
+        )
         self._own = data.client_test.keys() <= data.clients.keys() and bool(data.client_test)
 
     def by_client(self, state: Any) -> Mapping[str, Any]:

@@ -37,6 +37,7 @@ def manifest(
         "derived": sorted(derived),
         "digests": {"data": data.digest, "model's file": model.digest, "codec's source": codec}
         | sources,
+        **({"base": model.tuning.source.record} if model.tuning else {}),
         "own_loss": plan.own_loss,
         "data_setup_bytes": data.setup_bytes + model.fitted_bytes,
         **describe(data, plan.metric, chances),

@@ -23,7 +23,7 @@ from fed_data.tables.new_rows import Inputs, NewRows, categories_by_column
 from fed_data.tables.sheets import TrainingTable
 from fed_data.windows import Window
 
-_TABLE_BATCH, _ARRAY_BATCH = 2048, 256
+_TABLE_BATCH, _ARRAY_BATCH, _PRETRAINED_BATCH = 2048, 256, 64
 _MAX_PROBABILITIES = 100  # Past this many classes, only the predicted one's is written.
 _NUMBER = re.compile(r"[-+]?[\d.,]*\d([eE][-+]?\d+)?%?")
 
@@ -58,12 +58,17 @@ def read(
     form = meaning["form"]
     if form.get("window"):
         options |= {"window": form["window"][0], "alike_clients": trained.get("alike_clients")}
+    tokenizer = export.subwords(model)
     if not isinstance(model.input, dict):
         if len(model.output_shape) > 2 and not form.get("reconstructs"):
             raise UserError(
                 "This model continues running text; it has no one prediction for a row."
             )
-        shape = None if model.input.dtype == "string" else tuple(model.input.shape[1:])
+        if tokenizer and tokenizer.columns and not isinstance(data, np.ndarray):
+            is_text = dict.fromkeys(tokenizer.columns, True)
+            return _table(data, Inputs(is_text, {}, Reading()), options, trained, given)
+        is_strings = tokenizer or model.input.dtype == "string"
+        shape = None if is_strings else tuple(model.input.shape[1:])
         levels = form["picture_levels"] if form.get("from_pictures") else None
         return new_data.array(data, shape, Options(**options), picture_levels=levels)
 
@@ -71,9 +76,20 @@ def read(
     columns = export.columns(model).items()
     is_text = {column: model.input[name].dtype == "string" for name, column in columns}
     inputs = Inputs(is_text, categories_by_column(meaning["input"], is_text), reading)
+    return _table(data, inputs, options, trained, given)
+
+
+def _table(
+    data: new_data.Source,
+    inputs: Inputs,
+    options: dict[str, Any],
+    trained: Mapping[str, Any],
+    given: Mapping[str, Any],
+) -> NewRows:
+    reading = inputs.reading
     options["missing"] = [*(trained.get("missing") or ()), *(given.get("missing") or ())]
     trained_on = TrainingTable(
-        columns=[inputs.source(name)[0] for name in is_text],
+        columns=[inputs.source(name)[0] for name in inputs.is_text],
         header=reading.header or trained.get("column_names") or (),
         decimal=trained.get("decimal") or ("," if reading.decimal_comma else None),
         encoding=trained.get("encoding"),
@@ -96,7 +112,9 @@ def predict(model: keras.Model, rows: NewRows) -> dict[str, np.ndarray]:
 def _of_examples(model: keras.Model, rows: NewRows) -> dict[str, np.ndarray]:
     form = export.recorded_meaning(model)["form"]
     step = _TABLE_BATCH if isinstance(rows.inputs, dict) else _ARRAY_BATCH
-    if form.get("from_pictures"):
+    if keras_files.has_base(model):
+        step = _PRETRAINED_BATCH
+    elif form.get("from_pictures"):
         step = min(step, lazy_images.piece_rows(model.input))
     batches = []
     for start in range(0, len(rows.cells), step):

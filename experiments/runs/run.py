@@ -11,6 +11,7 @@ from experiments.fingerprints import Cache
 from experiments.folders import run_folder
 from experiments.methods import assembly, class_weights, network, personal, privacy
 from experiments.migrations import old_flags
+from experiments.pretrained import hub, tuning
 from experiments.reporting import report_page, results
 from experiments.runs import curves, outputs, planning, sources, training
 from fed_core.errors import UserError
@@ -91,12 +92,15 @@ class Run:
     def _prepare(self, given: Settings, saved: dict[str, Any] | None) -> None:
         asked, call = old_flags.resuming(given, saved) if saved else given, self._cache.call
         source, file = sources.of(asked), asked.keras_file
+        named: Any = asked.plugins.get("model") or (str(asked.model) if asked.model else None)
+        if asked.is_pretrained:
+            base = call(hub.find, named, (saved or {}).get("base", {}).get("revision"))
+            source["base"], named = base.inputs(asked.max_tokens), tuning.Request.of(base, asked)
         trained = call(sources.trained_rows, file, source) if file else ()
         shards = (saved or {}).get("data_shards") or sum_order.shards()
         kept_apart = trained if asked.keep_split else ()
         self.data = data = call(sources.load, source, asked.random_seed, kept_apart, shards)
         privacy.check_data(asked, data)
-        named = asked.plugins.get("model") or (str(asked.model) if asked.model else None)
         self.model = model = call(models.choose, named, data, own_loss=asked.own_loss)
         self.plan = plan = planning.resolve(asked, data, model)
         planning.check(plan, data, model)

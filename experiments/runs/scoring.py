@@ -13,7 +13,9 @@ from experiments import models
 from experiments.runs import large_data
 from fed_core import metrics
 from fed_core.imports import tff
+from fed_core.padding import PADDING
 from fed_data import FederatedData, LazyImages
+from fed_data.base_inputs import Subwords
 from fed_data.federated_data import Rows
 from simple_fedavg.argument_types import MetricsFn
 from simple_fedavg.training.scores import as_personal, pooled_scores
@@ -21,6 +23,7 @@ from simple_fedavg.training.sinks import Row
 
 BATCH_SIZE = 250
 _PIECES = 8  # A central set is scored as this many clients, which run side by side.
+_TEXT_PIECES = 4
 
 
 def metrics_fn(data: FederatedData, model: models.Choice, positive_class: int | None) -> MetricsFn:
@@ -60,9 +63,10 @@ class Scorer:
         data: FederatedData,
         evaluation: tff.Computation,
         block_metric: str,
+        batch_size: int,
         weights: Callable[[Any], Any],
     ) -> None:
-        self._block_metric = block_metric
+        self._block_metric, self._batch_size = block_metric, batch_size
         self._data, self._evaluation, self.weights = data, evaluation, weights
         self._latest: tuple[Any, Row] = (None, {})
         self.notes: dict[str, Any] = {"block": None, "left": {}}
@@ -130,10 +134,19 @@ class Scorer:
         return None if name in metrics.BY_CLASS and math.isnan(score) else score
 
     def _central(self, weights: Any, rows: Rows) -> Mapping[str, Any]:
-        return self._on(weights, pieces(rows))
+        if not isinstance(self._data.encoder, Subwords):
+            return self._on(weights, pieces(rows))
+        x, y = rows
+        if not self._data.continues_text and not np.any(weights.trainable[-2]):
+            # A new head's kernel is 0, so its outputs are the same for a text's first token.
+            x = np.where(np.arange(x.shape[1]), PADDING, x)
+        # Texts of like length share a batch, which then has little padding.
+        order = np.argsort(np.count_nonzero(x != PADDING, 1), kind="stable")
+        parts = [order[first::_TEXT_PIECES] for first in range(min(_TEXT_PIECES, len(order)))]
+        return self._on(weights, [(x[part], y[part]) for part in parts])
 
     def _on(self, weights: Any, clients: list[Any]) -> Mapping[str, Any]:
-        batches = (fed_runtime.batched(rows, BATCH_SIZE) for rows in clients)
+        batches = (fed_runtime.batched(rows, self._batch_size) for rows in clients)
         return self._evaluation(weights, batches if self._data.is_lazy else list(batches))
 
 
@@ -184,5 +197,5 @@ class PersonalScorer(Scorer):
         return row
 
     def _on_own(self, state: Any, clients: Mapping[str, Rows]) -> Mapping[str, Any]:
-        batches = (fed_runtime.batched(rows, BATCH_SIZE) for rows in clients.values())
+        batches = (fed_runtime.batched(rows, self._batch_size) for rows in clients.values())
         return self._personal_evaluation(self.own_weights(state, list(clients)), batches)

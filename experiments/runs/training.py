@@ -2,6 +2,7 @@
 
 import functools
 import gc
+import json
 import logging
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -18,6 +19,7 @@ from experiments.fingerprints import Cache
 from experiments.folders import history, judging, private_files, run_folder
 from experiments.methods import assembly, budgets, optimizers, personal, rates, schedule
 from experiments.models import keras_files
+from experiments.pretrained import peft_files
 from experiments.runs import local_only, logs, outputs, scoring, sources
 from fed_core import files
 from fed_core.errors import UserError
@@ -128,7 +130,8 @@ def build_scorer(
         return state.global_model_weights
 
     build = simple_fedavg.build_streamed_eval if data.is_lazy else simple_fedavg.build_fed_eval
-    common = data, built(build), run.folder.manifest["block_score"]
+    rows = model.tuning.scoring_rows if model.tuning else scoring.BATCH_SIZE
+    common = data, built(build), run.folder.manifest["block_score"], rows
     if plan.baseline == "local_only":
         return local_only.Scorer(built(simple_fedavg.build_personal_eval), *common)
     if not (plan.is_personal and own_models):
@@ -220,6 +223,12 @@ def _finish(
 def _export(run: Parts, guarantee: dict[str, Any], weights: ModelWeights, path: Path) -> None:
     trained = simple_fedavg.to_keras_model(run.model.model_fn, weights)
     path.parent.mkdir(exist_ok=True)
+    if tuning := run.model.tuning:
+        if path.name == run_folder.MODEL:
+            about = {name: str(value) for name, value in guarantee.items()}
+            about["classes"] = json.dumps(run.data.class_names if tuning.outputs else [])
+            peft_files.write(path.with_name(run_folder.ADAPTER), tuning, trained, about)
+        trained = tuning.merged(trained)
     with files.replacing(path) as partial:
         keras_files.save_checked(trained, run.data, partial)
         if guarantee:  # The record of the rows has a checksum of their labels.

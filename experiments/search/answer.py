@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from experiments.config import settings
+from experiments.config.command_options import COSTS
 from experiments.config.settings import Config
 from experiments.folders import run_folder
 from experiments.reporting import envelopes
@@ -40,17 +41,27 @@ def summary(
 ) -> dict[str, Any]:
     """Returns summary.json. Its figures are means over the fresh seeds."""
     found: dict[str, Any] = {"metric": metric, "within": request.within, "seeds": request.seeds}
+    found["cost"], size = request.cost, COSTS[request.cost].key
     split = {"validation_fraction": request.fixed["validation_fraction"]}
     for name, choice in choices._asdict().items():
         prefix = "" if name == "best" else f"{name}_"
         ends = [
             run_folder.read(folder / run / run_folder.SUMMARY) or {} for run in runs.get(name, ())
         ]
-        for key in ("total_bytes", f"test_{metric}", f"validation_{metric}", "rounds"):
+        ends = [
+            end | {"training_bytes": end["uplink_bytes"] + end["downlink_bytes"]} for end in ends
+        ]
+        for key in (
+            "total_bytes",
+            "training_bytes",
+            f"test_{metric}",
+            f"validation_{metric}",
+            "rounds",
+        ):
             found[prefix + key] = float(np.mean([end[key] for end in ends])) if ends else None
         found[f"{prefix}keywords"] = choice and choice.keywords | split
-    usual = found["conventional_total_bytes"]
-    saving = usual and usual / found["total_bytes"]
+    usual = found[f"conventional_{size}"]
+    saving = usual and usual / found[size]
     return found | {"saving": saving, "reached": choices.best.verdict.reached, "runs": runs}
 
 
@@ -69,8 +80,9 @@ def _config(choice: Choice, request: Request, space: Space) -> Config:
     return Config.of(space.held(choice.family), choice.keywords, {"random_seed": request.seeds[0]})
 
 
-def points(log: Log, seeds: list[int], metric: str) -> pd.DataFrame:
+def points(log: Log, request: Request, metric: str) -> pd.DataFrame:
     """Returns frontier.csv: a row for each evaluation of each trial, or one for a trial's error."""
+    size = COSTS[request.cost].key
     rows = [
         {
             "trial": number,
@@ -78,20 +90,20 @@ def points(log: Log, seeds: list[int], metric: str) -> pd.DataFrame:
             "stage": "confirmation" if trial.confirms else "search",
             "seed": trial.seed,
             "round": evaluation[0],
-            "total_bytes": evaluation[1],
+            size: evaluation[1],
             f"validation_{metric}": evaluation[2],
             "flags": " ".join(settings.flag(*each) for each in trial.keywords.items()),
             "error": trial.error,
         }
         for number, trial in enumerate(log.trials, 1)
-        if not trial.confirms or trial.seed in seeds
+        if not trial.confirms or trial.seed in request.seeds
         for evaluation in [*trial.rows] or _NO_ROWS
     ]
-    table = pd.DataFrame(rows).astype({"round": "Int64", "total_bytes": "Int64"})
+    table = pd.DataFrame(rows).astype({"round": "Int64", size: "Int64"})
     table.insert(7, "on_envelope", False)
     for _, own in table[table["stage"] == "search"].dropna(subset="round").groupby("family"):
-        best = envelopes.envelope(own.set_index("total_bytes")[f"validation_{metric}"], metric)
-        pairs = pd.MultiIndex.from_frame(own[["total_bytes", f"validation_{metric}"]])
+        best = envelopes.envelope(own.set_index(size)[f"validation_{metric}"], metric)
+        pairs = pd.MultiIndex.from_frame(own[[size, f"validation_{metric}"]])
         table.loc[own.index, "on_envelope"] = pairs.isin(list(best.items()))
     return table
 
@@ -102,8 +114,9 @@ def lines(found: dict[str, Any], folder: Path) -> list[str]:
     title, form = metrics.METRICS[metric].title, metrics.METRICS[metric].form
 
     def result(prefix: str) -> str:
-        size, score = found[f"{prefix}total_bytes"], found[f"{prefix}test_{metric}"]
-        return f"{format_bytes(size)}, at a test {title} of {score:{form}}"
+        size, score = found[prefix + COSTS[found["cost"]].key], found[f"{prefix}test_{metric}"]
+        without = "" if found["cost"] == "total" else " without set-up"
+        return f"{format_bytes(size)}{without}, at a test {title} of {score:{form}}"
 
     reference = found[f"reference_test_{metric}"]
     said = [f"The best conventional run takes {result('reference_')}."]

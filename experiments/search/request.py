@@ -36,13 +36,14 @@ class Request(NamedTuple):
     Attributes:
         fixed: The keywords of its runs that the user gave, with the search's own `random_seed`.
         within: How many points the answer may lose; None where a budget is the question.
-        minutes, jobs: As their flags.
+        cost, minutes, jobs: As their flags.
         seeds: Those that confirm the answer.
         output_dir: Its folder, if the user named one.
     """
 
     fixed: Keywords
     within: float | None
+    cost: str
     minutes: float
     jobs: int | None
     seeds: list[int]
@@ -73,12 +74,15 @@ def of(keywords: Mapping[str, Any]) -> Request:
     has_budget = Config.of(fixed, {"lean": True}).has_budget
     if has_budget and own.within is not None:
         raise UserError("--within and a budget are two questions. Give one of them.")
+    if has_budget and own.cost != "total":
+        raise UserError(f"A budget counts set-up too. Remove it, or --cost={own.cost}.")
     first = fixed.setdefault("random_seed", next(s for s in itertools.count() if s not in seeds))
     if first in seeds:
         raise UserError(f"--seeds must be fresh, and {first} is the search's own --random_seed.")
     return Request(
         fixed,
         None if has_budget else 1.0 if own.within is None else own.within,
+        own.cost,
         own.minutes,
         own.jobs,
         seeds or [(first + step) % 2**32 for step in (1, 2, 3)],

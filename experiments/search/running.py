@@ -36,8 +36,15 @@ class Runner:
     """
 
     def __init__(
-        self, folder: Path, space: Space, log: Log, share: sharing.Share, team: dispatch.Dispatcher
+        self,
+        folder: Path,
+        cost: str,
+        space: Space,
+        log: Log,
+        share: sharing.Share,
+        team: dispatch.Dispatcher,
     ) -> None:
+        self._counts_setup = cost == "total"
         self._folder, self._space, self._log = folder, space, log
         self._share, self._team = share, team
         self.running: dict[str, Trial] = {}
@@ -57,6 +64,7 @@ class Runner:
             self.running[trial.key] = trial
             task = self._task(trial.key, "trial", trial.family, trial.keywords, trial.seed)
             quiet = task.config.with_values({"progress": False})
+            watch = watch._replace(counts_setup=self._counts_setup)
             self._team.add(task._replace(config=quiet, work=functools.partial(_trace, watch)))
 
     def ended(self) -> Iterator[Trial]:

@@ -42,14 +42,14 @@ def run(request: Request, say: Callable[[str], None]) -> Path:
         log.save()
         (folder / run_folder.SUMMARY).unlink(missing_ok=True)  # It marks the search as finished.
         with dispatch.endings([], workers) as dispatcher:
-            runner = Runner(folder, space, log, share, dispatcher)
+            runner = Runner(folder, request.cost, space, log, share, dispatcher)
             parts = request, space, Standings(request, space, metric, log), runner, log
             Exploration(*parts, say).run()
             say(f"Confirming on the seeds {', '.join(map(str, request.seeds))}.")
             choices = Confirmation(*parts).choose()
             runs = answer.train(choices, request, runner)
         found = answer.summary(folder, request, choices, runs, metric)
-        points, lines = answer.points(log, request.seeds, metric), answer.lines(found, folder)
+        points, lines = answer.points(log, request, metric), answer.lines(found, folder)
         answer.write_flagfiles(folder, choices, request, space)
         rows = points.astype(object).where(points.notna(), None).to_dict("records")
         tables.write_csv(folder / run_folder.POINTS, rows)
@@ -65,7 +65,8 @@ def _given(request: Request) -> dict[str, object]:
     found = run_folder.identity({"flags": flags}) | {"total_rounds": None, "lean": True}
     kept = {*request.fixed, *method_options.BUDGETS}
     found |= {name: request.fixed.get(name) for name in ("total_rounds", *method_options.BUDGETS)}
-    return {f"--{name}": value if name in kept else None for name, value in found.items()}
+    given = {f"--{name}": value if name in kept else None for name, value in found.items()}
+    return given | {"--cost": request.cost}
 
 
 def _folder(request: Request) -> Path:
@@ -76,4 +77,4 @@ def _folder(request: Request) -> Path:
         for name, value in request.fixed.items()
         if name == "total_rounds" or not OPTIONS[name].free
     }
-    return run_folder.default("frontier", key)
+    return run_folder.default("frontier", [key, request.cost])

@@ -16,11 +16,13 @@ _CONVENTIONAL = {"compression": "uniform", "num_levels": 256, "downlink_bits": 8
 _MOST_ROUNDS, _LEAST_ROUNDS = 400, 10
 _LONGER = 2  # Than the reference. If that is still improving, nothing else matches it as soon.
 _NARROWEST = 200
+_RANKS = 2, 4, 6, 8, 12, 16, 24, 32
 _MOST_COPIES = 8  # In a larger cohort, coding against each client's last copy takes too long.
 # From coarse to fine: the bits of a subspace's dimension, or the tolerance for all the weights.
 _DOWNLINKS = [(1.8, 0.4), (2.3, 0.3), (2.8, 0.2), (3.3, 0.12), (3.8, 0.06), (4.4, 0.025), (5, 0.01)]
 _BY_PROMISE = [
     "subspace",
+    "adapter_rank",
     "downlink",
     "train_clients_per_round",
     "client_epochs_per_round",
@@ -58,6 +60,7 @@ class Space:
     def __init__(self, fixed: Keywords, run: Run, num_weights: int) -> None:
         self._fixed, self._plan, self._clients = fixed, run.plan, len(run.data.clients)
         self._blocks, self._num_weights = len(run.data.blocks), num_weights
+        self._tuning = run.model.tuning
         self._common, self._ours = self._free(self._of_both()), self._free(self._of_ours())
 
     @property
@@ -87,7 +90,7 @@ class Space:
             ],
             "lean": [
                 {},
-                {"subspace": size / 32, "downlink": _DOWNLINKS[3]},
+                {"subspace": size / 32, "adapter_rank": 8, "downlink": _DOWNLINKS[3]},
                 {"subspace": size / 8, "downlink": _DOWNLINKS[3], "server_momentum": 0.7},
             ],
         }
@@ -110,7 +113,8 @@ class Space:
         """Returns what the search adds to the user's keywords at this point."""
         axes, plan = self.axes(family), self._plan
         values = {name: axes[name].values[rung] for name, rung in point.items()}
-        found = {"server_optimizer": "momentum"} | {name: values[name] for name in self._common}
+        found = {name: values[name] for name in self._common}
+        found = found if self._tuning else {"server_optimizer": "momentum"} | found
         if not {"cycle_average", "recent_average"} & self._fixed.keys():
             found["cycle_average" if self._blocks > 1 else "recent_average"] = True
         # Their defaults follow the number of rounds, which the search cuts short.
@@ -152,13 +156,14 @@ class Space:
         plan = self._plan
         cohorts = sorted({min(2**power, self._clients) for power in range(6)})
         client = plan.client_learning_rate
-        server = plan.server_learning_rate if "server_optimizer" in self._fixed else 1.0
+        is_own = "server_optimizer" in self._fixed or self._tuning
+        server, momenta = plan.server_learning_rate if is_own else 1.0, [0.1, 0.4, 0.7, 0.85]
         return {
             "train_clients_per_round": Axis(cohorts, cohorts[-1], -1),
             "client_epochs_per_round": Axis([1, 2, 4, 8, 16], 1, 1, ("client_steps_per_round",)),
             "client_learning_rate": Axis([*_ladder(client, 2, 3)], client, 1),
             "server_learning_rate": Axis([*_ladder(server, math.sqrt(2), 3)], server, 1),
-            "server_momentum": Axis([0.1, 0.4, 0.7, 0.85], 0.7, -1),
+            "server_momentum": Axis(momenta if plan.server_optimizer != "adam" else [0.7], 0.7, -1),
         }
 
     def _of_ours(self) -> dict[str, Axis]:
@@ -167,8 +172,11 @@ class Space:
         needs_matrices = self._plan.replay == "covariance" or "tolerance" in self._fixed
         needs_matrices |= self._fixed.get("compression") in ("lowrank", "powersgd")
         is_mean = not self._plan.is_robust
-        return {
-            "subspace": Axis([*([] if needs_matrices else widths), size], size, -1),
+        sizes = {"subspace": Axis([*([] if needs_matrices else widths), size], size, -1)}
+        if self._tuning:
+            ranks = [rank for rank in _RANKS if rank <= self._tuning.adapter.highest_rank]
+            sizes = {"adapter_rank": Axis(ranks, 16, -1)} if self._tuning.adapter.rank else {}
+        return sizes | {
             "downlink": Axis(_DOWNLINKS, _DOWNLINKS[2], -1, _DOWNLINK_FLAGS),
             "noise": Axis([0.25, 0.12, 0.06, 0.03, 0.015], 0.06, -1, _UPLINK_FLAGS),
             "codec": Axis(["eden", "lowrank"][: 1 + is_mean], "lowrank", 1, _UPLINK_FLAGS),
@@ -182,6 +190,7 @@ class Space:
         """Returns the flags of our methods. `noise` is the squared error in a cohort's mean."""
         width = self._fixed.get("subspace", values.get("subspace", 0) % self._num_weights)
         found: Keywords = {"lean": True, "subspace": width}
+        found |= {name: values[name] for name in values.keys() & {"adapter_rank"}}
         if values.get("cohort") == "by_size" and cohort < self._clients:
             found["cohort"] = "by_size"
         uploads = self._fixed.get("expected_clients_per_round", cohort)

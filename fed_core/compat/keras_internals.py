@@ -46,6 +46,13 @@ def _keras_setting(name: str, value: object = None) -> Iterator[None]:
         private.keras_state.set_global_attribute(name, before)
 
 
+def without_values(model: keras.Model) -> keras.Model:
+    """Frees the memory of a model's weights. It then computes only within a `StatelessScope`."""
+    for variable in model.weights:
+        variable._value = None
+    return model
+
+
 def is_seed(variable: keras.Variable) -> bool:
     """Tells whether a variable is the state of a `keras.random.SeedGenerator`."""
     return variable.name == "seed_generator_state"

@@ -6,7 +6,6 @@ sizes and times, the levels that were `asked` for, the pixels' `shape` and `leve
 reader's `notes`. A file of another format, or for other files, is made again.
 """
 
-import fcntl
 import json
 import math
 import os
@@ -96,9 +95,8 @@ def of_files(
     if folder is None and size < _QUICK_BYTES and len(paths) < _QUICK_FILES:
         with tempfile.TemporaryDirectory() as scratch:
             return _cached(Path(scratch, "images"), header, paths, asked)
-    usual = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "fedlean")
     name = f"{xxhash.xxh3_64_hexdigest(ascii((source, asked)).encode())}.images"
-    file = Path(folder or usual).expanduser() / name
+    file = files.cache_folder(folder) / name
     cached = _cached(file, header, paths, asked)
     cached.notes.append(f"The pictures are cached in {file}.")
     return cached
@@ -108,8 +106,7 @@ def _cached(file: Path, header: dict, paths: Sequence[str], asked: decoding.Shap
     try:
         if not _is_current(file, header):
             file.parent.mkdir(0o700, parents=True, exist_ok=True)
-            with file.with_suffix(".lock").open("w") as lock:
-                fcntl.flock(lock, fcntl.LOCK_EX)  # Of runs that start together, one makes it.
+            with files.in_turn(file.with_suffix(".lock")):
                 if not _is_current(file, header):
                     _write(file, header, paths, asked)
         return CachedImages(file)

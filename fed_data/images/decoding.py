@@ -28,8 +28,9 @@ _THREADS, _CHUNK_BYTES, _CHUNK_FILES = 8, 2**22, 64
 _T = TypeVar("_T")
 Shape = tuple[int, ...]  # Height, width and channels.
 # What pixels are decoded to. "legacy" is 8 bits, of which earlier releases took the upper 8 of any
-# 16, in the file's own sense of black. Their runs and models go on so.
-Levels = Literal["8-bit", "16-bit", "legacy"]
+# 16, in the file's own sense of black. Their runs and models go on so. "cropped" is 8 bits, of a
+# picture's middle, where the others stretch all of it to the shape.
+Levels = Literal["8-bit", "16-bit", "legacy", "cropped"]
 
 
 def common_shape(paths: Sequence[str], asked: Shape) -> tuple[Shape, list[str]]:
@@ -164,6 +165,8 @@ def _pixels(path: str, shape: Shape, levels: Levels) -> np.ndarray:
         picture = PIL.Image.alpha_composite(white, picture.convert("RGBA"))
     if picture.mode != (mode := "L" if channels == 1 else "RGB"):
         picture = picture.convert(mode)
-    if picture.size != (width, height):
+    if levels == "cropped":
+        picture = PIL.ImageOps.fit(picture, (width, height))
+    elif picture.size != (width, height):
         picture = picture.resize((width, height), PIL.Image.Resampling.BICUBIC)
     return np.asarray(picture).reshape(shape)

@@ -120,6 +120,7 @@ def _split(
     if test + validation >= 1:
         raise UserError("`test_fraction` and `validation_fraction` must add up to less than 1.")
     is_text = examples.kind == "text" and not isinstance(examples.encoder, TokenIds)
+    is_text &= not options.base or examples.y.ndim > 1
     split = options.split or ("ordered" if is_text or options.window else "random")
     units = together.copies if together.named is None else together.named
     chances = None

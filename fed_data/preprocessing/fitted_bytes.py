@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Mapping, Sequence
 
+from fed_data.base_inputs import Subwords
 from fed_data.encoders import Encoder, Scaler, Tokenizer
 from fed_data.token_ids import TokenIds
 
@@ -11,6 +12,8 @@ _NUMBER_BYTES = 8  # Statistics are float64.
 
 def count(encoder: Encoder, target: Scaler | None, class_names: Sequence[str]) -> int:
     """Returns 8 bytes for each number, and for each word its UTF-8 and a byte that ends it."""
+    if isinstance(encoder, Subwords) and len(class_names) == encoder.continuations:
+        class_names = ()  # They are its tokens, which come with the pretrained model.
     return _size((encoder, None if target is encoder else target, class_names))
 
 
@@ -25,7 +28,7 @@ def _size(value: object) -> int:
             return _size(
                 [own for own, plain in zip(_fields(value), _fields(unfitted)) if own != plain]
             )
-        case TokenIds():
+        case TokenIds() | Subwords():
             return 0
         case Tokenizer():
             return _size(_fields(value))

@@ -40,7 +40,7 @@ def features(
     if not isinstance(template, Scaler):
         return template, []
     if examples.kind == "images":
-        return _pixels(template, x, clients) if options.standardize else (template, [])
+        return _pixels(template, x, clients, options) if options.standardize else (template, [])
     raw = x.reshape(len(x), -1)
     fitted, notes = _numbers(examples, raw, range(raw.shape[1]), clients, options)
     if gaps := np.count_nonzero(np.isnan(x)):
@@ -114,15 +114,18 @@ def _sentence(what: str, cells: list[str], *, hint: bool = False) -> list[str]:
     return [f"{what}: {'; '.join(cells[:_NAMED])}{more}.{advice}"] if cells else []
 
 
-def _pixels(template: Scaler, x: Any, clients: list[np.ndarray]) -> tuple[Scaler, list[str]]:
+def _pixels(
+    template: Scaler, x: Any, clients: list[np.ndarray], options: Options
+) -> tuple[Scaler, list[str]]:
     """Scales the brightest pixel to 1. A white background is inverted, as it slows SGD a lot."""
     rows = np.concatenate(clients)
     if isinstance(x, CachedImages):
-        peak = float(x.peaks[rows].max()) or 1.0
+        peak = 255.0 if options.base else float(x.peaks[rows].max()) or 1.0
     else:
         flat = x.reshape(len(x), -1)
         peak = max(float(flat.max(1)[rows].max()), -float(flat.min(1)[rows].min())) or 1.0
-    if template.shape[-1] == 1 and np.median(x[rows[:: 1 + len(rows) // 200]]) == peak:
+    may_invert = template.shape[-1] == 1 and not options.base
+    if may_invert and np.median(x[rows[:: 1 + len(rows) // 200]]) == peak:
         note = f"Pixels are inverted: {peak:g} is 0, and 0 is 1."
         return dataclasses.replace(template, mean=(peak,), scale=(-peak,)), [note]
     notes = [] if peak == 1 else [f"Pixels are divided by {peak:g}."]

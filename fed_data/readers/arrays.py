@@ -106,7 +106,7 @@ def examples(
     if label is None and is_text:
         options.refuse("block_column", "categorical_columns", "missing", because="on running text")
         options.refuse("weight_column", because="on running text")
-        return texts.running(source, fields[names[0]], owners, is_test)
+        return texts.running(source, fields[names[0]], owners, is_test, options.base)
     if not wide and not is_text:
         return _table(source, fields, owners, is_test, options)
     if len(wide) > 1:
@@ -141,7 +141,7 @@ def examples(
     if shape := filled[0].picture_shape:
         return pictures.named(found, shape, options)
     if is_text:
-        return texts.labelled(found)
+        return texts.labelled(found, options.base)
     found = token_ids.examples(found, feature, options) or _numeric(found, feature, options)
     if options.partition not in (None, "natural"):  # The source's clients are not used.
         return found

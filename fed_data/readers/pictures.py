@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from fed_core.errors import UserError
+from fed_data.base_inputs import Pictures
 from fed_data.encoders import Scaler
 from fed_data.images import cache, decoding, layouts
 from fed_data.options import Options
@@ -103,6 +104,8 @@ def named(examples: Examples, usual: decoding.Shape, options: Options) -> Exampl
 def _cached(
     paths: list[str], source: object, usual: decoding.Shape, options: Options
 ) -> cache.CachedImages:
+    if isinstance(options.base, Pictures):
+        usual = options.base.side, options.base.side, 3
     asked = options.image_shape + usual[len(options.image_shape) :]
     if options.domains and len(asked) < 3:
         raise UserError(
@@ -114,6 +117,8 @@ def _cached(
 
 def _levels(options: Options) -> decoding.Levels | None:
     """Returns the levels that the options decide. A declared range does so, and not the files."""
+    if options.base:
+        return "cropped"
     if options.legacy_reading:
         return "legacy"
     if not options.domains:

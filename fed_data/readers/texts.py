@@ -1,4 +1,4 @@
-"""Text as characters: a play by speaker, running text cut into windows, and labelled strings."""
+"""Text: a play by speaker, running text cut into windows, and labelled strings."""
 
 import collections
 import dataclasses
@@ -11,7 +11,8 @@ import numpy as np
 
 from fed_core.errors import UserError
 from fed_data import text_files
-from fed_data.encoders import Tokenizer
+from fed_data.base_inputs import Pictures, Subwords
+from fed_data.encoders import Tokenizer, composed
 from fed_data.phrases import counted, key
 from fed_data.raw_examples import Examples
 from fed_data.tables.column_keys import LABEL_NAMES
@@ -52,10 +53,13 @@ def speeches(path: Path, encoding: str | None) -> tuple[list[str], list[str], li
     return [match[1].strip() for match in found], [match[2] for match in found], notes
 
 
-def running(source: str, snippets: Any, owners: Any, is_test: Any) -> Examples:
-    """Joins each client's snippets, and cuts them into windows that predict each next character.
+def running(
+    source: str, snippets: Any, owners: Any, is_test: Any, base: Subwords | Pictures | None
+) -> Examples:
+    """Joins each client's snippets, and cuts them into windows that predict each next token.
 
-    Windows do not overlap, so none leaks into the test set. What is left over is not used.
+    Tokens are characters, or those of a pretrained `base`. Windows do not overlap, so none leaks
+    into the test set. What is left over is not used.
     """
     _refuse_file_names(source, snippets)
     none = [None] * len(snippets)
@@ -63,16 +67,28 @@ def running(source: str, snippets: Any, owners: Any, is_test: Any) -> Examples:
     texts = collections.defaultdict(list)
     for whose, snippet in zip(keys, snippets):
         texts[whose].append(f"{snippet}\n" if snippet else "")
-    joined = {whose: "".join(pieces) for whose, pieces in texts.items()}
+    joined: dict[Any, Any] = {whose: "".join(pieces) for whose, pieces in texts.items()}
+    tokenizer: Subwords | Tokenizer
+    if not isinstance(base, Subwords):
+        tokenizer, length, unit = _tokenizer(joined.values()), WINDOW, "characters"
+        classes = ("", "[UNK]", *tokenizer.characters)
+    elif base.continuations:
+        tokenizer, length, unit = base, base.max_tokens, "tokens"
+        classes = tuple(map(str, range(base.continuations)))
+        joined = {whose: base.uncut(text) for whose, text in joined.items()}
+    else:
+        raise UserError(
+            f"{source} has text with no label, and the pretrained model cannot predict the next "
+            "token. Give `label_column`, or a model such as hf://distilbert/distilgpt2."
+        )
     windows = [
-        (text[start : start + WINDOW], text[start + 1 : start + WINDOW + 1], *whose)
+        (text[start : start + length], text[start + 1 : start + length + 1], *whose)
         for whose, text in joined.items()
-        for start in range(0, len(text) - WINDOW, WINDOW)
+        for start in range(0, len(text) - length, length)
     ]
     if not any(not tested for *_, tested in windows):
-        raise UserError(f"No client of {source} has the {WINDOW + 1} characters of one example.")
+        raise UserError(f"No client of {source} has the {length + 1} {unit} of one example.")
     x, y, ids, tested = zip(*windows)
-    tokenizer = _tokenizer(joined.values())
     short = len({owner for owner, _ in joined} - set(ids))
     return Examples(
         source,
@@ -82,15 +98,18 @@ def running(source: str, snippets: Any, owners: Any, is_test: Any) -> Examples:
         None if owners is None else np.array(ids, object),
         None if is_test is None else np.array(tested),
         encoder=tokenizer,
-        class_names=("", "[UNK]", *tokenizer.characters),
-        notes=(f"Left out {counted(short, 'client')} with under {WINDOW + 1} characters.",)
+        class_names=classes,
+        notes=(f"Left out {counted(short, 'client')} with under {length + 1} {unit}.",)
         * (short > 0),
     )
 
 
-def labelled(examples: Examples) -> Examples:
-    """Tokenizes labelled strings: by character if all have one length, and else by word."""
+def labelled(examples: Examples, base: Subwords | Pictures | None) -> Examples:
+    """Tokenizes strings as a `base` does; or by character if all have one length, else by word."""
     _refuse_file_names(examples.source, examples.x)
+    if isinstance(base, Subwords):
+        x = np.array(composed(examples.x.tolist()), object)
+        return dataclasses.replace(examples, kind="text", x=x, encoder=base)
     lengths = sorted({len(text) for text in examples.x.tolist()})
     if len(lengths) > 1 and np.mean([len(text.split()) > 1 for text in examples.x]) > 0.5:
         x = examples.x.astype(object)

@@ -10,6 +10,7 @@ import pandas as pd
 
 from fed_core.errors import UserError
 from fed_data import ambiguity, windows
+from fed_data.base_inputs import Subwords
 from fed_data.encoders import Reading
 from fed_data.options import Options
 from fed_data.phrases import counted, id_key, key, listing, sentences
@@ -48,7 +49,11 @@ def examples(source: str, train: list[Sheet], test: list[Sheet], options: Option
     table.check_alike({*dropped, weight or "", group or ""} - {client, block}, client)
 
     domains = Domains(options, [names[name] for name in names if name != label])
-    y = _labels(table.column(label, is_needed=True), label in declared, domains.of_label)
+    takes_text = isinstance(options.base, Subwords)
+    # With no other column, a pretrained model is to continue the label's own text.
+    is_running = takes_text and not {*table.frame} - {label, client, weight, group, *dropped}
+    labels = table.column(label, is_needed=True)
+    y = labels.as_words() if is_running else _labels(labels, label in declared, domains.of_label)
     if options.reads_by_domains and (unlabelled := np.asarray(pd.isna(y))).any():
         raise table.column(label).error(unlabelled, f"is no label. {NONE_LEFT_OUT}")
     if options.window and options.horizon == 0 and (unlabelled := np.asarray(pd.isna(y))).any():
@@ -75,8 +80,11 @@ def examples(source: str, train: list[Sheet], test: list[Sheet], options: Option
     hidden = None if options.window and options.horizon != 0 else label  # Its past is a feature.
     read = [name for name in table.frame if name not in (hidden, client, weight, *dropped)]
     # No test row's group is trained on, so it is a feature only where there is no other.
-    for name in [name for name in read if name != group] or read:
+    for name in [name for name in read if name != group] or ([] if takes_text else read):
         column = table.column(name, is_needed=name == block)
+        if takes_text:
+            x |= {} if name == block else {column.name: column.as_words()}
+            continue
         with _collected(found):
             features.add(x, features.read(column, name in declared, domains, reading))
         if name not in declared and _holds_ids(column, x, options):

@@ -120,6 +120,7 @@ class Backend(abc.ABC):
     """Compiles computations for one kind of device, and runs shards on one such device."""
 
     host_device = "CPU:0"  # The TensorFlow device of the work that stays in this process.
+    static_shapes = False  # Whether no shape in its programs may follow the data.
 
     def variant(self, columns: Sequence[Column]) -> Hashable:
         """Returns what a program depends on in a cohort, besides the forms of its columns."""

@@ -105,7 +105,8 @@ class CompilingContext(Context):
         self, comp: tff.Computation, leaves: list[Any], forms: tuple, variant: Any
     ) -> _Compiled:
         with collector.paused():
-            graph, constants = from_tff.to_graph(comp, [form is not None for form in forms])
+            at_clients, static = [form is not None for form in forms], self._backend.static_shapes
+            graph, constants = from_tff.to_graph(comp, at_clients, static_shapes=static)
             program = self._backend.compile(graph, (*forms, *[None] * len(constants)), variant)
         self.compilations += 1
         size = weights.num_bytes([leaf for leaf in leaves if isinstance(leaf, tf.Tensor)])

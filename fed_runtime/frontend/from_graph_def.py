@@ -4,7 +4,7 @@ import functools
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from fed_core import order_statistics, products, random_ops
+from fed_core import order_statistics, padding, products, random_ops
 from fed_core.compat import private
 from fed_core.errors import UserError
 from fed_core.imports import tf
@@ -202,6 +202,8 @@ class TensorFlowFunction:
                 return self._graph.add(ir.Traced(sorting_network.mean_of_ranks), inputs, dtypes)
             if mark == products.UNROUNDED:
                 return self._graph.add(_unrounded_product(dtypes[0]), inputs, dtypes)
+            if mark == padding.TRIMMED and self._graph.static_shapes:
+                return inputs
             return self._call(name, inputs)
         if op == "Const" and self._depth == ir.SHARED and _is_large(attrs["value"].tensor):
             array = aligned_copy(tf.make_ndarray(attrs["value"].tensor))

@@ -19,13 +19,13 @@ from fed_runtime.ir.graph import Computation, Graph, Result
 
 
 def to_graph(
-    comp: tff.Computation, at_clients: Sequence[bool]
+    comp: tff.Computation, at_clients: Sequence[bool], *, static_shapes: bool = False
 ) -> tuple[Computation, list[tf.Tensor]]:
     """Returns a computation's graph, given which leaves of its argument are at each client.
 
     It also returns the server's large constants, which the graph takes after those leaves.
     """
-    graph, signature = Graph(), comp.type_signature
+    graph, signature = Graph(static_shapes=static_shapes), comp.type_signature
     parameter = signature.parameter or tff.StructType([])
     arguments = []
     for spec, each in zip(values.leaf_specs(parameter), at_clients):

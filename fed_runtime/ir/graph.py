@@ -35,9 +35,13 @@ class Computation(NamedTuple):
 
 
 class Graph:
-    """Creates the nodes of a graph, and tracks the current depth and side effects."""
+    """Creates the nodes of a graph, and tracks the current depth and side effects.
 
-    def __init__(self) -> None:
+    With `static_shapes`, it keeps padding wherever dropping it would make a shape follow the data.
+    """
+
+    def __init__(self, *, static_shapes: bool = False) -> None:
+        self.static_shapes = static_shapes
         self.library: dict[str, Any] = {}  # The FunctionDefs that nodes name.
         self.large_constants: dict[Ref, tf.Tensor] = {}
         self._numbers = itertools.count()

@@ -89,7 +89,7 @@ def attributes(owner: object, changes: Mapping[str, Any]) -> Iterator[None]:
 def is_stock(code: object) -> bool:
     """Tells whether a class or a function is from Keras, KerasHub, TensorFlow or fedlean."""
     package = (getattr(getattr(code, "func", code), "__module__", None) or "").partition(".")[0]
-    return package in ("keras", "keras_hub", "tensorflow", "simple_fedavg")
+    return package in ("keras", "keras_hub", "tensorflow", "simple_fedavg", "experiments")
 
 
 def arranged(features: Any, model: keras.Model) -> Any:

@@ -116,6 +116,7 @@ TRIALS = """
 """
 # These decide no result of a run on a processor, or one that is secret: see test_privacy.py.
 ELSEWHERE = {"runtime", "tf32", "dp", "epsilon", "noise_multiplier", "delta", "public_model"}
+ELSEWHERE |= {"adapter", "adapter_rank", "max_tokens"}
 # What passed with no effect, and is refused now.
 REFUSED = [
     "--client_steps_per_round=1 --proximal_strength=1",

@@ -29,6 +29,8 @@ class XlaBackend(Backend):
         cores: The number of cores for the work that stays on the host.
     """
 
+    static_shapes = True
+
     def __init__(self, device: Device | None, cores: int = 1) -> None:
         self.device, self._host = device, Host(Threads(), cores)
 

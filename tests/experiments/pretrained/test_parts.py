@@ -1,0 +1,98 @@
+"""What a pretrained model refuses, and the parts that it is trained with."""
+
+import json
+from pathlib import Path
+
+import huggingface_hub
+import numpy as np
+import pytest
+import tiny_bases
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from experiments.config.settings import Config
+from experiments.pretrained import adapters, hub
+from experiments.runs.run import Run
+from fed_core import padding
+from fed_core.errors import UserError
+from fed_core.imports import tf
+
+
+@pytest.fixture
+def prepare(reviews, bert):
+    usual = {"data": reviews, "client_column": "client", "model": bert, "progress": False}
+    return lambda **keywords: Run(Config(**usual | keywords))
+
+
+@pytest.mark.parametrize(
+    ("keywords", "message"),
+    [
+        ({"model": "mlp", "adapter": "lora"}, "--adapter needs a pretrained model"),
+        ({"adapter": "head", "adapter_rank": 2}, "--adapter_rank needs --adapter=lora or core"),
+        ({"adapter_rank": 17}, "no matrix of the model has more than 16"),
+        ({"max_tokens": 25}, "at most --max_tokens=24"),
+        ({"lean": True, "server_momentum": 0.5}, "needs --server_optimizer=momentum"),
+        ({"image_size": 32}, "image_size has no effect"),
+        ({"model": "./absent"}, "it has no config.json"),
+        ({"model": "hf://a/b/c"}, "must be as hf://OWNER/NAME"),
+        ({"data": None, "client_column": None}, "takes raw text"),
+        ({"drop_columns": "text"}, "cannot predict the next token"),
+        ({"domains": "label=bad|good,*=0:1"}, "needs no domain"),
+    ],
+)
+def test_what_cannot_be_honoured_is_refused(prepare, keywords, message):
+    with pytest.raises(UserError, match=message):
+        prepare(**keywords)
+
+
+def test_a_column_that_is_no_text_is_not_ignored(prepare, reviews):
+    with pytest.raises(UserError, match="takes text alone.* age"):
+        prepare(data=reviews.assign(age=np.arange(len(reviews))))
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"model_type": "t5"}, "has the architecture 't5'"),
+        ({"registered_name": "Code", "module": "os"}, "These can be fine-tuned"),
+        ({"hidden_act": "relu"}, "hidden_act='relu', which KerasHub lacks"),
+    ],
+)
+def test_a_model_that_would_load_as_another_is_refused(tmp_path, change, message):
+    config = Path(tiny_bases.bert(tmp_path), "config.json")
+    config.write_text(json.dumps(json.loads(config.read_text()) | change))
+    with pytest.raises(UserError, match=message):
+        hub.find(str(tmp_path))
+
+
+def test_no_network_gets_one_line(monkeypatch):
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    with pytest.raises(UserError, match=r"^[^\n]*Check the name and the network[^\n]*$"):
+        hub.find("hf://nobody/nothing")
+
+
+def test_texts_are_cut_with_their_last_mark_and_the_summary_says_so(prepare):
+    data = prepare(max_tokens=6).data
+    assert data.test[0].shape[1] == 6 and "Texts are cut at 6 tokens" in data.description
+    assert data.encoder(np.array(["Good", "the food was very bad"], object)).tolist() == [
+        [1, 3, 2, -1, -1, -1],
+        [1, 5, 6, 7, 8, 2],
+    ]
+
+
+@given(st.lists(st.integers(0, 5), min_size=1, max_size=4))
+@settings(max_examples=10, deadline=None, derandomize=True)
+def test_a_batch_keeps_only_the_padding_that_it_needs(lengths):
+    tokens = np.int32([[7] * length + [-1] * (6 - length) for length in lengths])
+    np.testing.assert_array_equal(
+        padding.trimmed(tf.constant(tokens)), tokens[:, : max(1, *lengths)]
+    )
+
+
+@pytest.mark.parametrize("shape", [(9, 5), (5, 9)])
+def test_leading_vectors_are_the_svd_s_with_signs_that_do_not_follow_rounding(shape):
+    matrix = np.random.default_rng(0).normal(size=shape)
+    left, values, right = adapters.leading_vectors(matrix, 3)
+    u, s, v = np.linalg.svd(matrix)
+    np.testing.assert_allclose(left * values @ right.T, u[:, :3] * s[:3] @ v[:3], atol=1e-9)
+    np.testing.assert_allclose(adapters.leading_vectors(matrix + 1e-7, 3)[0], left, atol=1e-5)
