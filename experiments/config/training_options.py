@@ -105,7 +105,7 @@ class ModelOptions:
     """What trains of a pretrained model, with its head: all of it, nothing more, LoRA's factors, or
     a small core for each matrix. Unset, lora; with --lean, core."""
     adapter_rank: int | None = option(None, COUNT, _PRETRAINED, _LOW_RANK, dp=SAFE)
-    """The adapter's rank. Unset, 8 for lora; cores have an eighth of its numbers."""
+    """The adapter's rank. Unset, 8 for lora; cores have a sixth of its numbers."""
     max_tokens: int | None = option(None, between(4, 10**6), _PRETRAINED, dp=SAFE)
     """Where a pretrained model's texts are cut. Unset, 128."""
     loss: str | Function | objects.Loss | None = option(None, dp=SAFE)
@@ -170,7 +170,8 @@ class OptimizerOptions:
     """The server's optimizer. These give FedAvg, FedAvgM, FedAdam, FedYogi and FedAdagrad. A
     pretrained model has adam."""
     server_learning_rate: float | None = option(None, POSITIVE, SERVER, _SERVER_RATE, dp=SAFE)
-    """Unset, 1 for sgd, 0.3 for momentum, and 0.01 for the others."""
+    """Unset, 1 for sgd, 0.3 for momentum, and 0.01 for the others; for a pretrained model's adam,
+    0.005."""
     server_momentum: float = option(0.9, SHARE, _SERVER_MOMENTUM, dp=SAFE)
     """For --server_optimizer=momentum."""
     client_schedule: _Schedule = option("constant", _CLIENT_RATE, dp=SAFE)

@@ -11,6 +11,7 @@ from simple_fedavg.process import CohortProcess
 from simple_fedavg.rounds import State
 
 _SERVER_RATES = {"momentum": 0.3, "adam": 0.01, "yogi": 0.01, "adagrad": 0.01}
+_ADAPTER_RATES = {"adam": 0.005, "yogi": 0.005}
 _ADAPTIVE_CLIENT_RATE = 0.003
 _OF_ADAPTERS = {"beta_1": 0.8, "epsilon": 1e-7}  # Their updates are tiny, and their runs short.
 _PRIOR = 30  # A prior on the weights counts as one over the rows.
@@ -27,11 +28,12 @@ def defaults(given: Settings, data: FederatedData, model: models.Choice) -> dict
         "adam": _ADAPTIVE_CLIENT_RATE,
         "yogi": _ADAPTIVE_CLIENT_RATE,
     }
+    server_rates = _SERVER_RATES | (_ADAPTER_RATES if model.tuning else {})
     decay = min(_PRIOR / sum(labels.size for _, labels in data.clients.values()), _MOST_DECAY)
     decays = model.name == "wide_deep" and given.dp == "none"
     return {
         "client_learning_rate": client_rates.get(str(given.client_optimizer), model.learning_rate),
-        "server_learning_rate": _SERVER_RATES.get(str(given.server_optimizer), 1.0),
+        "server_learning_rate": server_rates.get(str(given.server_optimizer), 1.0),
         "weight_decay": float(f"{decay:.2g}") if decays else 0.0,
     }
 

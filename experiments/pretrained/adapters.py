@@ -16,6 +16,7 @@ from typing import NamedTuple
 
 import numpy as np
 import scipy.linalg
+import threadpoolctl
 
 from experiments.pretrained.base import Base, Module, mapped
 from fed_core.errors import UserError
@@ -23,11 +24,12 @@ from fed_core.imports import keras, tf
 from simple_fedavg.keras_model import keras_setup
 
 LORA_RANK = 8  # PEFT's default.
-_CORE_SHARE = 1 / 8  # Of LoRA's numbers, at the default ranks.
+_CORE_SHARE = 1 / 6  # Of LoRA's numbers, at the default ranks.
 # A change's scale, relative to a column's norm, a leading singular value and a weight.
-_LORA_GAIN, _CORE_GAIN, _FULL_GAIN = 2.0, 1.5, 0.5
+_LORA_GAIN, _CORE_GAIN, _FULL_GAIN = 2.0, 3.0, 0.5
 
 Initial = tuple[tuple[int, ...], keras.Initializer | str]  # A weight's shape and initializer.
+_libraries = functools.cache(threadpoolctl.ThreadpoolController)
 
 
 class Factors(NamedTuple):
@@ -109,26 +111,33 @@ class Core(Adapter):
     """Trains R. The mean of clients' cores is exact, which that of LoRA's factors is not."""
 
     def initial(self) -> list[Initial]:
-        return [((rank, rank), "zeros") for rank in map(self._rank_of, self.base.modules())]
+        return [((sum(self._sizes()),), "zeros")]  # As one vector, they share a message's header.
 
     def factors(self, weights: Sequence[tf.Tensor]) -> list[Factors]:
         found = []
-        for module, core in zip(self.base.modules(), weights, strict=True):
-            shape = module.fan_in + sum(module.widths), self._rank_of(module)
+        for module, flat in zip(
+            self.base.modules(), tf.split(_CORE_GAIN * weights[0], self._sizes())
+        ):
+            rank = self._rank_of(module)
+            shape, core = (module.fan_in + sum(module.widths), rank), tf.reshape(flat, [rank, rank])
             both = mapped(self._vectors(module, shape), shape)
             left, right = both[: module.fan_in], both[module.fan_in :]
             found.append(Factors(module, left, tf.matmul(core, right, transpose_b=True)))
         return found
+
+    def _sizes(self) -> list[int]:
+        return [self._rank_of(module) ** 2 for module in self.base.modules()]
 
     def _rank_of(self, module: Module) -> int:
         return min(self.rank, module.fan_in, sum(module.widths))
 
     def _vectors(self, module: Module, shape: tuple[int, int]) -> Path:
         def make() -> np.ndarray:
-            left, values, right = leading_vectors(self.base.matrix(module), shape[1])
-            return np.vstack([left, right * (_CORE_GAIN * values.mean())])
+            with _libraries().limit(limits=1):  # On a busy machine BLAS's threads take minutes.
+                left, values, right = leading_vectors(self.base.matrix(module), shape[1])
+            return np.vstack([left, right * values.mean()])
 
-        return self.base.derived(f"{module.name}-{shape[1]}-{_CORE_GAIN}", shape, make)
+        return self.base.derived(f"{module.name}-{shape[1]}", shape, make)
 
 
 class Full(Adapter):

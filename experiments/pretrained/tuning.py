@@ -97,7 +97,7 @@ class Tuning:
     def read(self, backbone: keras.Model, x: tf.Tensor) -> tf.Tensor:
         """Returns a vector for each example, or with no head for each position."""
         if not self.source.family.takes_text:
-            features = backbone(x, training=False)
+            features = backbone(tf.nest.map_structure(lambda _: x, backbone.input), training=False)
             return features[:, 0] if len(features.shape) == 3 else ops.mean(features, (1, 2))
         mask = ops.cast(ops.not_equal(x, padding.PADDING), "int32")
         given = {"token_ids": x * mask, "padding_mask": mask, "segment_ids": 0 * mask}
