@@ -18,7 +18,7 @@ import numpy as np
 import scipy.linalg
 import threadpoolctl
 
-from experiments.pretrained.base import Base, Module, mapped
+from experiments.pretrained.base import Base, Module, from_file
 from fed_core.errors import UserError
 from fed_core.imports import keras, tf
 from simple_fedavg.keras_model import keras_setup
@@ -120,7 +120,7 @@ class Core(Adapter):
         ):
             rank = self._rank_of(module)
             shape, core = (module.fan_in + sum(module.widths), rank), tf.reshape(flat, [rank, rank])
-            both = mapped(self._vectors(module, shape), shape)
+            both = from_file(self._vectors(module, shape), shape)
             left, right = both[: module.fan_in], both[module.fan_in :]
             found.append(Factors(module, left, tf.matmul(core, right, transpose_b=True)))
         return found

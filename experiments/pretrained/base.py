@@ -1,6 +1,6 @@
-"""A frozen pretrained model. Its weights are files that graphs map into memory.
+"""A frozen pretrained model. Its weights are files, which a round reads once for all its clients.
 
-So they are held once on a machine: not in a computation, a state, a checkpoint or a client.
+So no computation, state, checkpoint or client has a copy of them.
 """
 
 import collections
@@ -119,7 +119,7 @@ class Base:
         """Yields the backbone with its weights, plus any `changes` by the id of a variable."""
         paths, values = _weight_files(self), []
         for variable in self.backbone.weights:
-            value = mapped(paths[id(variable)], variable.shape)
+            value = from_file(paths[id(variable)], variable.shape)
             values.append(value + changes[id(variable)] if id(variable) in changes else value)
         scope = keras.StatelessScope(zip(self.backbone.weights, values), initialize_variables=False)
         with _PATCHING, keras_setup.adapted(self.backbone), scope:
@@ -142,9 +142,9 @@ class Base:
             raise UserError(f"KerasHub cannot load {self.source.name}: {cause(error)}.") from error
 
 
-def mapped(path: Path, shape: tuple[int, ...]) -> tf.Tensor:
-    """Returns a file of float32 values as a tensor, which is no copy of it."""
-    return tf.raw_ops.ImmutableConst(dtype=tf.float32, shape=shape, memory_region_name=str(path))
+def from_file(path: Path, shape: tuple[int, ...]) -> tf.Tensor:
+    """Reads a file of float32 values. Mapped, it would crash the kernels that work in place."""
+    return tf.reshape(tf.io.decode_raw(tf.io.read_file(str(path)), tf.float32), shape)
 
 
 @functools.cache
