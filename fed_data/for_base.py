@@ -11,10 +11,14 @@ from fed_data.ambiguity import AmbiguityError
 from fed_data.base_inputs import Subwords
 from fed_data.encoders import TokenIds, composed
 from fed_data.options import Options
-from fed_data.phrases import listing
+from fed_data.phrases import counted, listing
 from fed_data.raw_examples import Examples
 from fed_data.readers import texts
 
+_EXAMPLES = {
+    "raw text": "hf://sentence-transformers/all-MiniLM-L6-v2",
+    "pictures": "hf://timm/resnet18.a1_in1k",
+}
 _TEXT_WORDS = 1.8  # A column with fewer words in a cell holds categories, ids or numbers.
 
 
@@ -30,8 +34,11 @@ def examples(found: Examples, options: Options) -> Examples:
         return found
     is_text = isinstance(found.x, pd.DataFrame) or found.kind == "text"
     if not (isinstance(base, Subwords) and is_text) or isinstance(found.encoder, TokenIds):
-        takes = "raw text" if isinstance(base, Subwords) else "pictures"
-        raise UserError(f"The pretrained model takes {takes}, which {found.source} does not hold.")
+        takes, other = ("raw text", "pictures")[:: 1 if isinstance(base, Subwords) else -1]
+        raise UserError(
+            f"The pretrained model takes {takes}, which {found.source} does not hold. For {other}, "
+            f"use one such as {_EXAMPLES[other]}."
+        )
     if found.kind == "text":
         return found
     options.refuse("window", because="with a pretrained model")
@@ -42,8 +49,9 @@ def examples(found: Examples, options: Options) -> Examples:
         return texts.running(found.source, found.y, found.owners, found.is_test, base)
     _refuse_other_columns(found)
     encoder = dataclasses.replace(base, columns=tuple(found.x))
-    notes = (*found.notes, f"Text: {listing(found.x)}.")
     x = joined(column.to_numpy(object, na_value="") for _, column in found.x.items())
+    empty = f", empty in {counted(count, 'row')}" if (count := np.sum(x == "")) else ""
+    notes = (*found.notes, f"Text: {listing(found.x)}{empty}. Its features are tokens.")
     return dataclasses.replace(found, kind="text", x=x, encoder=encoder, notes=notes)
 
 

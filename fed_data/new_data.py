@@ -9,6 +9,7 @@ import pandas as pd
 
 from fed_core.errors import UserError
 from fed_data import ambiguity, new_pictures
+from fed_data.images import layouts
 from fed_data.images.decoding import Levels
 from fed_data.options import Options
 from fed_data.phrases import listing
@@ -32,7 +33,16 @@ def table(source: Source, inputs: Inputs, options: Options, trained_on: Training
         rows = new_rows.read(sheets, inputs, options)
         return rows._replace(notes=rows.notes + notes)
 
-    return ambiguity.read_or_explain(read, options)
+    try:
+        return ambiguity.read_or_explain(read, options)
+    except UserError:
+        found = layouts.scan(source) if isinstance(source, Path) and source.exists() else None
+        if found and len(found.pictures) > len(found.others):
+            columns = listing(trained_on.columns)
+            raise UserError(
+                f"{source} has pictures; the model takes a table with {columns}."
+            ) from None
+        raise
 
 
 def array(

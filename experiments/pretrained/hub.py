@@ -104,7 +104,10 @@ def find(name: str, revision: str | None = None) -> Source:
         if on_hub:
             return _download(name, file, revision)
         if not (path := Path(name, file).expanduser().absolute()).is_file():
-            raise UserError(f"--model={name} is no folder of a pretrained model: it has no {file}.")
+            raise UserError(
+                f"--model={name}: there is no file {path}. Give a folder that Transformers or timm "
+                f"saved, or a name on the hub as {HUB}OWNER/NAME."
+            )
         return path
 
     config = fetch(CONFIG, revision)
@@ -139,10 +142,10 @@ def _download(name: str, file: str, revision: str | None) -> Path:
             f"--model={name}: the hub has no such model with a {file}, or it needs a log-in "
             f"(status {error.response.status_code}). Check the name, or set HF_TOKEN."
         ) from None
-    except Exception as error:  # Each layer of the network has errors of its own.
+    except Exception:  # Each layer of the network has errors of its own.
         raise UserError(
-            f"--model={name}: cannot download its {file} ({type(error).__name__}). Check the name "
-            f"and the network, or give a folder that holds the model."
+            f"--model={name}: cannot download its {file}. Check the name and the network, or "
+            "give a folder that holds the model."
         ) from None
 
 

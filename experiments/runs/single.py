@@ -73,7 +73,7 @@ def last_line(summary: dict[str, Any]) -> str:
         parts.append(epsilon.statement(summary))
     when = "Stopped early, after" if summary.get("stopped_early") else "After"
     when = "With the budget spent, after" if summary.get("budget_spent") else when
-    when += f" {summary['rounds']} rounds"
+    when += f" {summary['rounds']} round{'s' * (summary['rounds'] != 1)}"
     if "exported_round" in summary:
         when += f", with the model of round {summary['exported_round']}"
     line = f"{when}: {', '.join(parts)}."

@@ -128,7 +128,8 @@ def _pixels(
     if may_invert and np.median(x[rows[:: 1 + len(rows) // 200]]) == peak:
         note = f"Pixels are inverted: {peak:g} is 0, and 0 is 1."
         return dataclasses.replace(template, mean=(peak,), scale=(-peak,)), [note]
-    notes = [] if peak == 1 else [f"Pixels are divided by {peak:g}."]
+    then = ", and then standardized as the pretrained model's own were" if options.base else ""
+    notes = [] if peak == 1 else [f"Pixels are divided by {peak:g}{then}."]
     return dataclasses.replace(template, scale=(peak,)), notes
 
 

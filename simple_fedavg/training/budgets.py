@@ -51,6 +51,14 @@ class ByteBudget:
         accounts, so_far = ledger.get("clients", {}), ledger.get("total", 0)
         limit = self.each_client or float("inf")
 
+        for most, needed in ((self.each_client, setup), (self.total, setup * len(drawn))):
+            if most and needed > most and not so_far:
+                raise UserError(
+                    f"The budget is {format_bytes(most)}, and set-up alone takes "
+                    f"{format_bytes(needed)}: each client is sent {format_bytes(setup)} once, such "
+                    "as a pretrained model. Raise the budget, or limit the rounds instead."
+                )
+
         def can_pay(id_: object, cost: int | None = None) -> bool:
             spent, latest = accounts.get(id_text(id_), (0, 0))
             return spent + (latest if cost is None else cost) <= limit
@@ -99,5 +107,5 @@ def _bytes_by_client(
 def _too_small(what: str, needed: int, limit: float) -> UserError:
     return UserError(
         f"The budget is {format_bytes(limit)}, and {what} takes {format_bytes(needed)}. Raise the "
-        f"budget, or send less: compress both ways, or draw a smaller cohort."
+        f"budget, or send less: fewer bits each way, or a smaller cohort or model."
     )

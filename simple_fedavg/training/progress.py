@@ -1,5 +1,6 @@
 """A progress bar for terminals, notebooks and log files."""
 
+import math
 import sys
 import warnings
 
@@ -41,7 +42,8 @@ class Progress(Sink):
 
     def __call__(self, record: Record) -> None:
         row, forms = record.row, self._forms
-        self._shown |= {key: form.format(row[key]) for key, form in forms.items() if key in row}
+        known = [key for key in forms if key in row and not math.isnan(row[key])]
+        self._shown |= {key: forms[key].format(row[key]) for key in known}
         parts = [self._shown[key] for key in forms if key in self._shown]
         if "total_bytes" in row:
             setup = " + set-up" if row.get("setup_bytes") else ""

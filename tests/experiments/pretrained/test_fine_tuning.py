@@ -51,6 +51,14 @@ def test_predictions_from_raw_text_have_the_run_s_score(lora, reviews):
     assert alone["probability_bad"][0] == pytest.approx(found["probability_bad"][300], abs=1e-5)
 
 
+def test_pictures_and_a_budget_below_the_base_are_refused_by_their_cause(text, lora, tmp_path):
+    PIL.Image.new("L", (4, 4)).save(tmp_path / "a.png")
+    with pytest.raises(UserError, match="has pictures; the model takes a table with text"):
+        lora.predict(tmp_path)
+    with pytest.raises(UserError, match="set-up alone takes"):
+        fedlean.train(**text, adapter="head", byte_budget="50kB")
+
+
 def test_the_adapter_s_file_has_the_change_of_each_matrix_as_peft_applies_it(lora, bert):
     saved = safetensors.numpy.load_file(lora.folder / "adapter/adapter_model.safetensors")
     config = json.loads((lora.folder / "adapter/adapter_config.json").read_text())

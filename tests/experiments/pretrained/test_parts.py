@@ -33,7 +33,7 @@ def prepare(reviews, bert):
         ({"max_tokens": 25}, "at most --max_tokens=24"),
         ({"lean": True, "server_momentum": 0.5}, "needs --server_optimizer=momentum"),
         ({"image_size": 32}, "image_size has no effect"),
-        ({"model": "./absent"}, "it has no config.json"),
+        ({"model": "./absent"}, "no file .*config.json.* hf://OWNER/NAME"),
         ({"model": "hf://a/b/c"}, "must be as hf://OWNER/NAME"),
         ({"data": None, "client_column": None}, "takes raw text"),
         ({"drop_columns": "text"}, "cannot predict the next token"),
