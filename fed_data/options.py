@@ -86,7 +86,7 @@ class Options:
     cache_dir: str | None = None
     legacy_reading: bool | None = None
     group_column: str | None = None
-    base: Subwords | Pictures | None = None  # What a pretrained `--model` takes.
+    base: Subwords | Pictures | None = None  # What a pretrained model takes. It has no flag.
 
     def __post_init__(self) -> None:
         for name in _LISTS:

@@ -1,5 +1,6 @@
 """The host's handle on a worker process."""
 
+import importlib.metadata
 import os
 import subprocess
 import sys
@@ -20,14 +21,15 @@ _REPEATABLE = (
     "--xla_gpu_exclude_nondeterministic_ops=true --xla_gpu_autotune_level=0 "
     "--xla_gpu_enable_triton_gemm=false"
 )
-# The processor serves tests, so the first three flags make it compile quickly. Its YNNPACK kernels
+# The processor serves tests, so the first two flags make it compile quickly. Its YNNPACK kernels
 # would turn NaN into 0. And it would drop optimization barriers before it fuses, which is what they
 # must prevent.
 _ON_PROCESSOR = (
-    "--xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false "
-    "--xla_cpu_parallel_codegen_split_count=1 --xla_cpu_experimental_ynn_fusion_type= "
-    "--xla_disable_hlo_passes=cse_barrier_expander"
+    "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1 "
+    "--xla_cpu_experimental_ynn_fusion_type= --xla_disable_hlo_passes=cse_barrier_expander"
 )
+if importlib.metadata.version("jaxlib").startswith("0.10."):  # So does this, which 0.11 refuses.
+    _ON_PROCESSOR += " --xla_cpu_use_fusion_emitters=false"
 
 
 class WorkerError(Exception):

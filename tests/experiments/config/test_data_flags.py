@@ -23,6 +23,7 @@ def test_importing_the_flags_is_light():
 
 def test_every_option_is_a_flag():
     options = {field.name for field in dataclasses.fields(fed_data.Options)}
+    options.remove("base")  # It follows from --model.
     assert set(fields.declared(DataOptions)) == options | {
         "dataset",
         "data_dir",

@@ -152,7 +152,7 @@ def test_a_block_that_had_no_score_when_it_was_left_has_no_forgetting():
     blocks = [types.SimpleNamespace(test=rows)] * 2
     data = types.SimpleNamespace(blocks=blocks, test=rows, validation=None, is_lazy=False)
     evaluation = lambda precision, _: {"pooled": {"precision": precision}}
-    scorer = scoring.Scorer(data, evaluation, "precision", lambda state: state)
+    scorer = scoring.Scorer(data, evaluation, "precision", 250, lambda state: state)
     scorer.switch(np.nan, 0, 1)  # The class was neither among the labels nor predicted.
     row = scorer(0.0)
     assert (row["block_0_precision"], row["forgetting"]) == (0, None)

@@ -69,6 +69,7 @@ def test_an_envelope_has_what_nothing_cheaper_matches():
 def test_the_last_lines_say_when_nothing_is_within_reach(tmp_path):
     found = {
         "metric": "rmse",
+        "cost": "total",
         "within": 1,
         "reached": False,
         "saving": 9,

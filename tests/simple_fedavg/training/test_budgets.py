@@ -84,7 +84,8 @@ def test_a_resumed_run_remembers_what_each_client_has_spent(varying, tmp_path):
 @pytest.mark.parametrize(
     ("budget", "message"),
     [
-        (ByteBudget(100), "The budget is 100 B, and the first round takes"),
+        (ByteBudget(100), "The budget is 100 B, and set-up alone takes 200 B"),
+        (ByteBudget(210), "The budget is 210 B, and the first round takes"),
         (ByteBudget(each_client=60), "a client's first round takes"),
         (10**6, "must be a ByteBudget"),
     ],
