@@ -98,6 +98,8 @@ def joining(given: _Given, other: Manifest) -> _Given:
     values = given.values()
     same_blocks = all(values[name] == other["flags"][name] for name in _BLOCKS)
     afresh = set(other["derived"]) - ({"rounds_per_block"} if same_blocks else set())
+    if given.is_pretrained or "base" in other:  # These follow --model, --lean and --baseline.
+        afresh |= {"adapter", "client_optimizer", "server_optimizer"}
     if all(values[name] == other["flags"][name] for name in _SCHEDULES):
         afresh.discard("schedule_rounds")
     return resuming(given, other | {"defaulted": set(other["defaulted"]) - afresh})

@@ -11,6 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from experiments.config.settings import Config
+from experiments.migrations import old_flags
 from experiments.pretrained import adapters, hub
 from experiments.runs.run import Run
 from fed_core import padding
@@ -43,6 +44,16 @@ def prepare(reviews, bert):
 def test_what_cannot_be_honoured_is_refused(prepare, keywords, message):
     with pytest.raises(UserError, match=message):
         prepare(**keywords)
+
+
+def test_a_variant_that_joins_a_comparison_has_its_own_adapter_and_optimizers(prepare, bert):
+    begun = prepare().folder.manifest
+    assert old_flags.joining(Config(model=bert, lean=True), begun).adapter == "core"
+    assert (
+        old_flags.joining(Config(model=bert, baseline="centralized"), begun).client_optimizer
+        == "adam"
+    )
+    assert old_flags.joining(Config(model="mlp"), begun).server_optimizer == "sgd"
 
 
 def test_a_column_that_is_no_text_is_not_ignored(prepare, reviews):
