@@ -27,6 +27,7 @@ LORA_RANK = 8  # PEFT's default.
 _CORE_SHARE = 1 / 6  # Of LoRA's numbers, at the default ranks.
 # A change's scale, relative to a column's norm, a leading singular value and a weight.
 _LORA_GAIN, _CORE_GAIN, _FULL_GAIN = 2.0, 3.0, 0.5
+_CORE_RANK = 18  # Past it the gain falls, as the norm of Adam's step grows with the rank.
 
 Initial = tuple[tuple[int, ...], keras.Initializer | str]  # A weight's shape and initializer.
 _libraries = functools.cache(threadpoolctl.ThreadpoolController)
@@ -104,7 +105,8 @@ class Lora(Adapter):
 
     def factors(self, weights: Sequence[tf.Tensor]) -> list[Factors]:
         parts = zip(_lora_modules(self.base), weights[::2], weights[1::2], _column_norms(self.base))
-        return [Factors(module, a, _LORA_GAIN * norm * b) for module, a, b, norm in parts]
+        gain = _LORA_GAIN * self.base.source.family.sturdiness
+        return [Factors(module, a, gain * norm * b) for module, a, b, norm in parts]
 
 
 class Core(Adapter):
@@ -114,10 +116,9 @@ class Core(Adapter):
         return [((sum(self._sizes()),), "zeros")]  # As one vector, they share a message's header.
 
     def factors(self, weights: Sequence[tf.Tensor]) -> list[Factors]:
+        gain = _CORE_GAIN * self.base.source.family.sturdiness * min(1, _CORE_RANK / self.rank)
         found = []
-        for module, flat in zip(
-            self.base.modules(), tf.split(_CORE_GAIN * weights[0], self._sizes())
-        ):
+        for module, flat in zip(self.base.modules(), tf.split(gain * weights[0], self._sizes())):
             rank = self._rank_of(module)
             shape, core = (module.fan_in + sum(module.widths), rank), tf.reshape(flat, [rank, rank])
             both = from_file(self._vectors(module, shape), shape)

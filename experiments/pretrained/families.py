@@ -16,6 +16,8 @@ class Family(NamedTuple):
         modules: For text, PyTorch's module for each layer of a block, in the order of `_LAYERS`.
         positions: For text, the key in config.json of the most tokens that it takes.
         is_causal: Whether it can predict the next token.
+        sturdiness: Scales an adapter's changes. No norm takes them back under fixed BatchNorm
+            statistics, and one large step then leaves all pictures with the same features.
     """
 
     lora_layers: tuple[str, ...] | None
@@ -23,6 +25,7 @@ class Family(NamedTuple):
     modules: tuple[str, ...] = ()
     positions: str = "max_position_embeddings"
     is_causal: bool = False
+    sturdiness: float = 1.0
 
     @property
     def takes_text(self) -> bool:
@@ -64,7 +67,7 @@ FAMILIES = {
         is_causal=True,
     ),
     "dinov2": Family(("query", "value")),
-    "resnet": Family(None),
+    "resnet": Family(None, sturdiness=0.3),
 }
 # KerasHub's converters assume these, and would load a model with other values as a different one.
 _ASSUMED = {

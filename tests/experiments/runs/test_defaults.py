@@ -150,7 +150,9 @@ def test_a_model_that_learns_under_its_compiled_loss_is_not_at_chance(tmp_path):
 def test_a_block_that_had_no_score_when_it_was_left_has_no_forgetting():
     rows = np.zeros((2, 1), "f"), np.int32([0, 0])
     blocks = [types.SimpleNamespace(test=rows)] * 2
-    data = types.SimpleNamespace(blocks=blocks, test=rows, validation=None, is_lazy=False)
+    data = types.SimpleNamespace(
+        encoder=None, blocks=blocks, test=rows, validation=None, is_lazy=False
+    )
     evaluation = lambda precision, _: {"pooled": {"precision": precision}}
     scorer = scoring.Scorer(data, evaluation, "precision", 250, lambda state: state)
     scorer.switch(np.nan, 0, 1)  # The class was neither among the labels nor predicted.
