@@ -48,7 +48,7 @@ def our_outputs(name, kind, folder):
         x, size = rng.random((2, 224, 224, 3), np.float32), (224, 224)
         shape = x.shape[1:]
     adapter = adapters.choose(Base(source, files.cache_folder(None), size), kind, None)
-    own = tuning.Tuning(kind, adapter, shape, None if source.family.is_causal else 3)
+    own = tuning.Tuning(adapter, shape, None if source.family.is_causal else 3)
     model = own.build()
     model.set_weights([rng.normal(0, 0.02, each.shape) for each in model.get_weights()])
     peft_files.write(folder, own, model, {})

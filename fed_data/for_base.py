@@ -34,7 +34,9 @@ def examples(found: Examples, options: Options) -> Examples:
         return found
     is_text = isinstance(found.x, pd.DataFrame) or found.kind == "text"
     if not (isinstance(base, Subwords) and is_text) or isinstance(found.encoder, TokenIds):
-        takes, other = ("raw text", "pictures")[:: 1 if isinstance(base, Subwords) else -1]
+        takes, other = (
+            ("raw text", "pictures") if isinstance(base, Subwords) else ("pictures", "raw text")
+        )
         raise UserError(
             f"The pretrained model takes {takes}, which {found.source} does not hold. For {other}, "
             f"use one such as {_EXAMPLES[other]}."

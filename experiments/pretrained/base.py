@@ -76,9 +76,9 @@ class Base:
         """Returns a new KerasHub model that holds the pretrained weights itself."""
         return self._built(load_weights=True)
 
-    def modules(self, backbone: keras.Model | None = None) -> list[Module]:
-        """Returns the matrices that an adapter may change, of `backbone` or of another copy."""
-        family, backbone = self.source.family, backbone or self.backbone
+    def modules(self) -> list[Module]:
+        """Returns the matrices that an adapter may change."""
+        family, backbone = self.source.family, self.backbone
         if not family.takes_text:
             layers = [
                 each for each in private.layers_of(backbone) if isinstance(each, _WITH_MATRIX)

@@ -43,12 +43,11 @@ class Tuning:
     """Builds the models of one base, adapter and task.
 
     Attributes:
-        kind, adapter: The value of `--adapter`, and what it stands for.
+        adapter: What `--adapter` stands for.
         input_shape: That of an example; `(None,)` for tokens.
         outputs: The head's width; None where the base predicts the next token itself.
     """
 
-    kind: str
     adapter: adapters.Adapter
     input_shape: tuple[int | None, ...]
     outputs: int | None
@@ -67,7 +66,7 @@ class Tuning:
         base.store()
         adapter = adapters.choose(base, request.adapter, request.rank)
         shape = (None,) if is_text else data.test[0].shape[1:]
-        return cls(request.adapter, adapter, shape, None if continues else data.num_outputs)
+        return cls(adapter, shape, None if continues else data.num_outputs)
 
     @property
     def source(self) -> hub.Source:
