@@ -14,12 +14,13 @@ from fed_data.options import Options
 from fed_data.phrases import counted, listing
 from fed_data.raw_examples import Examples
 from fed_data.readers import texts
+from fed_data.tables.column_keys import key
+from fed_data.tables.features import TEXT_WORDS
 
 _EXAMPLES = {
     "raw text": "hf://sentence-transformers/all-MiniLM-L6-v2",
     "pictures": "hf://timm/resnet18.a1_in1k",
 }
-_TEXT_WORDS = 1.8  # A column with fewer words in a cell holds categories, ids or numbers.
 
 
 def examples(found: Examples, options: Options) -> Examples:
@@ -44,6 +45,8 @@ def examples(found: Examples, options: Options) -> Examples:
     if found.kind == "text":
         return found
     options.refuse("window", because="with a pretrained model")
+    if {*map(key, options.categorical_columns)} & {*map(key, found.x)}:
+        options.refuse("categorical_columns", because="on a pretrained model's text")
     if not found.x.shape[1]:
         options.refuse("block_column", "weight_column", because="on running text")
         if options.grouped_by:
@@ -71,7 +74,7 @@ def _refuse_other_columns(found: Examples) -> None:
         raise UserError(
             f"The pretrained model takes text, and no column of {found.source} has any."
         )
-    if others := [name for name in words if name != wordiest and not words[name] >= _TEXT_WORDS]:
+    if others := [name for name in words if name != wordiest and not words[name] >= TEXT_WORDS]:
         raise AmbiguityError(
             f"The pretrained model takes text alone, and {found.source} has {listing(others)} too.",
             drop_columns=others,

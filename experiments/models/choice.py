@@ -120,6 +120,7 @@ def choose(
 def _pretrained(tuning: Tuning, data: FederatedData) -> Choice:
     source, (loss, probabilities) = tuning.source, objectives.of_logits(data)
     rate = _PRETRAINED_RATE / (2 if data.task == "regression" else 1)
+    rate = float(f"{rate / tuning.head_gain:.2g}")
     fixed = _PRETRAINED_BATCH_SIZE, source.digest[:16], False, source.num_bytes, tuning
     return Choice(source.name, tuning.build, loss, probabilities, rate, *fixed)
 

@@ -14,6 +14,7 @@ import numpy as np
 
 from experiments.migrations import keras2_files
 from experiments.models import export
+from experiments.pretrained import tuning
 from fed_core.compat import keras_internals, private
 from fed_core.errors import UserError, cause
 from fed_core.imports import keras, tf
@@ -118,8 +119,8 @@ def save_checked(model: keras.Model, data: FederatedData, path: Path) -> None:
 
 
 def has_base(model: keras.Model) -> bool:
-    """Tells whether a model holds one of KerasHub's."""
-    return any(type(each).__module__.startswith("keras_hub.") for each in private.layers_of(model))
+    """Tells whether a model is the export of a pretrained one."""
+    return any(each.name == tuning.MODEL for each in private.layers_of(model))
 
 
 def _is_exported(model: keras.Model) -> bool:

@@ -145,18 +145,11 @@ class Full(Adapter):
     """Trains a change of every weight, but for tables of tokens and BatchNorm's statistics."""
 
     def initial(self) -> list[Initial]:
-        return [(tuple(variable.shape), "zeros") for variable in self._variables()]
+        return [(tuple(variable.shape), "zeros") for variable in _changeable(self.base)]
 
     def changes(self, weights: Sequence[tf.Tensor]) -> dict[int, tf.Tensor]:
-        sizes = (np.sqrt(np.mean(np.square(self.base.array(v)))) for v in self._variables())
-        parts = zip(self._variables(), sizes, weights, strict=True)
-        return {id(variable): _FULL_GAIN * float(size) * w for variable, size, w in parts}
-
-    def _variables(self) -> list[keras.Variable]:
-        backbone = self.base.backbone
-        if not self.base.source.family.takes_text:
-            return backbone.trainable_weights
-        return [each for block in backbone.transformer_layers for each in block.trainable_weights]
+        parts = zip(_changeable(self.base), _weight_sizes(self.base), weights, strict=True)
+        return {id(variable): _FULL_GAIN * size * w for variable, size, w in parts}
 
 
 def choose(base: Base, kind: str, rank: int | None) -> Adapter:
@@ -195,6 +188,17 @@ def _lora_modules(base: Base) -> list[Module]:
 def _column_norms(base: Base) -> list[float]:
     matrices = map(base.matrix, _lora_modules(base))
     return [float(np.sqrt(np.square(each, dtype=float).sum(0).mean())) for each in matrices]
+
+
+def _changeable(base: Base) -> list[keras.Variable]:
+    if not base.source.family.takes_text:
+        return base.backbone.trainable_weights
+    return [each for block in base.backbone.transformer_layers for each in block.trainable_weights]
+
+
+@functools.cache
+def _weight_sizes(base: Base) -> list[float]:
+    return [float(np.sqrt(np.mean(np.square(base.array(each))))) for each in _changeable(base)]
 
 
 def _with_factors(

@@ -103,11 +103,17 @@ class Base:
     def derived(self, name: str, shape: tuple[int, ...], make: Callable[[], np.ndarray]) -> Path:
         """Returns the cache's file of this name, which first gets the values of `make()`."""
         path = self._folder / name
-        if not (path.is_file() and path.stat().st_size == 4 * math.prod(shape)):
+
+        def is_whole() -> bool:
+            return path.is_file() and path.stat().st_size == 4 * math.prod(shape)
+
+        if not is_whole():
             try:
                 path.parent.mkdir(parents=True, exist_ok=True)
-                with files.in_turn(path.with_name("lock")), files.replacing(path) as partial:
-                    np.asarray(make(), np.float32).tofile(partial)
+                with files.in_turn(path.with_name("lock")):
+                    if not is_whole():  # Another run may have had the turn before.
+                        with files.replacing(path) as partial:
+                            np.asarray(make(), np.float32).tofile(partial)
             except OSError as error:
                 raise UserError(
                     f"Cannot write {path}: {error.strerror}. Give another --cache_dir."
@@ -156,7 +162,10 @@ def _without_values(base: Base) -> keras.Model:
 def _weight_files(base: Base) -> dict[int, Path]:
     """Returns the file of each of the backbone's variables, by its id."""
     real = functools.cache(base.loaded)
-    value = lambda index: real().weights[index].numpy()
+
+    def value(index: int) -> np.ndarray:
+        return real().weights[index].numpy()
+
     return {
         id(each): base.derived(str(index), each.shape, functools.partial(value, index))
         for index, each in enumerate(base.backbone.weights)

@@ -38,10 +38,8 @@ class Family(NamedTuple):
         return dict(zip(_LAYERS, self.modules))
 
 
-_LAYERS = (
-    *("query", "key", "value", "attention_output"),
-    *("feedforward_intermediate_dense", "feedforward_output_dense"),
-)
+FEED_FORWARD = ("feedforward_intermediate_dense", "feedforward_output_dense")
+_LAYERS = ("query", "key", "value", "attention_output", *FEED_FORWARD)
 FAMILIES = {
     "bert": Family(
         ("query", "value"),

@@ -33,7 +33,7 @@ def write(
     saved = {"adapter_model": tensors}
     if tuning.outputs:
         kernel, bias = trained.get_layer(tunings.HEAD).get_weights()
-        saved["head"] = {"weight": tunings.FEATURE_NORM * kernel.T, "bias": bias}
+        saved["head"] = {"weight": tuning.feature_norm * kernel.T, "bias": bias}
     config = {
         "peft_type": "LORA",
         "task_type": "FEATURE_EXTRACTION" if tuning.outputs else "CAUSAL_LM",

@@ -1,5 +1,6 @@
 """The model that clients train on a pretrained base: an adapter and a head. And its export."""
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable
@@ -9,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from experiments.config.settings import Settings
-from experiments.pretrained import adapters, hub
+from experiments.pretrained import adapters, hub, real_tokens
 from experiments.pretrained.base import Base
 from fed_core import files, padding
 from fed_core.errors import UserError
@@ -17,8 +18,12 @@ from fed_core.imports import keras, tf
 from fed_data import FederatedData, Options
 
 layers, ops = keras.layers, keras.ops
+MODEL = "fedlean_fine_tuned"  # Its name tells it from a model of the user's own.
 ADAPTER, HEAD = "adapter", "head"  # The names of the layers that have weights.
-FEATURE_NORM = 8.0  # The head's input is scaled to this length, so that its rate suits any base.
+_FEATURE_NORM = (
+    8.0  # The head's input is scaled to a fixed length, so that its rate suits any base.
+)
+_FEW_OUTPUTS, _MOST_GAIN = 3, 4.0
 
 
 class Request(NamedTuple):
@@ -74,6 +79,16 @@ class Tuning:
         return self.adapter.base.source
 
     @property
+    def head_gain(self) -> float:
+        """How much faster the head learns with many classes, which need larger logits."""
+        return float(np.clip(np.sqrt((self.outputs or 1) / _FEW_OUTPUTS), 1, _MOST_GAIN))
+
+    @property
+    def feature_norm(self) -> float:
+        """The length of the head's input."""
+        return _FEATURE_NORM * self.head_gain
+
+    @property
     def scoring_rows(self) -> int:
         """How many rows to score at a time. The next token has 50,000 logits at each position."""
         return 32 if self.outputs else 4
@@ -111,9 +126,9 @@ class Tuning:
         inputs = keras.Input(self.input_shape, dtype="int32" if is_text else "float32")
         x = body(inputs if is_text else self._preprocessed(inputs))
         if self.outputs:
-            x = layers.Rescaling(FEATURE_NORM)(layers.UnitNormalization()(x))
+            x = layers.Rescaling(self.feature_norm)(layers.UnitNormalization()(x))
             x = layers.Dense(self.outputs, kernel_initializer="zeros", name=HEAD)(x)
-        return keras.Model(inputs, x)
+        return keras.Model(inputs, x, name=MODEL)
 
     def _preprocessed(self, pixels: keras.KerasTensor) -> keras.KerasTensor:
         own, size = self.source.preprocessing(), self.adapter.base.picture_size
@@ -145,8 +160,11 @@ class _Adapted(keras.Layer):
 
     def call(self, x: tf.Tensor) -> tf.Tensor:
         tuning = self._tuning
-        if tuning.source.family.takes_text and tuning.outputs:
-            x = padding.trimmed(x)
-        with tuning.adapter.applied(list(map(tf.convert_to_tensor, self._own))) as backbone:
+        with contextlib.ExitStack() as stack:
+            own = list(map(tf.convert_to_tensor, self._own))
+            backbone = stack.enter_context(tuning.adapter.applied(own))
+            if tuning.source.family.takes_text and tuning.outputs:
+                x = padding.trimmed(x)
+                stack.enter_context(real_tokens.only(tuning.adapter.base, x))
             found = tuning.read(backbone, x)
             return found if tuning.outputs else backbone.token_embedding(found, reverse=True)

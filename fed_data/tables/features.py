@@ -26,6 +26,7 @@ _POSTCODE_NAME = re.compile(r"(.*[\W_])?(zip|zip.?code|post(al)?.?code|plz|postl
 _ZERO_PADDED = re.compile(r"0\d+")
 _WORD = re.compile(r"[\u3040-\u30ff\u4e00-\u9fff\u0e00-\u0e7f]|[^\s\u3040-\u30ff\u4e00-\u9fff]+")
 _ORDERS = {"dmy": "day first", "mdy": "month first", "ymd": "year first"}
+TEXT_WORDS = 1.8  # A column with fewer words in a cell holds categories, ids or numbers.
 _SAMPLE = 1000
 
 
@@ -142,7 +143,7 @@ def _text(column: TableColumn, values: pd.Categorical, reading: Reading) -> dict
         repeats = 2 * count <= np.count_nonzero(values.codes >= 0)
         sample = values.categories[:: 1 + count // _SAMPLE]
         words = np.mean([len(_WORD.findall(text)) for text in sample])
-        if words >= (5 if repeats else 1.8):  # Titles and places have a few words, and repeat.
+        if words >= (5 if repeats else TEXT_WORDS):  # Titles have a few words, and repeat.
             reading.texts.append(column.name)
         elif repeats:
             reading.embedded.append(column.name)

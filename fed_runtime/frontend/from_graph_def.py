@@ -202,8 +202,8 @@ class TensorFlowFunction:
                 return self._graph.add(ir.Traced(sorting_network.mean_of_ranks), inputs, dtypes)
             if mark == products.UNROUNDED:
                 return self._graph.add(_unrounded_product(dtypes[0]), inputs, dtypes)
-            if mark == padding.TRIMMED and self._graph.static_shapes:
-                return inputs
+            if mark == padding.UNPADS and self._graph.static_shapes:
+                return inputs[:1]
             return self._call(name, inputs)
         if op == "Const" and self._depth == ir.SHARED and _is_large(attrs["value"].tensor):
             array = aligned_copy(tf.make_ndarray(attrs["value"].tensor))

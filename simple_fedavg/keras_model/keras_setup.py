@@ -10,7 +10,7 @@ from fed_core import seeds
 from fed_core.compat import autograph, keras_internals, private
 from fed_core.errors import UserError
 from fed_core.imports import keras, tf
-from simple_fedavg.keras_model import norms, recurrent, sequence_layers
+from simple_fedavg.keras_model import gelu, norms, recurrent, sequence_layers
 
 _CONVOLUTIONS = keras.layers.Conv1D, keras.layers.Conv2D, keras.layers.Conv3D
 
@@ -65,7 +65,7 @@ def adapted(model: keras.Model) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         for layer in private.layers_of(model):
             changes = _portable(layer) | norms.short_form(layer) | recurrent.short_gradients(layer)
-            changes |= sequence_layers.other_call(layer)
+            changes |= sequence_layers.other_call(layer) | gelu.short_form(layer)
             if not is_stock(layer.call):
                 changes["call"] = autograph.converted(layer.call)
             stack.enter_context(attributes(layer, changes))

@@ -144,6 +144,9 @@ def _suits_convolution(node: Node, inputs: Sequence[tf.Tensor]) -> bool:
     *window, channels, filters = shape.with_rank(4).as_list()
     if {*window} <= {1, None} and set(node.attrs["strides"].list.i) != {1}:
         return False  # oneDNN's own kernel for a strided 1x1 window can give a wrong gradient.
+    sides = images.shape.with_rank(4)[1:3] if is_sizes else ()
+    if any(side and size and side < size for side, size in zip(sides, window)):
+        return False  # For an image smaller than the window, it takes 15 to 120 times as long.
     if node.op in _DEPTHWISE:
         return filters == 1 and (channels or 0) >= _FEW_CHANNELS
     places = (images if node.op == "Conv2D" else inputs[2]).shape.with_rank(4)[1:3]

@@ -16,7 +16,8 @@ from experiments.pretrained import adapters, hub
 from experiments.runs.run import Run
 from fed_core import padding
 from fed_core.errors import UserError
-from fed_core.imports import tf
+from fed_core.imports import keras, tf
+from simple_fedavg.keras_model import gelu
 
 
 @pytest.fixture
@@ -34,6 +35,7 @@ def prepare(reviews, bert):
         ({"max_tokens": 25}, "at most --max_tokens=24"),
         ({"lean": True, "server_momentum": 0.5}, "needs --server_optimizer=momentum"),
         ({"image_size": 32}, "image_size has no effect"),
+        ({"categorical_columns": "text"}, "categorical_columns has no effect"),
         ({"model": "./absent"}, "no file .*config.json.* hf://OWNER/NAME"),
         ({"model": "hf://a/b/c"}, "must be as hf://OWNER/NAME"),
         ({"data": None, "client_column": None}, "takes raw text"),
@@ -98,6 +100,29 @@ def test_a_batch_keeps_only_the_padding_that_it_needs(lengths):
     np.testing.assert_array_equal(
         padding.trimmed(tf.constant(tokens)), tokens[:, : max(1, *lengths)]
     )
+
+
+def test_packing_keeps_the_real_tokens_values_and_their_gradients():
+    tokens, values = tf.constant([[7, -1, -1], [7, 7, -1]]), tf.reshape(tf.range(12.0), [2, 3, 2])
+    with tf.GradientTape() as tape:
+        tape.watch(values)
+        row = padding.packed(values, tokens)
+        squares = padding.unpacked(row**2, tokens)
+    is_real = np.float32(tokens >= 0)[..., None]
+    np.testing.assert_array_equal(row, [[[0, 1], [6, 7], [8, 9]]])
+    np.testing.assert_array_equal(squares, values**2 * is_real)
+    np.testing.assert_array_equal(tape.gradient(squares, values), 2 * values * is_real)
+
+
+def test_the_short_gelu_has_kerashub_s_values_and_gradient():
+    from keras_hub.src.utils.keras_utils import gelu_approximate
+
+    short = gelu.short_form(keras.layers.Dense(1, gelu_approximate))["activation"]
+    with tf.GradientTape(persistent=True) as tape:
+        tape.watch(x := tf.linspace(-30.0, 30.0, 601))
+        ours, theirs = short(x), gelu_approximate(x)
+    np.testing.assert_allclose(ours, theirs, atol=1e-5)
+    np.testing.assert_allclose(tape.gradient(ours, x), tape.gradient(theirs, x), atol=1e-5)
 
 
 @pytest.mark.parametrize("shape", [(9, 5), (5, 9)])
