@@ -13,7 +13,7 @@ import torch
 import transformers
 from torch.nn import functional
 
-FEATURE_NORM = 8
+FEATURE_NORM = 8 * 3**0.5  # That of a head of three classes.
 
 
 def pooled(model, tokens):

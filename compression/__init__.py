@@ -15,6 +15,7 @@ __all__ = [
     "Binary",
     "ChangeCoder",
     "ChangeDistributor",
+    "ChunkedTopK",
     "Codec",
     "CompressedDistributor",
     "CompressedMeanFactory",

@@ -3,6 +3,7 @@
 # ruff: noqa: F401
 from compression.codec import Codec
 from compression.codecs.change_coder import ChangeCoder
+from compression.codecs.chunked_topk import ChunkedTopK
 from compression.codecs.drive import Drive
 from compression.codecs.eden import Eden
 from compression.codecs.floats import Float

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from compression.codec import MIN_BITS
 from compression.codecs.change_coder import ChangeCoder
+from compression.codecs.chunked_topk import ChunkedTopK
 from compression.codecs.drive import Drive
 from compression.codecs.eden import Eden
 from compression.codecs.floats import Float
@@ -50,6 +51,7 @@ METHODS = {
     "shared_step": Method(SharedStepFactory, {"density": 1}, is_codec=False),
     "qsgd": Method(Qsgd, {"num_levels": 16}),
     "topk": Method(TopK, {"density": 0.01}),
+    "chunked_topk": Method(ChunkedTopK, {"density": 1 / 64, "bits": 2}),
     "randk": Method(RandK, {"density": 0.1}),
     "scaled_sign": Method(ScaledSign),
     "powersgd": Method(PowerSgdFactory, {"rank": 2}, is_codec=False),

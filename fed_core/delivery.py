@@ -7,7 +7,7 @@ import abc
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
-from fed_core import validity
+from fed_core import validity, weights
 from fed_core.imports import tf, tff
 
 
@@ -24,6 +24,8 @@ class Delivered(NamedTuple):
         traffic: A `measurements.Traffic`, at the server.
         measurements: What the user sees of the uplink, at the server.
         client_state: Each client's next state, if the uplink keeps one.
+        message: What each client sent of its value, for `Delivery.read`.
+        sent_bytes: Every byte that each client sent, at the clients.
     """
 
     state: tff.Value
@@ -32,14 +34,20 @@ class Delivered(NamedTuple):
     traffic: tff.Value
     measurements: tff.Value
     client_state: tff.Value | None = None
+    message: tff.Value | None = None
+    sent_bytes: tff.Value | None = None
 
 
 class Delivery(NamedTuple):
-    """An uplink, whose `next` is traced inline and takes what an `Aggregation`'s does."""
+    """An uplink, whose `next` is traced inline and takes what an `Aggregation`'s does.
+
+    `read` gives the value that one client's message stands for, in a graph.
+    """
 
     initialize: tff.Computation
     next: Callable[..., Delivered]
     client_specs: Any = ()
+    read: Callable[[Any], Any] = weights.copy
 
 
 class Distortion(NamedTuple):
@@ -65,8 +73,13 @@ class DeliveringFactory(validity.ScreeningFactory):
 
     @property
     def delivers_each(self) -> bool:
-        """Whether `create_delivery` may be used. A subclass that changes the mean says no."""
+        """Whether each value of `create_delivery` stands for its client's update alone."""
         return True
+
+    @property
+    def has_messages(self) -> bool:
+        """Whether its mean is that of `create_delivery`'s values, each read from one message."""
+        return self.delivers_each
 
     def distortion(self) -> Distortion:
         """Returns the error of a single decoded update, before any averaging."""
@@ -78,5 +91,23 @@ class DeliveringFactory(validity.ScreeningFactory):
 
 
 def delivers_each(factory: Any) -> bool:
-    """Returns whether any aggregation factory has a `create_delivery` that may be used."""
+    """Returns whether any aggregation factory `delivers_each`."""
     return isinstance(factory, DeliveringFactory) and factory.delivers_each
+
+
+def mean_of(uplink: DeliveringFactory, value_type: tff.Type) -> validity.Aggregation:
+    """Returns the weighted mean of the values that arrive, and tells each client what it sent."""
+    each = uplink.create_delivery(value_type)
+
+    @tff.tensorflow.computation
+    def weighted(value: Any, verdict: validity.Verdict) -> tuple[Any, tf.Tensor]:
+        return weights.scale(value, verdict.weight), tf.cast(verdict.weight, tf.float64)
+
+    def aggregate(*arguments: tff.Value) -> validity.Aggregated:
+        got = each.next(*arguments)
+        sums = tff.federated_sum(tff.federated_map(weighted, (got.value, got.verdict)))
+        mean = tff.federated_map(tff.tensorflow.computation(weights.mean), (sums[0], sums[1]))
+        at_clients = got.client_state, got.value, got.sent_bytes
+        return validity.Aggregated(got.state, mean, got.traffic, got.measurements, *at_clients)
+
+    return validity.Aggregation(each.initialize, aggregate, client_specs=each.client_specs)

@@ -50,7 +50,7 @@ class Privacy(enum.Enum):
 
 
 class Aggregated(NamedTuple):
-    """The values after an aggregation. The last two are at the clients, the rest at the server.
+    """The values after an aggregation. The last three are at the clients, the rest at the server.
 
     Attributes:
         state: The aggregator's next state.
@@ -58,7 +58,8 @@ class Aggregated(NamedTuple):
         traffic: A `measurements.Traffic`, for the layers around this one.
         measurements: What the user sees of this layer.
         client_state: Each client's next state, if the aggregator keeps one.
-        decoded: Each client's value as the server decoded it, if the algorithm asks for that.
+        decoded: Each client's value as the server decoded it, if a part asks for that.
+        sent_bytes: Every byte that each client sent, likewise.
     """
 
     state: tff.Value
@@ -67,6 +68,7 @@ class Aggregated(NamedTuple):
     measurements: tff.Value
     client_state: tff.Value | None = None
     decoded: tff.Value | None = None
+    sent_bytes: tff.Value | None = None
 
 
 class Aggregation(NamedTuple):

@@ -27,8 +27,10 @@ from simple_fedavg.attacks.kinds import (
 from simple_fedavg.clients.dp_sgd import DpSgd
 from simple_fedavg.clients.fed_nova import FedNova
 from simple_fedavg.clients.fed_prox import FedProx
+from simple_fedavg.clients.kept_optimizer import KeptOptimizer
 from simple_fedavg.clients.rule import ClientRule, LocalResult, Outcome, Step
 from simple_fedavg.clients.scaffold import Scaffold
+from simple_fedavg.clients.scallion import Scallion
 from simple_fedavg.cohorts.cohort import Cohort
 from simple_fedavg.cohorts.drawing import CohortSampler
 from simple_fedavg.cohorts.network import Network, Speeds
@@ -43,9 +45,12 @@ from simple_fedavg.keras_model.metrics import (
     multi_target_metrics,
     regression_metrics,
 )
+from simple_fedavg.nesterov import Nesterov
 from simple_fedavg.process import StatefulProcess
+from simple_fedavg.relay import Relay
 from simple_fedavg.subspace import SubspaceBasis
 from simple_fedavg.training.budgets import ByteBudget
+from simple_fedavg.training.buffer import Buffer
 from simple_fedavg.training.checkpoints import Checkpoints
 from simple_fedavg.training.early_stopping import Best, EarlyStopping
 from simple_fedavg.training.health import DivergedError
@@ -63,6 +68,8 @@ __all__ = [
     "Attackers",
     "Best",
     "Bucketing",
+    "Buffer",
+    "ByteBudget",
     "CenteredClip",
     "Checkpoints",
     "ClassWeightedLoss",
@@ -72,7 +79,6 @@ __all__ = [
     "CsvSink",
     "DivergedError",
     "DpSgd",
-    "ByteBudget",
     "EarlyStopping",
     "FedNova",
     "FedProx",
@@ -80,6 +86,7 @@ __all__ = [
     "GeometricMedian",
     "ImportanceSamplingFactory",
     "Ipm",
+    "KeptOptimizer",
     "Krum",
     "LabelFlip",
     "LocalResult",
@@ -88,6 +95,7 @@ __all__ = [
     "MeanFactory",
     "Median",
     "NearestNeighbours",
+    "Nesterov",
     "Network",
     "Outcome",
     "PrivacyAccount",
@@ -95,9 +103,11 @@ __all__ = [
     "ROBUST_RULES",
     "RateSchedule",
     "Record",
+    "Relay",
     "RobustFactory",
     "RobustRule",
     "Scaffold",
+    "Scallion",
     "SignFlip",
     "Sink",
     "Speeds",

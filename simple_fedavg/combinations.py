@@ -25,10 +25,12 @@ Role = Literal[
     "aggregator",
     "algorithm",
     "attack",
+    "buffer",
     "client_optimizer",
     "codec",
     "cohort",
     "ditto_strength",
+    "downlink",
     "local_layers",
     "model",
     "privacy",
@@ -53,6 +55,8 @@ class Methods:
     has_local_layers: bool = False
     has_ditto: bool = False
     has_dp_sgd: bool = False
+    has_relay: bool = False
+    has_buffer: bool = False
     has_probabilities: bool = False  # Whether cohorts have their own, as those by size do.
 
 
@@ -70,9 +74,12 @@ _NEEDS_DECODED = Trait("algorithm", "tells each client what the server decoded o
 _KEEPS_OPTIMIZER = Trait("algorithm", "keeps the optimizer's momentum from earlier rounds")
 _REPORTS = Trait("algorithm", "has its clients send a report, such as how many steps they took")
 _SEES_WEIGHT = Trait("algorithm", "lets the server learn the clients' total weight")
+_REMEMBERS = Trait("algorithm", "takes each update to start from the server's current state")
+_SUMS_DECODED = Trait("algorithm", "adds up the decoded updates with the clients' own weights")
 _ADAPTIVE = Trait("client_optimizer", "is an adaptive optimizer, which has no such sum")
 _CODES = Trait("codec", "compresses the updates")
 _CODES_SUM = Trait("codec", "is right only as a sum over the clients")
+_CODES_JOINTLY = Trait("codec", "has no message that can be read by itself")
 _FACTORS = Trait("codec", "factors each layer's matrix")
 _SPARSE = Trait("codec", "makes them mostly zeros")
 _NOISY = Trait("codec", "makes them mostly noise")
@@ -94,10 +101,13 @@ _CONSTRAINED = Trait("model", "has weights with constraints")
 _FORGES = Trait("attack", "forges updates after the server's share has been computed from them")
 _READS_OTHERS = Trait("attack", "lets its clients read the others' updates")
 _BY_SIZE = Trait("cohort", "is unbiased only with a weight for each client")
+_BUFFERS = Trait("buffer", "takes the mean of stale messages, in the order in which they come")
+_RELAYS = Trait("downlink", "lets clients take the plain mean of the others' messages")
 
 _ALONE = "use a codec that each client runs alone, such as eden, without error feedback"
 _DENSER = "use a denser codec, such as eden at 1 bit, or nearest-neighbour mixing"
 _FED_NOVA = "use FedNova or FedAvg"
+_ONE_BY_ONE = "use a codec that each client runs alone, with classic error feedback or none"
 # Each pair of traits that cannot go together, with a way out besides removing one of the two.
 _CONFLICTS: list[tuple[Trait, Trait, str]] = [
     (_STATISTICS, _PRIVATE, "use LayerNormalization or GroupNormalization"),
@@ -113,7 +123,8 @@ _CONFLICTS: list[tuple[Trait, Trait, str]] = [
     (_DITTO, _LOCAL, ""),
     (_NEEDS_STEP_SUM, _ADAPTIVE, "give the clients SGD, with or without momentum"),
     (_NEEDS_STEP_SUM, _KEEPS_OPTIMIZER, ""),
-    *((_NEEDS_EXACT, other, _FED_NOVA) for other in (_CODES, _SAMPLES, _COMBINES, _FORGES)),
+    (_NEEDS_EXACT, _CODES, "use Scallion, FedNova or FedAvg"),
+    *((_NEEDS_EXACT, other, _FED_NOVA) for other in (_SAMPLES, _COMBINES, _FORGES)),
     *((_NEEDS_DECODED, other, "") for other in (_SAMPLES, _COMBINES, _PROJECTS, _FORGES)),
     (_NEEDS_DECODED, _CODES_SUM, _ALONE),
     (_NEEDS_WHOLE, _PROJECTS, _FED_NOVA),
@@ -126,6 +137,14 @@ _CONFLICTS: list[tuple[Trait, Trait, str]] = [
     (_VOTES, _CODES_SUM, _ALONE),
     (_SELECTS, _SPARSE, _DENSER),
     (_SELECTS, _NOISY, _DENSER),
+    (_BY_SIZE, _SUMS_DECODED, "draw the cohort uniformly"),
+    *(
+        (_BUFFERS, other, "")
+        for other in (_PRIVATE, _SAMPLES, _COMBINES, _FORGES, _BY_SIZE, _RELAYS)
+    ),
+    (_BUFFERS, _REMEMBERS, _FED_NOVA),
+    *((_RELAYS, other, "") for other in (_PRIVATE_SUM, _SAMPLES, _COMBINES)),
+    *((first, _CODES_JOINTLY, _ONE_BY_ONE) for first in (_BUFFERS, _RELAYS)),
 ]
 
 
@@ -173,6 +192,8 @@ def _of_algorithm(methods: Methods) -> _Named:
         _NEEDS_WHOLE: overrides(rule, "receive") or any(spec.shape.rank for spec in server_keeps),
         _NEEDS_STEP_SUM: rule.uses_step_sum,
         _NEEDS_DECODED: overrides(rule, "after_upload"),
+        _SUMS_DECODED: overrides(rule, "after_upload") and rule.reports_changes,
+        _REMEMBERS: server_keeps,
         _KEEPS_OPTIMIZER: rule.keeps_optimizer,
         _REPORTS: report_bytes(rule, _SOME_WEIGHTS),
         _SEES_WEIGHT: does_more_than_steer(rule),
@@ -198,6 +219,7 @@ def _of_uplink(layer: tff.aggregators.AggregationFactory | None) -> _Named:
         traits = {
             _CODES: True,
             _CODES_SUM: not delivery.delivers_each(layer),
+            _CODES_JOINTLY: not getattr(layer, "has_messages", False),
             _FACTORS: getattr(layer, "needs_matrices", False),
         }
         yield from _having(name, traits)
@@ -223,6 +245,8 @@ def _of_others(methods: Methods) -> _Named:
         (_LOCAL, "local_layers", methods.has_local_layers),
         (_DITTO, "Ditto", methods.has_ditto),
         (_PRIVATE, "dp_sgd", methods.has_dp_sgd),
+        (_BUFFERS, "A buffer", methods.has_buffer),
+        (_RELAYS, "Relay", methods.has_relay),
         (_FORGES, "the attack", attack),
         (_READS_OTHERS, "The attack", attack and attack.sees_others),
         (_BY_SIZE, "A cohort drawn by size or other probabilities", methods.has_probabilities),

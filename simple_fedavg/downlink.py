@@ -44,9 +44,18 @@ class Broadcast:
         """Returns the first state, at the server."""
         return tff.federated_value((), tff.SERVER)
 
-    def send(self, state: tff.Value, outgoing: tff.Value, kept: tff.Value) -> tuple[Any, Sent, Any]:
-        """Returns the weights that the clients receive, the server's side, and what they keep."""
+    def send(
+        self, state: tff.Value, outgoing: tff.Value, kept: tff.Value, uploads: tff.Value
+    ) -> tuple[Any, Sent, Any]:
+        """Returns the weights that the clients receive, the server's side, and what they keep.
+
+        `uploads` is the run's uplink bytes so far, at the server.
+        """
         return tff.federated_broadcast(outgoing), Sent(state, state, state), kept
+
+    def after_upload(self, kept: tff.Value, sent_bytes: tff.Value | None) -> tff.Value:
+        """Returns what the clients keep, once they have sent these bytes."""
+        return kept
 
     def count_bytes(self, sent: Sent, clients: tf.Tensor) -> tf.Tensor | None:
         """Returns `int64[clients]`, the bytes that each received, or None if they are unknown."""
@@ -63,7 +72,9 @@ class Distribution(Broadcast):
     def initialize(self) -> tff.Value:
         return self._process.initialize()
 
-    def send(self, state: tff.Value, outgoing: tff.Value, kept: tff.Value) -> tuple[Any, Sent, Any]:
+    def send(
+        self, state: tff.Value, outgoing: tff.Value, kept: tff.Value, uploads: tff.Value
+    ) -> tuple[Any, Sent, Any]:
         output = self._process.next(state, outgoing.trainable)
         received = ModelWeights(output.result, tff.federated_broadcast(outgoing.non_trainable))
         nothing = tff.federated_value((), tff.SERVER)
@@ -88,7 +99,9 @@ class ChangeDistribution(Broadcast):
     def initialize(self) -> tff.Value:
         return self._distribution.initialize()
 
-    def send(self, state: tff.Value, outgoing: tff.Value, kept: tff.Value) -> tuple[Any, Sent, Any]:
+    def send(
+        self, state: tff.Value, outgoing: tff.Value, kept: tff.Value, uploads: tff.Value
+    ) -> tuple[Any, Sent, Any]:
         output = self._distribution.next(state, outgoing.trainable, kept)
         received = ModelWeights(output.result, tff.federated_broadcast(outgoing.non_trainable))
         return received, Sent(output.state, output.measurements, output.sizes), output.client_state

@@ -8,13 +8,13 @@ import secrets
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
-from fed_core import collector, distribution, optimizers, seeds
+from fed_core import collector, delivery, distribution, optimizers, seeds
 from fed_core.checks import check_positive
 from fed_core.errors import UserError
 from fed_core.imports import keras, tff
 from fed_core.weights import Nest
 from simple_fedavg import block_statistics, combinations, downlink, process
-from simple_fedavg.aggregation import decoded_mean, tff_adapter
+from simple_fedavg.aggregation import tff_adapter
 from simple_fedavg.aggregation.mean import MeanFactory
 from simple_fedavg.aggregation.robust.factory import RobustFactory
 from simple_fedavg.argument_types import Loss, MetricsFn
@@ -30,6 +30,7 @@ from simple_fedavg.clients.rule import Chain, ClientRule, overrides
 from simple_fedavg.coordinates import Change, Coordinates
 from simple_fedavg.keras_model.pure_model import PureModel
 from simple_fedavg.keras_model.shared_weights import SharedWeights
+from simple_fedavg.relay import Relay, Relaying
 from simple_fedavg.rounds import Round
 from simple_fedavg.subspace import Subspace
 
@@ -47,7 +48,7 @@ def build_fed_avg(
     client_optimizer: Optimizer | None = None,
     server_optimizer: Optimizer | None = None,
     aggregator: tff.aggregators.AggregationFactory | None = None,
-    distributor: downlink.Distributor | None = None,
+    distributor: downlink.Distributor | Relay | None = None,
     subspace: int | None = None,
     metrics_fn: MetricsFn | None = None,
     client_weighting: tff.learning.ClientWeighting | str = "examples",
@@ -76,8 +77,8 @@ def build_fed_avg(
         server_optimizer: A TFF optimizer, given the mean update; SGD at 1.0 by default, or at
             a robust rule's own rate.
         aggregator: Averages the updates of the trainable weights; the plain mean by default.
-        distributor: A `ChangeDistributor`, or a function from the trainable weights' type to the
-            process that sends them out.
+        distributor: A `ChangeDistributor`, a `Relay`, or a function from the trainable weights'
+            type to the process that sends them out.
         subspace: Trains in a seeded subspace of this many dimensions, and sends only coordinates.
         metrics_fn: Returns Keras metrics: a list for the first output, or a dict of lists by name.
         client_weighting: "examples" or "uniform", or a `tff.learning.ClientWeighting`.
@@ -124,6 +125,7 @@ def build_fed_avg(
         has_local_layers=local_layers is not None,
         has_ditto=ditto_strength is not None,
         has_dp_sgd=dp_sgd is not None,
+        has_relay=isinstance(distributor, Relay),
     )
     combinations.check(methods)
     if isinstance(aggregator, RobustFactory):
@@ -132,7 +134,7 @@ def build_fed_avg(
     server_optimizer = optimizers.or_sgd("server_optimizer", server_optimizer, server_rate)
     if not isinstance(local_layers, int | None):
         model_fn = with_fresh_names(model_fn)
-    sends_change = subspace is not None or isinstance(distributor, distribution.SendsChange)
+    sends_change = subspace is not None or isinstance(distributor, distribution.SendsChange | Relay)
     start_seed = secrets.randbits(32) if seed is None and sends_change else seed
     model = PureModel(model_fn, loss, input_spec, metrics_fn, start_seed)
     if not model.weight_specs.trainable:
@@ -150,14 +152,16 @@ def build_fed_avg(
     model = statistics.model
     local = training(model, settings, aggregator, shared, coordinates)
     create = aggregator.create_screened
-    if overrides(local.rule, "after_upload"):
-        create = functools.partial(decoded_mean.create, aggregator)
+    if overrides(local.rule, "after_upload") or methods.has_relay:
+        create = functools.partial(delivery.mean_of, aggregator)
     parts = Round(
         model,
         statistics,
         personal,
         coordinates,
-        downlink.choose(travelling, local.statistics, distributor),
+        Relaying(travelling, local.statistics, server_optimizer)
+        if isinstance(distributor, Relay)
+        else downlink.choose(travelling, local.statistics, distributor),
         local,
         Forging(attack, aggregator, local.statistics, seed) if attack else None,
         create(tff.types.tensorflow_to_type(travelling).trainable),

@@ -4,11 +4,11 @@ import collections
 import dataclasses
 import functools
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 
-from fed_core import collector, validity
+from fed_core import collector, delivery, validity
 from fed_core.errors import UserError
 from fed_core.imports import tf, tff
 from fed_core.weights import Nest, Weights
@@ -19,6 +19,7 @@ from simple_fedavg.cohorts import attendance
 from simple_fedavg.cohorts.cohort import Cohort
 from simple_fedavg.keras_model.pure_model import ModelWeights
 from simple_fedavg.rounds import ClientState, Round, State
+from simple_fedavg.split_round import SplitRound
 
 
 class StatefulOutput(NamedTuple):
@@ -78,6 +79,20 @@ class CohortProcess(tff.templates.IterativeProcess):
         """Raises if this process cannot weight clients by a cohort's probabilities."""
         combinations.check(dataclasses.replace(self._methods, has_probabilities=True), self._parts)
         self._takes_probabilities = True
+
+    def replayed_block(self, state: State) -> int:
+        """Returns the block that the server's replay takes updates to be of; 0 with no replay."""
+        optimizer = self._parts.server_optimizer
+        is_replay = getattr(optimizer, "num_blocks", 0)
+        return int(optimizer.get_hparams(state.finalizer)["block"]) if is_replay else 0
+
+    @functools.cached_property
+    def split_round(self) -> SplitRound:
+        """The round as two computations, for a `Buffer`. It is traced on first use."""
+        combinations.check(dataclasses.replace(self._methods, has_buffer=True), self._parts)
+        with collector.paused():
+            uplink = cast(delivery.DeliveringFactory, self._methods.aggregator)
+            return SplitRound(self._parts, uplink, self.state_type)
 
     @functools.cached_property
     def _next_attended(self) -> tff.Computation:
@@ -145,18 +160,14 @@ def build(parts: Round, methods: combinations.Methods) -> StatelessProcess | Sta
 
 def _trace(parts: Round, state_type: tff.Type, *, attended: bool) -> tff.Computation:
     """Returns a round of (state, client_data), then any client_states, then any attendance."""
-    specs = parts.client_specs
-    data_type = tff.FederatedType(tff.SequenceType(parts.model.batch_type), tff.CLIENTS)
-    types = collections.OrderedDict(state=state_type, client_data=data_type)
-    if stateful := bool(tf.nest.flatten(specs)):
-        types["client_states"] = tff.FederatedType(tff.types.tensorflow_to_type(specs), tff.CLIENTS)
+    types = parts.argument_types(state_type)
+    stateful = "client_states" in types
     if attended:
         types["drawn"] = attendance.TYPE
 
     @tff.federated_computation(types)
     def next_round(given: tff.Value) -> tff.Value:
-        kept = given.client_states if stateful else tff.federated_value(specs, tff.CLIENTS)
-        drawn = given.drawn if attended else None
+        kept, drawn = parts.given_states(given), given.drawn if attended else None
         state, metrics, kept = parts.next(given.state, given.client_data, kept, drawn)
         if not stateful:
             return tff.learning.templates.LearningProcessOutput(state, metrics)

@@ -36,11 +36,22 @@ class ClientState(NamedTuple):
     downlink: Nest
 
 
+class Work(NamedTuple):
+    """The values once the clients have trained. The first two are at the server."""
+
+    sent: Sent
+    instructions: tff.Value
+    trained: tff.Value  # Each client's `ClientOutput`.
+    personal: tff.Value
+    copy: tff.Value
+
+
 @dataclasses.dataclass(frozen=True)
 class Round:
     """The parts of a round, in the order in which they act. Each has a field of the `State`.
 
-    `initialize` and `next` take and give TFF values, and are traced inside a federated computation.
+    A round is `dispatch`, the uplink, and `apply`, which `next` does at once. Those take and give
+    TFF values, and are traced inside a federated computation.
     The state holds the whole model, of which the other parts see `personal.shared` alone,
     in the terms of `coordinates`.
     """
@@ -60,6 +71,21 @@ class Round:
         """The `tf.TensorSpec`s of a client's state."""
         parts = self.training, self.aggregation, self.personal, self.downlink
         return ClientState(*(part.client_specs for part in parts))
+
+    def argument_types(self, state_type: tff.Type) -> collections.OrderedDict:
+        """Returns the types of `state`, `client_data` and, if clients keep any, `client_states`."""
+        data_type = tff.FederatedType(tff.SequenceType(self.model.batch_type), tff.CLIENTS)
+        types = collections.OrderedDict(state=state_type, client_data=data_type)
+        if tf.nest.flatten(self.client_specs):
+            member = tff.types.tensorflow_to_type(self.client_specs)
+            types["client_states"] = tff.FederatedType(member, tff.CLIENTS)
+        return types
+
+    def given_states(self, arguments: tff.Value) -> tff.Value:
+        """Returns the clients' states among arguments of those types."""
+        if tf.nest.flatten(self.client_specs):
+            return arguments.client_states
+        return tff.federated_value(self.client_specs, tff.CLIENTS)
 
     def initialize(self) -> tff.Value:
         """Returns the server's state before the first round."""
@@ -82,19 +108,8 @@ class Round:
         `kept` has the clients' states. `drawn` has their `Attendance`; None for a plain cohort.
         """
         state = self.statistics.before(state)
-        outgoing = self.personal.outgoing(state.global_model_weights)
-        outgoing = self.coordinates.outgoing(outgoing, state.client_work)
-        arrived, sent, copy = self.downlink.send(state.distributor, outgoing, kept.downlink)
-        arrived = self.coordinates.arrived(arrived, state.client_work)
-        start = self.personal.start(arrived, state.global_model_weights, kept.personal)
-        instructions = tff.federated_broadcast(
-            tff.federated_map(tff.tensorflow.computation(self._instruct), state.client_work)
-        )
-        trained = self.training.run(start, instructions, kept.algorithm, client_data)
-        personal = self.personal.next(start, instructions, kept.personal, client_data, trained)
-        if self.forging and drawn is not None:
-            others = arrived.non_trainable
-            trained = self.forging.apply(trained, others, instructions.round, drawn.attacker)
+        work = self.dispatch(state, client_data, kept, drawn)
+        trained = work.trained
         upload, sums = (trained.update, trained.verdict), trained.sums
         if self.aggregation.difference is not None:
             # The server remembers every client's last value, so no weighting by 1/q is needed.
@@ -103,17 +118,83 @@ class Round:
             upload = trained.update, attendance.weighted_verdicts(trained.verdict, drawn)
         if drawn is not None:
             sums = attendance.weighted_sums(sums, drawn, self.training.rule)
-        received = self.aggregation.next(state.aggregator, *upload, kept.aggregator)
-        kept = ClientState(
-            self.training.after_upload(trained, received.decoded),
-            kept.aggregator if received.client_state is None else received.client_state,
-            personal,
-            copy,
+        got = self.aggregation.next(state.aggregator, *upload, kept.aggregator)
+        kept = self.client_states(work, kept, got.client_state, got.decoded, got.sent_bytes)
+        rows = measurements.collect(trained.summary)
+        attended = None if drawn is None else measurements.collect(drawn)
+        sent = self.with_sizes(work, rows)
+        return *self.apply(state, sent, got, trained, sums, rows, attended), kept
+
+    def dispatch(
+        self,
+        state: tff.Value,
+        client_data: tff.Value,
+        kept: tff.Value,
+        drawn: tff.Value | None = None,
+    ) -> Work:
+        """Sends the model down, and trains it at each client."""
+        outgoing = self.personal.outgoing(state.global_model_weights)
+        outgoing = self.coordinates.outgoing(outgoing, state.client_work)
+        uploads = state.client_work["totals"][measurements.UPLINK_BYTES]
+        arrived, sent, copy = self.downlink.send(
+            state.distributor, outgoing, kept.downlink, uploads
         )
-        nothing = tff.federated_value((), tff.SERVER)
-        received = received._replace(client_state=nothing, decoded=nothing)
-        rows = trained.summary if drawn is None else tff.federated_zip((trained.summary, drawn))
-        sums, rows = tff.federated_sum(sums), measurements.collect(rows)
+        arrived = self.coordinates.arrived(arrived, state.client_work)
+        start = self.personal.start(arrived, state.global_model_weights, kept.personal)
+        common = tff.federated_map(tff.tensorflow.computation(self._instruct), state.client_work)
+        instructions = tff.federated_broadcast(common)
+        trained = self.training.run(start, instructions, kept.algorithm, client_data)
+        personal = self.personal.next(start, instructions, kept.personal, client_data, trained)
+        if self.forging and drawn is not None:
+            others = arrived.non_trainable
+            trained = self.forging.apply(trained, others, instructions.round, drawn.attacker)
+        return Work(sent, common, trained, personal, copy)
+
+    def client_states(
+        self,
+        work: Work,
+        before: tff.Value,
+        of_uplink: tff.Value | None,
+        decoded: tff.Value | None,
+        sent_bytes: tff.Value | None,
+    ) -> ClientState:
+        """Returns what the clients keep, given what the uplink says of their uploads."""
+        return ClientState(
+            self.training.after_upload(work.trained, decoded),
+            before.aggregator if of_uplink is None else of_uplink,
+            work.personal,
+            self.downlink.after_upload(work.copy, sent_bytes),
+        )
+
+    def with_sizes(self, work: Work, summaries: tff.Value) -> Sent:
+        """Returns the downlink's side with all the bytes of each download, or `()` if unknown."""
+
+        @tff.tensorflow.computation
+        def count(sent: Sent, instructions: Instructions, valid: tf.Tensor) -> Nest:
+            of_model = self.downlink.count_bytes(sent, tf.size(valid, tf.int64))
+            others = tf.nest.flatten((instructions.message, instructions.block_share))
+            more = sum(tf.size(each, tf.int64) * each.dtype.size for each in others)
+            return () if of_model is None else of_model + more + self.coordinates.seed_bytes
+
+        given = work.sent, work.instructions, summaries.valid
+        return work.sent._replace(sizes=tff.federated_map(count, given))
+
+    def apply(
+        self,
+        state: tff.Value,
+        sent: Sent,
+        received: validity.Aggregated,
+        trained: tff.Value,
+        sums: tff.Value,
+        summaries: tff.Value,
+        attended: tff.Value | None = None,
+    ) -> tff.Value:
+        """Returns the state after the server's step by the aggregate, and the round's metrics.
+
+        `trained`, with each one's `verdict` and own `sums`, and `sums` are at the clients.
+        """
+        nothing, sums = tff.federated_value((), tff.SERVER), tff.federated_sum(sums)
+        received = received._replace(client_state=nothing, decoded=nothing, sent_bytes=nothing)
         statistics = self._combine_statistics(trained, sums)
         # A TFF computation cannot trace the metrics' variables, so this is traced before it.
         scores = self.model.trace_scores()
@@ -127,17 +208,38 @@ class Round:
             rows: Nest,
             statistics: Weights,
         ) -> tuple[State, collections.OrderedDict]:
-            summaries, attended = (rows, None) if drawn is None else rows
+            summaries, drawn = rows[0], rows[1] or None
             stepped, updated = self._step(state, sent, received, sums, statistics)
             state = self.statistics.after(state, stepped, updated)
-            state, counts = self._count(state, sent, received, summaries, attended)
-            train = scores(attendance.cohort_tally(sums.tally, summaries, attended))
+            counts, totals = self.count(state, sent, received.traffic, summaries, drawn)
+            counts.update(distributor=sent.measurements, aggregator=received.measurements)
+            state = state._replace(
+                client_work=collections.OrderedDict(state.client_work, totals=totals)
+            )
+            train = scores(attendance.cohort_tally(sums.tally, summaries, drawn))
             return state, collections.OrderedDict(train=train, model_updated=updated, **counts)
 
-        state, metrics = tff.federated_map(
-            conclude, (state, sent, received, sums, rows, statistics)
+        rows = summaries, nothing if attended is None else attended
+        return tff.federated_map(conclude, (state, sent, received, sums, rows, statistics))
+
+    def count(
+        self,
+        state: State,
+        sent: Sent,
+        traffic: measurements.Traffic,
+        summaries: ClientSummary,
+        attended: attendance.Attendance | None,
+    ) -> tuple[collections.OrderedDict, collections.OrderedDict]:
+        """Returns the metrics of clients and traffic, and the new byte totals, in a graph."""
+        other = round_metrics.OtherBytes(
+            down=sent.sizes if tf.is_tensor(sent.sizes) else None,
+            up=self.training.uplink_bytes,
+            setup=self.downlink.setup_bytes
+            + self.personal.setup_bytes(self.training.assigned)
+            + self.coordinates.setup_bytes(state.client_work),
         )
-        return state, metrics, kept
+        totals = state.client_work["totals"]
+        return round_metrics.report(totals, summaries, traffic, other, attended)
 
     def _combine_statistics(self, trained: tff.Value, sums: tff.Value) -> tff.Value:
         """Returns the weighted mean of the clients' statistics, or a robust aggregator's choice."""
@@ -193,31 +295,3 @@ class Round:
         )
         new_weights = shared.joined(new_weights, shared.local(whole))
         return State(new_weights, sent.state, work, received.state, optimizer_state), updated
-
-    def _count(
-        self,
-        state: State,
-        sent: Sent,
-        received: validity.Aggregated,
-        summaries: ClientSummary,
-        attended: attendance.Attendance | None,
-    ) -> tuple[State, collections.OrderedDict]:
-        """Returns the state with the new byte totals, and the metrics of clients and traffic."""
-        clients = tf.size(summaries.valid, tf.int64)
-        model_bytes = self.downlink.count_bytes(sent, clients)
-        instructions = self._instruct(state.client_work)
-        message_bytes = weights.num_bytes((instructions.message, instructions.block_share))
-        message_bytes += self.coordinates.seed_bytes
-        other = round_metrics.OtherBytes(
-            down=None if model_bytes is None else model_bytes + message_bytes,
-            up=self.training.uplink_bytes,
-            setup=self.downlink.setup_bytes
-            + self.personal.setup_bytes(self.training.assigned)
-            + self.coordinates.setup_bytes(state.client_work),
-        )
-        counts, totals = round_metrics.report(
-            state.client_work["totals"], summaries, received.traffic, other, attended
-        )
-        counts.update(distributor=sent.measurements, aggregator=received.measurements)
-        work = collections.OrderedDict(state.client_work, totals=totals)
-        return state._replace(client_work=work), counts

@@ -22,6 +22,8 @@ class Exchange(NamedTuple):
     total: tff.Value  # Σ weight·αy, at the server.
     traffic: tff.Value
     measurements: tff.Value
+    message: tff.Value  # The payload and α, at each client.
+    sent_bytes: tff.Value
 
 
 class _Upload(NamedTuple):
@@ -51,22 +53,24 @@ class FeedbackFactory(CompressedMeanFactory):
         )
         def deliver(payload: tf.Tensor, tensors: Tensors, verdict: validity.Verdict) -> Any:
             size = tf.size(payload, tf.int64)
-            delivered = self._decoded(nest, payload, lambda y: _nearest_multiple(y, tensors))
+            decoded = self._decoded(nest, payload)
+            delivered = weights.scale(decoded, factor := _nearest_multiple(decoded, tensors))
             uplink = fixed_bytes + tf.where(size > 0, size + SCALAR_BYTES, 0)
             weighted = weights.scale(delivered, verdict.weight)
-            return delivered, weighted, (uplink, size > 0, verdict.valid)
+            return delivered, weighted, (uplink, size > 0, verdict.valid), (payload, factor)
 
         # Decoding depends on the payload alone, so one decoding serves the client and the server.
-        delivered, weighted, counts = tff.federated_map(deliver, (payload, tensors, verdict))
+        delivered, weighted, counts, message = tff.federated_map(
+            deliver, (payload, tensors, verdict)
+        )
         total, traffic = tff.federated_sum(weighted), measurements.traffic(*counts)
         uploads = tff.federated_zip(_Upload(tensors, verdict.weight))
-        return Exchange(
-            delivered, total, traffic, self._measurements(nest, total, uploads, traffic)
-        )
+        measured = self._measurements(nest, total, uploads, traffic)
+        return Exchange(delivered, total, traffic, measured, message, counts[0])
 
 
-def _nearest_multiple(decoded: Tensors, exact: Tensors) -> Tensors:
-    """Projects `exact` on `decoded`, through a unit vector so that no product overflows."""
-    unit = weights.scale(decoded, 1 / tf.maximum(weights.norm(decoded), 1e-37))
+def _nearest_multiple(decoded: Tensors, exact: Tensors) -> tf.Tensor:
+    """Returns α, by way of a unit vector so that no product overflows."""
+    unit = weights.scale(decoded, inverse := 1 / tf.maximum(weights.norm(decoded), 1e-37))
     length = tf.add_n([tf.cast(tf.reduce_sum(u * x), tf.float64) for u, x in zip(unit, exact)])
-    return weights.scale(unit, length)
+    return tf.cast(length * inverse, tf.float32)

@@ -1,7 +1,6 @@
 """Payloads on their way up: their weighted mean, or each one decoded for another rule."""
 
 import collections
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -95,13 +94,17 @@ class CompressedMeanFactory(delivery.DeliveringFactory):
             value, verdict, valid, tensors = tff.federated_map(
                 tff.tensorflow.computation(decode, *types), (payload, verdict)
             )
-            traffic = payload_traffic(payload, valid)
+            traffic, sent_bytes = payload_traffic(payload, valid), _count(payload, 1)[0]
             total = _sum_weighted(nest, tensors, verdict.weight) if self._measure_error else None
             measured = self._measurements(nest, total, clients, traffic)
             state = round_counter.advance(state)
-            return delivery.Delivered(state, value, verdict, traffic, measured)
+            own = None, payload, sent_bytes
+            return delivery.Delivered(state, value, verdict, traffic, measured, *own)
 
-        return delivery.Delivery(round_counter.initializer(), deliver)
+        def read(payload: tf.Tensor) -> Any:
+            return nest.restore(self._decoded(nest, payload))
+
+        return delivery.Delivery(round_counter.initializer(), deliver, read=read)
 
     def _prepare(self, nest: Nest, value: tff.Value, verdict: tff.Value) -> tff.Value:
         @tff.tensorflow.computation(nest.type, validity.VERDICT_TYPE)
@@ -155,13 +158,11 @@ class CompressedMeanFactory(delivery.DeliveringFactory):
 
         return tff.federated_map(encode, (round_number, key, tensors, sends))
 
-    def _decoded(
-        self, nest: Nest, payload: tf.Tensor, then: Callable[[Tensors], Tensors] = list
-    ) -> Tensors:
-        """Returns `then` of what a client's payload stands for, or zeros if it sent none."""
+    def _decoded(self, nest: Nest, payload: tf.Tensor) -> Tensors:
+        """Returns what a client's payload stands for, or zeros if it sent none."""
         tensors = tf.cond(
             tf.size(payload) > 0,
-            lambda: then(self.codec.decode(payload, nest.specs)),
+            lambda: self.codec.decode(payload, nest.specs),
             lambda: weights.zeros_like(nest.specs),
         )
         return [tf.ensure_shape(t, spec.shape) for t, spec in zip(tensors, nest.specs)]
@@ -171,13 +172,18 @@ def payload_traffic(
     payload: tff.Value, valid: tff.Value, scalars_up: int = 1, scalars_down: int = 0
 ) -> tff.Value:
     """Returns the `Traffic` of a round in which each client also trades some scalars."""
+    sent_bytes, has_payload = _count(payload, scalars_up)
+    return measurements.traffic(sent_bytes, has_payload, valid, SCALAR_BYTES * scalars_down)
+
+
+def _count(payload: tff.Value, scalars_up: int) -> tff.Value:
+    """Returns the bytes that each client sends, and whether they include a payload."""
 
     @tff.tensorflow.computation
     def count(data: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         return tf.size(data, tf.int64) + SCALAR_BYTES * scalars_up, tf.size(data) > 0
 
-    counted = tff.federated_map(count, payload)
-    return measurements.traffic(counted[0], counted[1], valid, SCALAR_BYTES * scalars_down)
+    return tff.federated_map(count, payload)
 
 
 def _sum_weighted(nest: Nest, tensors: tff.Value, weight: tff.Value) -> tff.Value:

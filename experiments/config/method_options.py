@@ -44,6 +44,15 @@ _SPEED = Need(
 _COMMON_SPEEDS = Need(
     lambda run: run.client_speeds is None, "no --client_speeds; give one, not both"
 )
+_CLASSIC = only("error_feedback", "classic")
+_CODED = Need(lambda run: run.downlink != "relay", "no --downlink=relay, which codes nothing")
+_BUFFER = Need(lambda run: run.buffer_size, "--buffer_size")
+_AT_ONCE = Need(lambda run: not run.buffer_size, "no --buffer_size, as no exact update is kept")
+_FIXED_COHORT = Need(lambda run: run.cohort == "uniform", "--cohort=uniform")
+_WHOLE_ROUNDS = Need(
+    lambda run: not run.has_budget and run.attack == "none",
+    "no budget and no --attack, which go by whole cohorts",
+)
 _ROBUST = Need(lambda run: run.is_robust, "a robust rule, such as --aggregator=trimmed_mean")
 _ATTACK = Need(lambda run: run.attack != "none", "--attack")
 _PRIVACY = Need(lambda run: run.dp != "none", "--dp=client or example")
@@ -83,16 +92,16 @@ class UplinkOptions:
 
     compression: str | Function | Codec = option("none", SERVER, dp=SAFE)
     """The uplink's codec: none, float16, binary, uniform, rotated, drive, terngrad, eden, lowrank,
-    shared_step, qsgd, topk, randk, scaled_sign, powersgd, or module:function."""
+    shared_step, qsgd, topk, chunked_topk, randk, scaled_sign, powersgd, or module:function."""
     bits: float | None = option(None, POSITIVE, _CODEC, dp=SAFE)
-    """Bits a coordinate, for eden and lowrank."""
+    """Bits a coordinate, for eden and lowrank; for chunked_topk, those of a value that is sent."""
     tolerance: float | None = option(None, between(0, 10**6), _CODEC, dp=SAFE)
     """For lowrank: sends fewer than --bits where its squared error is then about this many times
     the update's squared norm."""
     num_levels: int | None = option(None, COUNT, _CODEC, dp=SAFE)
     """Quantization levels, for uniform, rotated and qsgd."""
     density: float | None = option(None, POSITIVE, _CODEC, dp=SAFE)
-    """About the share of coordinates sent, for shared_step, topk and randk."""
+    """About the share of coordinates sent, for shared_step, topk, chunked_topk and randk."""
     rank: int | None = option(None, COUNT, _CODEC, dp=SAFE)
     """The rank of the factors, for powersgd."""
     entropy_coding: bool = option(False, _CODEC, dp=SAFE)
@@ -101,7 +110,9 @@ class UplinkOptions:
         "none", _CODEC, dp=_NO_SINGLE_UPDATE
     )
     """Clients remember what the codec left out."""
-    measure_error: bool = option(False, _CODEC, dp=SAFE)
+    feedback_decay: float = option(1.0, between(0, 1), _CLASSIC, dp=AFTER_DP_SGD)
+    """The share of that memory which a client keeps from one visit to the next."""
+    measure_error: bool = option(False, _CODEC, _AT_ONCE, dp=SAFE)
     """Logs the codec's aggregate_error in each round."""
 
 
@@ -109,14 +120,15 @@ class UplinkOptions:
 class DownlinkOptions:
     """[The downlink, and the fewest bytes both ways](lean.md)"""
 
-    downlink: Literal["weights", "change"] = option("weights", SERVER, dp=SAFE)
-    """Sends the weights, or their change since the start."""
-    downlink_bits: float | None = option(None, POSITIVE, SERVER, dp=SAFE)
+    downlink: Literal["weights", "change", "relay"] = option("weights", SERVER, dp=SAFE)
+    """Sends the weights, their change since the start, or the others' uploads since a client's last
+    visit where those are shorter than the weights."""
+    downlink_bits: float | None = option(None, POSITIVE, SERVER, _CODED, dp=SAFE)
     """Bits for each value sent down. Unset, all 32; for the change 1, or 4 in a subspace."""
     downlink_tolerance: float | None = option(None, between(0, 1), _CHANGE, _OWN_CODER, dp=SAFE)
     """Sends as little as a sixth of --downlink_bits where the squared error is then about this
     share of the change's squared norm."""
-    downlink_codec: str | Function | Codec | None = option(None, SERVER, dp=SAFE)
+    downlink_codec: str | Function | Codec | None = option(None, SERVER, _CODED, dp=SAFE)
     """A codec of --compression, to code the downlink in place of its own."""
     last_copy: bool | None = option(None, _CHANGE, dp=SAFE)
     """Codes the change against a client's last copy where that is cheaper. Unset, if a cohort is a
@@ -161,9 +173,15 @@ class NetworkOptions:
     client_speeds: Path | DataFrame | None = option(None, SERVER, dp=SAFE)
     """A CSV file of each client's id and its own speeds, named as those three flags."""
     deadline: float | None = option(None, POSITIVE, _SPEED, dp=_BY_ROWS)
-    """Simulated seconds after which a round goes on without the rest."""
+    """Simulated seconds after which a round goes on without the rest. With --buffer_size, the
+    most that one client may take."""
     client_dropout: float = option(0.0, _BELOW_ONE, SERVER, dp=SAFE)
     """Each client's chance to vanish from a round after its download."""
+    buffer_size: int | None = option(None, COUNT, _SPEED, _FIXED_COHORT, _WHOLE_ROUNDS)
+    """Makes rounds asynchronous (FedBuff): the server steps when this many uploads have come, and
+    --train_clients_per_round clients are at work at any time."""
+    staleness_exponent: float = option(0.5, between(0, 10), _BUFFER)
+    """Scales a buffered update by (1 + staleness) to the minus this power."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)

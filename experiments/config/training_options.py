@@ -27,6 +27,7 @@ HUB = "hf://"  # Begins the name of a model on Hugging Face's hub.
 ALGORITHMS = {
     "fedavg": "simple_fedavg:ClientRule",
     "scaffold": "simple_fedavg:Scaffold",
+    "scallion": "simple_fedavg:Scallion",
     "fednova": "simple_fedavg:FedNova",
 }
 _OPTIMIZERS = ("sgd", "momentum", "adam", "yogi", "adagrad")
@@ -52,6 +53,7 @@ _STEPS = Need(
     lambda run: run.client_steps_per_round != 1 or run.baseline == "centralized",
     "more than one local step: raise --client_steps_per_round",
 )
+_STEPS_OR_KEPT = Need(lambda run: _STEPS.holds(run) or run.keep_client_optimizer, _STEPS.text)
 _ENDING = Need(
     lambda run: {run.client_schedule, run.server_schedule} - {"constant", "inverse_sqrt"},
     "a schedule that has an end, such as --client_schedule=cosine",
@@ -73,10 +75,14 @@ _CLIENT_MOMENTUM = Need(
 )
 _SERVER_MOMENTUM = Need(
     lambda run: (
-        run.server_optimizer == "momentum"
+        run.server_optimizer in ("momentum", "nesterov")
         or (run.is_from_lean("server_optimizer") and not run.is_pretrained)
     ),
-    "--server_optimizer=momentum",
+    "--server_optimizer=momentum or nesterov",
+)
+_CLIENT_MEMORY = Need(
+    lambda run: run.client_optimizer != "sgd",
+    "a --client_optimizer that has a state, such as adamw",
 )
 _PERSONAL = Need(
     lambda run: run.is_personal or run.baseline == "local_only",
@@ -159,21 +165,24 @@ class OptimizerOptions:
     algorithm: str | Function | objects.ClientRule = option(
         "fedavg", SERVER, dp=AFTER_DP_SGD, names=ALGORITHMS
     )
-    """scaffold corrects for clients' differing data, and fednova for their differing steps."""
-    client_optimizer: _Optimizer = option("sgd", dp=SAFE, names=_OPTIMIZERS)
-    """The clients' optimizer. Its state is reset in each round."""
+    """scaffold corrects for clients' differing data, and fednova for their differing steps.
+    With a codec, scaffold is scallion."""
+    client_optimizer: _Optimizer = option("sgd", dp=SAFE, names=(*_OPTIMIZERS, "adamw"))
+    """The clients' optimizer."""
+    keep_client_optimizer: bool = option(False, SERVER, _CLIENT_MEMORY, only("algorithm", "fedavg"))
+    """Each client's optimizer goes on from its last round, as in DiLoCo, and is not reset."""
     client_learning_rate: float | None = option(None, POSITIVE, _CLIENT_RATE, dp=SAFE)
     """Unset, a default for the data, the model and the optimizer."""
-    client_momentum: float = option(0.9, SHARE, _CLIENT_MOMENTUM, _STEPS, dp=SAFE)
+    client_momentum: float = option(0.9, SHARE, _CLIENT_MOMENTUM, _STEPS_OR_KEPT, dp=SAFE)
     """For --client_optimizer=momentum."""
-    server_optimizer: _Optimizer = option("sgd", SERVER, dp=SAFE, names=_OPTIMIZERS)
-    """The server's optimizer. These give FedAvg, FedAvgM, FedAdam, FedYogi and FedAdagrad. A
-    pretrained model has adam."""
+    server_optimizer: _Optimizer = option("sgd", SERVER, dp=SAFE, names=(*_OPTIMIZERS, "nesterov"))
+    """The server's optimizer. These give FedAvg, FedAvgM, FedAdam, FedYogi, FedAdagrad and DiLoCo's
+    outer step. A pretrained model has adam."""
     server_learning_rate: float | None = option(None, POSITIVE, SERVER, _SERVER_RATE, dp=SAFE)
-    """Unset, 1 for sgd, 0.3 for momentum, and 0.01 for the others; for a pretrained model's adam,
-    0.005."""
+    """Unset, 1 for sgd, 0.3 for momentum, 0.7 for nesterov, and 0.01 for the others; for a
+    pretrained model's adam, 0.005."""
     server_momentum: float = option(0.9, SHARE, _SERVER_MOMENTUM, dp=SAFE)
-    """For --server_optimizer=momentum."""
+    """For --server_optimizer=momentum or nesterov."""
     client_schedule: _Schedule = option("constant", _CLIENT_RATE, dp=SAFE)
     """How the clients' rate falls by round."""
     server_schedule: _Schedule = option("constant", SERVER, _SERVER_RATE, dp=SAFE)
@@ -187,7 +196,8 @@ class OptimizerOptions:
     proximal_strength: float = option(0.0, NOT_NEGATIVE, _STEPS, dp=SAFE)
     """FedProx's μ."""
     weight_decay: float | None = option(None, NOT_NEGATIVE, dp=SAFE)
-    """Adds this times w to each gradient. Unset, 0, but for wide_deep."""
+    """Adds this times w to each gradient, or for adamw to each step. Unset, 0.1 for adamw, and
+    otherwise 0, but for wide_deep."""
     clip_norm: float | None = option(None, POSITIVE, SIZES, dp=SAFE)
     """The largest L2 norm of an update, or with --dp=example of a row's gradient."""
     aggregator: str | Function | objects.AggregationFactory = option(

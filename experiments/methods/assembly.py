@@ -4,6 +4,8 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import compression
+import simple_fedavg
 from experiments.config import plugins, training_options
 from experiments.config.settings import OPTIONS, Plan, Settings
 from experiments.methods import (
@@ -28,6 +30,8 @@ _BEFORE_DATA = {
 }
 # The options that choose the part in each of the check's roles, where they have another name.
 _OF_ROLE = {
+    "algorithm": ("algorithm", "keep_client_optimizer"),
+    "buffer": ("buffer_size",),
     "codec": ("compression", "error_feedback"),
     "ditto_strength": ("personalize",),
     "privacy": ("dp",),
@@ -48,21 +52,26 @@ def arguments(plan: Plan, population: Population) -> dict[str, Any]:
 
     Rates are left to the first state, so that one process serves a grid of them.
     """
-    offered = population._asdict() | {"seed": plan.random_seed}
+    offered, aggregator = population._asdict() | {"seed": plan.random_seed}, _aggregator(plan)
+    if type(aggregator) is compression.CompressedMeanFactory and _is_scallion(plan):
+        error = aggregator.distortion().error if aggregator.codec.unbiased else 0
+        offered |= {"codec": aggregator.codec, "damping": round(1 / (1 + error), 4)}
     return {
-        "algorithm": user_parts.rule(_algorithm(plan), offered),
+        "algorithm": simple_fedavg.KeptOptimizer()
+        if plan.keep_client_optimizer
+        else user_parts.rule(_algorithm(plan), offered),
         "client_optimizer": optimizers.of_clients(plan, 1.0),
         "server_optimizer": optimizers.of_server(plan, population.num_blocks),
         "distributor": downlinks.distributor(plan),
         "subspace": plan.subspace or None,
         "client_weighting": plan.client_weighting,
         "proximal_strength": plan.proximal_strength,
-        "weight_decay": plan.weight_decay,
+        "weight_decay": optimizers.gradient_decay(plan),
         "attack": robustness.forgery(plan),
         "local_layers": personal.layers(plan),
         "ditto_strength": plan.ditto_strength if plan.personalize == "ditto" else None,
         "seed": plan.random_seed,
-        **privacy.arguments(plan, _aggregator(plan)),
+        **privacy.arguments(plan, aggregator),
     }
 
 
@@ -89,6 +98,8 @@ def check(given: Settings) -> None:
             has_local_layers=bool(found["local_layers"]),
             has_ditto=plan.personalize == "ditto",
             has_dp_sgd=plan.dp == "example",
+            has_relay=plan.downlink == "relay",
+            has_buffer=bool(plan.buffer_size),
             has_probabilities=plan.cohort == "by_size",
         )
         if plugin := plan.plugins.get("aggregator"):
@@ -114,8 +125,14 @@ def in_user_words(plan: Plan) -> Iterator[None]:
 
 
 def _algorithm(plan: Plan) -> plugins.Plugin:
-    row = training_options.ALGORITHMS.get(str(plan.algorithm), plan.algorithm)
+    name = "scallion" if _is_scallion(plan) else str(plan.algorithm)
+    row = training_options.ALGORITHMS.get(name, plan.algorithm)
     return plugins.Plugin("algorithm", row, tuple(plan.option or ()))
+
+
+def _is_scallion(plan: Plan) -> bool:
+    is_coded = plan.compression != "none"
+    return plan.algorithm == "scallion" or (plan.algorithm == "scaffold" and is_coded)
 
 
 def _aggregator(plan: Plan) -> tff.aggregators.AggregationFactory | None:

@@ -17,6 +17,7 @@ from fed_data import FederatedData
 from simple_fedavg.clients import local_layers
 from simple_fedavg.downlink import Distributor
 from simple_fedavg.keras_model import keras_setup
+from simple_fedavg.relay import Relay
 
 _OF_MATRICES = ("lowrank", "powersgd")  # The codecs that factor each layer's matrix.
 _CHANGE_BITS, _SUBSPACE_BITS = 1, 4
@@ -31,8 +32,10 @@ _SETTINGS_OF = {
 }
 
 
-def distributor(plan: Plan) -> Distributor | None:
+def distributor(plan: Plan) -> Distributor | Relay | None:
     """Returns the `distributor` of `build_fed_avg`; None for the plain broadcast."""
+    if plan.downlink == "relay":
+        return Relay()
     bits, seed, name = plan.downlink_bits, plan.random_seed, plan.downlink_codec
     change, last_copy = plan.downlink == "change", bool(plan.last_copy)
     if name is None:
@@ -92,13 +95,14 @@ def lean_values(
     With no data yet, they are only good for checking the other flags.
     """
     of_matrices = given.replay == "covariance" or given.compression in _OF_MATRICES
+    of_matrices |= given.algorithm in ("scaffold", "scallion")
     as_mean = given.dp != "client" and not given.is_robust and given.error_feedback == "none"
     parts = lean.recipe(
         trainable,
         cohort=cohort,
         population=_population(given, data) if data else cohort,
         examples=sum(labels.size for _, labels in data.clients.values()) if data else 1,
-        uploads=given.expected_clients_per_round,
+        uploads=given.expected_clients_per_round or given.buffer_size,
         subspace=not (of_matrices or given.tolerance) if given.subspace is None else given.subspace,
         visit_bytes=visit_bytes,
         as_mean=as_mean,

@@ -10,7 +10,7 @@ from experiments.methods.client_speeds import SPEEDS
 from fed_core.errors import UserError
 from fed_data import FederatedData
 from fed_data.phrases import listing
-from simple_fedavg import Network, Speeds
+from simple_fedavg import Buffer, Network, Speeds
 
 _NUMBERS = (*SPEEDS, "speed_skew", "deadline", "client_dropout")
 
@@ -20,6 +20,11 @@ def build(plan: Plan, data: FederatedData) -> Network:
     numbers = {name: getattr(plan, name) for name in _NUMBERS}
     own = None if plan.client_speeds is None else _own_speeds(plan, data)
     return Network(**numbers, client_speeds=own, seed=plan.random_seed)
+
+
+def buffer(plan: Plan) -> Buffer | None:
+    """Returns the trainer's `buffer`; None for synchronous rounds."""
+    return Buffer(plan.buffer_size, plan.staleness_exponent) if plan.buffer_size else None
 
 
 def digests(network: Network) -> dict[str, str]:

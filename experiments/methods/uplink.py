@@ -1,5 +1,7 @@
 """What updates pass through on their way up: a sampler, a codec and its error feedback."""
 
+from typing import Any
+
 import compression
 import simple_fedavg
 from experiments.config import fields
@@ -57,6 +59,7 @@ def _with_feedback(
             f"--error_feedback needs a codec that each client runs alone, such as topk, and "
             f"{plan.typed('compression')} is not one."
         )
-    classic = plan.error_feedback == "classic"
-    feedback = compression.ErrorFeedbackFactory if classic else compression.Ef21Factory
-    return feedback(factory.codec, seed=plan.random_seed, measure_error=plan.measure_error)
+    common: dict[str, Any] = {"seed": plan.random_seed, "measure_error": plan.measure_error}
+    if plan.error_feedback == "classic":
+        return compression.ErrorFeedbackFactory(factory.codec, decay=plan.feedback_decay, **common)
+    return compression.Ef21Factory(factory.codec, **common)

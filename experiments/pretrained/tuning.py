@@ -23,7 +23,7 @@ ADAPTER, HEAD = "adapter", "head"  # The names of the layers that have weights.
 _FEATURE_NORM = (
     8.0  # The head's input is scaled to a fixed length, so that its rate suits any base.
 )
-_FEW_OUTPUTS, _MOST_GAIN = 3, 4.0
+_MOST_GAIN = 4.0
 
 
 class Request(NamedTuple):
@@ -81,7 +81,7 @@ class Tuning:
     @property
     def head_gain(self) -> float:
         """How much faster the head learns with many classes, which need larger logits."""
-        return float(np.clip(np.sqrt((self.outputs or 1) / _FEW_OUTPUTS), 1, _MOST_GAIN))
+        return min((self.outputs or 1) ** 0.5, _MOST_GAIN)
 
     @property
     def feature_norm(self) -> float:

@@ -18,9 +18,15 @@ from simple_fedavg.training.sinks import Row
 
 _TRAFFIC = ("clients_uploaded", "clients_dropped", "uplink_bytes", "downlink_bytes")
 _TOTALS = ("total_uplink_bytes", "total_downlink_bytes", "total_bytes")
-_NETWORK = ("setup_bytes", "clients_absent", "simulated_seconds")
+_NETWORK = ("setup_bytes", "clients_absent", "simulated_seconds", "staleness")
 _CLIENT = ("examples", "loss", "probability", "uplink_bytes", "valid")
-_CLIENT_NETWORK = ("downlink_bytes", "cohort_probability", "absent", "simulated_seconds")
+_CLIENT_NETWORK = (
+    "downlink_bytes",
+    "cohort_probability",
+    "absent",
+    "simulated_seconds",
+    "staleness",
+)
 
 
 def sinks(run: run_folder.RunFolder, attackers: Container[str] | None = None) -> list[Sink]:

@@ -17,7 +17,7 @@ from experiments import models
 from experiments.config import settings
 from experiments.fingerprints import Cache
 from experiments.folders import history, judging, private_files, run_folder
-from experiments.methods import assembly, budgets, optimizers, personal, rates, schedule
+from experiments.methods import assembly, budgets, network, optimizers, personal, rates, schedule
 from experiments.models import keras_files
 from experiments.pretrained import peft_files
 from experiments.runs import local_only, logs, outputs, scoring, sources
@@ -105,7 +105,7 @@ def _fine_tuning(run: Parts) -> Callable | None:
         run.loss,
         run.data.training_spec,
         client_optimizer=optimizers.of_clients(plan, plan.client_learning_rate),
-        weight_decay=plan.weight_decay,
+        weight_decay=optimizers.gradient_decay(plan),
         seed=plan.random_seed,
     )
 
@@ -182,6 +182,7 @@ def build_trainer(
         else rounds.cohort,
         plan.total_rounds,
         network=run.network,
+        buffer=network.buffer(plan),
         early_stopping=simple_fedavg.EarlyStopping(stops_by, plan.patience)
         if plan.validates
         else None,

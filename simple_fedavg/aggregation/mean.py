@@ -39,9 +39,10 @@ class MeanFactory(delivery.DeliveringFactory):
         count = tff.tensorflow.computation(_counts, value_type, validity.VERDICT_TYPE)
 
         def deliver(state: tff.Value, value: tff.Value, verdict: tff.Value, _: Any) -> Any:
-            traffic = measurements.traffic(*tff.federated_map(count, (value, verdict)))
-            measured = measurements.of_traffic(traffic)
-            return delivery.Delivered(state, value, verdict, traffic, measured)
+            counts = tff.federated_map(count, (value, verdict))
+            measured = measurements.of_traffic(traffic := measurements.traffic(*counts))
+            own = None, value, counts[0]
+            return delivery.Delivered(state, value, verdict, traffic, measured, *own)
 
         return delivery.Delivery(tff.federated_computation(_no_state), deliver)
 

@@ -157,7 +157,7 @@ class LocalTraining:
 
     def after_upload(self, trained: tff.Value, decoded: tff.Value | None) -> tff.Value:
         """Returns what each client keeps, once it knows what the server `decoded`."""
-        if decoded is None:
+        if not overrides(self.rule, "after_upload"):
             return trained.state
 
         @tff.tensorflow.computation

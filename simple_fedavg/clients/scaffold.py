@@ -19,7 +19,7 @@ class _Report(NamedTuple):
     weight: tf.Tensor  # wᵢ, or 0 in the client's first round.
 
 
-class _Sums(NamedTuple):
+class Sums(NamedTuple):
     """Sums over the clients that have taken part, or a cohort's addition to them."""
 
     variates: Weights  # Σ wᵢcᵢ.
@@ -57,10 +57,10 @@ class Scaffold(ClientRule):
     def client_specs(self, trainable: Specs) -> _ClientState:
         return _ClientState(trainable, tf.TensorSpec([], tf.float32))
 
-    def server_specs(self, trainable: Specs) -> _Sums:
-        return _Sums(trainable, tf.TensorSpec([], tf.float64), tf.TensorSpec([], tf.float64))
+    def server_specs(self, trainable: Specs) -> Sums:
+        return Sums(trainable, tf.TensorSpec([], tf.float64), tf.TensorSpec([], tf.float64))
 
-    def message(self, server_state: _Sums) -> Weights:
+    def message(self, server_state: Sums) -> Weights:
         if self._total_weight:
             total = tf.maximum(server_state.weight, self._total_weight)
             return weights.mean(server_state.variates, total)
@@ -81,21 +81,21 @@ class Scaffold(ClientRule):
 
     def receive(
         self, update: Weights, report: _Report, weight: tf.Tensor
-    ) -> tuple[_Sums, tf.Tensor]:
+    ) -> tuple[Sums, tf.Tensor]:
         """Returns the client's share of the sums without the term -wᵢc, and that term's wᵢ."""
         joined = tf.cast(tf.equal(report.weight, 0), tf.float64)
         weight = tf.where(report.weight > 0, report.weight, weight)
         gradient = weights.scale(update, tf.math.divide_no_nan(weight, report.step_sum))
-        added = _Sums(gradient, joined * tf.cast(weight, tf.float64), joined)
+        added = Sums(gradient, joined * tf.cast(weight, tf.float64), joined)
         return added, weight * tf.abs(tf.sign(report.step_sum))
 
     def combine(
         self,
-        server_state: _Sums,
+        server_state: Sums,
         update: Weights,
-        reports: tuple[_Sums, tf.Tensor],
+        reports: tuple[Sums, tf.Tensor],
         weight: tf.Tensor,
-    ) -> tuple[Weights, _Sums]:
+    ) -> tuple[Weights, Sums]:
         added, moved = reports
         change = weights.subtract(added.variates, weights.scale(self.message(server_state), moved))
         return update, weights.add(server_state, added._replace(variates=change))

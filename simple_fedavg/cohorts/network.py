@@ -4,7 +4,7 @@ import dataclasses
 import hashlib
 import math
 import statistics
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -73,7 +73,7 @@ class Network:
             _check_speeds(own, f" of client {id_!r}")
         if self.speed_skew and self.client_speeds:
             raise UserError("Give speed_skew or client_speeds, not both.")
-        if (self.deadline or self.speed_skew) and not self._has_clock:
+        if (self.deadline or self.speed_skew) and not self.has_clock:
             raise UserError(f"deadline and speed_skew need a speed: {', '.join(Speeds._fields)}.")
 
     @property
@@ -96,6 +96,25 @@ class Network:
         scaled = zip(self._median, (link, link, computing))
         return Speeds(*(usual and usual * factor for usual, factor in scaled))
 
+    def seconds(
+        self, ids: Sequence[Any], counts: Mapping[str, np.ndarray]
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Returns when each client begins and ends its upload, given `client_counts`."""
+        speeds = np.array([[s or math.inf for s in self.speeds(i)] for i in ids]).reshape(-1, 3)
+        up, down, computing = (speeds * [_BYTES_PER_MEGABIT, _BYTES_PER_MEGABIT, 1]).T
+        ready = counts[DOWNLINK_BYTES] / down + counts["examples"] / computing
+        return ready, ready + counts[UPLINK_BYTES] / up
+
+    def drops_out(self, number: int, id_: Any, earlier_visits: int = 0) -> bool:
+        """Tells whether a client vanishes in this round, after so many visits in the same one."""
+        purpose = f"round {number}" + "+" * earlier_visits
+        return bool(self.client_dropout) and self._uniform(purpose, id_) < self.client_dropout
+
+    def shuffled(self, number: int, ids: Collection[Any]) -> list[Any]:
+        """Returns a cohort's ids in the order in which they would start, if they must wait."""
+        ids = list(ids)
+        return [ids[i] for i in np.random.default_rng([self.seed, number, 1]).permutation(len(ids))]
+
     def run_round(self, number: int, cohort: Cohort, run: Callable[[Cohort], Any]) -> TimedOutput:
         """Runs a round, and adds each client's `simulated_seconds` to its metrics.
 
@@ -108,22 +127,20 @@ class Network:
             run: Gives the round's output for a cohort, each time from the same state.
         """
         if self.deadline or self.client_dropout:
-            gone = (i for i in cohort if self._uniform(f"round {number}", i) < self.client_dropout)
+            gone = (id_ for id_ in cohort if self.drops_out(number, id_))
             cohort = cohort.with_absent(dict.fromkeys(gone, 0))
-        if not self._has_clock:
+        if not self.has_clock:
             return TimedOutput(run(cohort), None)
         ids, deadline = list(cohort), self.deadline or math.inf
-        speeds = np.array([[s or math.inf for s in self.speeds(i)] for i in ids]).reshape(-1, 3)
-        up, down, computing = (speeds * [_BYTES_PER_MEGABIT, _BYTES_PER_MEGABIT, 1]).T
         while True:
             output = run(cohort)
-            each = _counts(output.metrics)
+            each = client_counts(output.metrics)
             absent = np.array([i in (cohort.absent or ()) for i in ids], bool)
-            ready = each[DOWNLINK_BYTES] / down + each["examples"] / computing
-            done = ready + each[UPLINK_BYTES] / up
+            ready, done = self.seconds(ids, each)
             late = np.flatnonzero((done > deadline) & ~absent)
             if not late.size:
                 break
+            up = {i: (self.speeds(ids[i]).uplink_mbps or 0) * _BYTES_PER_MEGABIT for i in late}
             sent = {ids[i]: (deadline - ready[i]) * up[i] for i in late if ready[i] < deadline}
             cohort = cohort.with_absent({ids[i]: int(sent.get(ids[i], 0)) for i in late})
         each["simulated_seconds"] = np.where(absent, np.nan, done)
@@ -135,7 +152,8 @@ class Network:
         return Speeds(self.uplink_mbps, self.downlink_mbps, self.examples_per_second)
 
     @property
-    def _has_clock(self) -> bool:
+    def has_clock(self) -> bool:
+        """Whether anything takes time."""
         return any(self._median) or bool(self.client_speeds)
 
     def _uniform(self, purpose: str, id_: Any) -> float:
@@ -150,7 +168,8 @@ def _check_speeds(speeds: Speeds, whose: str) -> None:
             check_positive(name + whose, speed)
 
 
-def _counts(metrics: Any) -> dict[str, Any]:
+def client_counts(metrics: Any) -> dict[str, Any]:
+    """Returns the clients' part of a round's metrics, which must have their bytes."""
     each = metrics.get("clients", {})
     if not {"examples", UPLINK_BYTES, DOWNLINK_BYTES} <= each.keys():
         raise UserError(

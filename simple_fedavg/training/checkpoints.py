@@ -27,11 +27,12 @@ from fed_core.compat import private
 from fed_core.errors import UserError
 from fed_core.imports import tff
 from simple_fedavg import block_statistics
+from simple_fedavg.training import visits
 from simple_fedavg.training.client_store import ClientStore
 
-# Version 2 adds clients' states, 3 the best state, and 4 has a new layout for a replay's memory.
-# A checkpoint has the lowest that holds it.
-_FORMAT = 4
+# Version 2 adds clients' states, 3 the best state, 4 a new layout for a replay's memory, and 5 the
+# clients at work in an asynchronous run. A checkpoint has the lowest that holds it.
+_FORMAT, _REPLAY_FORMAT = 5, 4
 _HEADER, _BEST = "fedlean", "best/"
 _LEAST_SECONDS = 5.0
 _SHARE_OF_TIME = 0.02
@@ -40,12 +41,16 @@ _log = logging.getLogger(__name__)
 
 
 class Checkpoint(NamedTuple):
-    """The state after `round` rounds, JSON values saved with it, and any earlier `best` state."""
+    """The state after `round` rounds, JSON values saved with it, and any earlier `best` state.
+
+    `at_work` has the visits that an asynchronous run has under way.
+    """
 
     round: int
     state: Any
     notes: dict[str, Any]
     best: Any = None
+    at_work: tuple[visits.Visit, ...] = ()
 
 
 class Checkpoints:
@@ -95,7 +100,10 @@ class Checkpoints:
             header["format"] = 3
             arrays |= {_BEST + name: a for name, a in _arrays(_plain(checkpoint.best)).items()}
         if _upgrades(state):
-            header["format"] = _FORMAT
+            header["format"] = _REPLAY_FORMAT
+        if checkpoint.at_work:
+            header["at_work"], of_visits = visits.saved(checkpoint.at_work)
+            header["format"], arrays = _FORMAT, arrays | of_visits
         self.folder.mkdir(parents=True, exist_ok=True)
         with files.replacing(self._path(checkpoint.round)) as partial:
             np.savez(partial, **{_HEADER: json.dumps(header)}, **arrays)
@@ -128,7 +136,8 @@ class Checkpoints:
                     f"{path} comes from a newer release of fedlean; upgrade to read it."
                 )
             kept = {n.removeprefix(_BEST): arrays.pop(n) for n in [*arrays] if n.startswith(_BEST)}
-            if header["format"] < _FORMAT:
+            at_work = visits.restored(header.get("at_work", []), arrays)
+            if header["format"] < _REPLAY_FORMAT:
                 for prefix, upgrade in _upgrades(_plain(like)):
                     upgrade(arrays, prefix)
                     upgrade(kept, prefix)
@@ -140,7 +149,7 @@ class Checkpoints:
             for bad in damaged:
                 _log.warning("%s is damaged; going back to round %d.", bad, header["round"])
                 bad.replace(bad.with_suffix(".damaged"))
-            return Checkpoint(header["round"], state, header["notes"], best)
+            return Checkpoint(header["round"], state, header["notes"], best, at_work)
         if damaged:
             raise UserError(
                 f"Every checkpoint in {self.folder} is damaged. Remove that folder to start again."

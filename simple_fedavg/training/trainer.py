@@ -15,14 +15,15 @@ from fed_core.slow_steps import announced
 from simple_fedavg.cohorts.network import Network
 from simple_fedavg.process import StatefulProcess
 from simple_fedavg.training import running
-from simple_fedavg.training.budgets import ByteBudget, Ledger
+from simple_fedavg.training.budgets import ByteBudget
+from simple_fedavg.training.buffer import Buffer
 from simple_fedavg.training.checkpoints import Checkpoint, Checkpoints
 from simple_fedavg.training.client_store import ClientStore
 from simple_fedavg.training.early_stopping import Best, EarlyStopping, best_rounds
 from simple_fedavg.training.health import DivergedError, Health
 from simple_fedavg.training.privacy_account import PrivacyAccount
 from simple_fedavg.training.progress import Progress
-from simple_fedavg.training.round_runner import Clients, RoundRunner
+from simple_fedavg.training.round_runner import Clients, RoundResult, RoundRunner
 from simple_fedavg.training.setup_bytes import SetupBytes
 from simple_fedavg.training.sinks import Record, Row, Sink, scalars
 
@@ -42,6 +43,7 @@ class Trainer:
             For a `StatefulProcess`, a function must give dicts. A `Cohort` is such a dict.
         total_rounds: The round to end at.
         network: Simulates each round's duration, and the clients that are late or drop out.
+        buffer: Makes the rounds asynchronous, on that network's clock.
         evaluate: Gives a state's scores as a dict, such as `scorer` makes. It is called at the
             start, at the end and every `rounds_per_eval` rounds.
         early_stopping: Keeps the `best` round by a validation score, and may end the run.
@@ -67,6 +69,7 @@ class Trainer:
         total_rounds: int,
         *,
         network: Network | None = None,
+        buffer: Buffer | None = None,
         evaluate: Callable[[Any], Mapping[str, Any]] | None = None,
         rounds_per_eval: int = 10,
         early_stopping: EarlyStopping | None = None,
@@ -101,7 +104,8 @@ class Trainer:
             checkpoints = Checkpoints(checkpoints)
         self._process, self._total_rounds = process, total_rounds
         self._clients = _client_store(process, initial_state, initial_client_states, client_memory)
-        self._rounds = RoundRunner(process, cohort, network, privacy, budget, self._clients)
+        self._rounds = RoundRunner(process, cohort, network, privacy, budget, buffer, self._clients)
+        self._has_buffer = buffer is not None
         self._initial_client_states = initial_client_states or {}
         self._evaluate, self._rounds_per_eval = evaluate, rounds_per_eval
         self._before_round, self._reduce_metrics = before_round, reduce_metrics
@@ -227,12 +231,16 @@ class Trainer:
                 f"The run in {checkpoints.folder} is at round {saved.round}, past total_rounds="
                 f"{self._total_rounds}. Ask for more rounds, or choose another folder."
             )
+        if saved.at_work and not self._has_buffer:
+            raise UserError(
+                f"The run in {checkpoints.folder} has clients at work: give its buffer."
+            )
         if self._early_stopping:
             self._early_stopping.check_resumes(
                 saved.notes.get("validation", {}), checkpoints.folder
             )
         else:
-            saved = Checkpoint(saved.round, saved.state, saved.notes | {"validation": {}})
+            saved = saved._replace(notes=saved.notes | {"validation": {}}, best=None)
         self._latest = self._latest._replace(notes=self._latest.notes | {"validation": {}})
         for name, part in self._latest.notes.items():
             part.update(saved.notes.get(name, {}))
@@ -255,7 +263,7 @@ class Trainer:
         setup = SetupBytes(self._latest.notes["first_rounds"], self.round, self._setup_bytes)
         if self._latest.round < 0:
             with announced("Evaluating the initial model", self._progress):
-                first = self._record(self.state, Record({"round": 0}, [], {}), {}, {})
+                first = self._record(RoundResult(self.state, [], {}, {}, 0, {}), {"round": 0})
             health.observe_model(first, self.state)
             self._save()
         good = self._latest  # The latest state that a round has started from without a fault.
@@ -289,17 +297,16 @@ class Trainer:
     def _round(self, number: int, setup: SetupBytes) -> tuple[Record, Row]:
         """Runs and records a round. Returns its record, and all the scalars of its metrics."""
         state = self._before_round(self.state, number)
-        notes = self._latest.notes
-        result = self._rounds.run(number, state, setup, notes["totals"], notes["ledger"])
+        notes, at_work = self._latest.notes, self._latest.at_work
+        result = self._rounds.run(number, state, setup, notes["totals"], notes["ledger"], at_work)
         found = scalars(result.metrics)
         reduced = found if self._reduce_metrics is scalars else self._reduce_metrics(result.metrics)
-        row = {"round": number, **reduced, "seconds": result.seconds}
-        record = Record(row, result.ids, result.metrics)
-        return self._record(result.state, record, result.totals, result.ledger), found
+        return self._record(result, {"round": number, **reduced, "seconds": result.seconds}), found
 
-    def _record(self, state: Any, record: Record, totals: Row, ledger: Ledger) -> Record:
+    def _record(self, result: RoundResult, row: Row) -> Record:
         """Evaluates if that is due, passes the record to the sinks, and advances the round."""
-        number = record.row["round"]
+        record, number = Record(row, result.ids, result.metrics), row["round"]
+        state, totals, ledger = result.state, result.totals, result.ledger
         if self._privacy:
             record.row.update(self._privacy.row(number))
         regular, judged = number % self._rounds_per_eval == 0, self._latest.notes["validation"]
@@ -311,7 +318,7 @@ class Trainer:
             sink(record)
         best = state if number in best_rounds(judged, [number]) else self._latest.best
         notes = self._latest.notes | {"totals": totals, "validation": judged, "ledger": ledger}
-        self._latest = Checkpoint(number, state, notes, best)
+        self._latest = Checkpoint(number, state, notes, best, result.at_work)
         return record
 
     def _save(self) -> None:

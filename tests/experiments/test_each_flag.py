@@ -54,7 +54,11 @@ TRIALS = """
     --random_seed=1
     --algorithm=fednova
     --algorithm=scaffold
+    --compression=eden --algorithm=scallion
     --client_optimizer=adam
+    --client_optimizer=adamw --weight_decay=5
+    --client_optimizer=adamw --keep_client_optimizer
+    --server_optimizer=nesterov --server_momentum=0.2
     --client_learning_rate=0.3
     --client_learning_rate=0.1 --client_optimizer=momentum
     --client_learning_rate=0.1 --client_optimizer=momentum --client_momentum=0.2
@@ -86,6 +90,8 @@ TRIALS = """
     --model=mlp --compression=powersgd --rank=3
     --model=mlp --compression=uniform --entropy_coding
     --compression=topk --error_feedback=classic
+    --compression=chunked_topk --error_feedback=classic --feedback_decay=0.5
+    --downlink=relay
     --compression=topk --measure_error
     --downlink=change
     --downlink_bits=4
@@ -107,6 +113,8 @@ TRIALS = """
     --client_speeds=speeds.csv
     --examples_per_second=1 --deadline=0.5
     --client_dropout=0.5
+    --examples_per_second=1 --buffer_size=2
+    --examples_per_second=1 --buffer_size=2 --staleness_exponent=0
     --aggregator=median --mixing=nnm
     --aggregator=median --mixing=bucketing --bucket_size=3
     --aggregator=trimmed_mean --tolerated_attackers=0.1
@@ -129,6 +137,11 @@ REFUSED = [
     "--train_clients_per_round=12 --cohort=by_size",
     "--client_steps_per_round=1 --client_optimizer=momentum --client_momentum=0.5",
     "--compression=powersgd --error_feedback=classic",
+    "--keep_client_optimizer",
+    "--downlink=relay --downlink_bits=8",
+    "--uplink_mbps=1 --algorithm=scaffold --buffer_size=2",
+    "--uplink_mbps=1 --byte_budget=1MB --buffer_size=2",
+    "--uplink_mbps=1 --dp=client --epsilon=1 --buffer_size=2",
 ]
 CACHE = Cache()
 

@@ -10,7 +10,7 @@ import fed_runtime
 import simple_fedavg
 from fed_core.errors import UserError
 from fed_core.imports import keras, tf, tff
-from simple_fedavg import FedNova, Scaffold
+from simple_fedavg import FedNova, Scaffold, Scallion
 
 SGD = tff.learning.optimizers.build_sgdm
 rng = np.random.default_rng(0)
@@ -142,6 +142,7 @@ def quadratic(a, b, steps):
     [
         (None, (1, 4), (10, 10), (0.05, 1.0), 0.68988),
         (Scaffold(2), (1, 4), (10, 10), (0.05, 1.0), 0.8),
+        (Scallion(2), (1, 4), (10, 10), (0.05, 1.0), 0.8),
         # The server's rate moves no fixed point, and a high one reaches it in few rounds.
         (None, (1, 1), (1, 10), (0.001, 100.0), 0.90872),
         (FedNova(), (1, 1), (1, 10), (0.001, 100.0), 0.49888),
@@ -152,6 +153,36 @@ def test_known_fixed_points(algorithm, curvatures, steps, rates, answer):
     built = build(algorithm, 1, client_weighting="uniform", **optimizers)
     clients = list(map(quadratic, curvatures, (0, 1), steps))
     assert train(built, clients, 30)[0] == pytest.approx([answer], abs=3e-5)
+
+
+@pytest.mark.parametrize("codec", [compression.Eden(1), compression.TopK(0.25)])
+def test_scallion_settles_at_the_optimum_through_a_coarse_codec(codec):
+    """Each of four coordinates has the two quadratics above, with its own scale."""
+    scales = np.float32([[1], [-2], [3], [0.5]])
+    rows = [
+        (x := np.sqrt(2 * a) * np.eye(4, dtype="f"), x @ (b * scales)) for a, b in [(1, 0), (4, 1)]
+    ]
+    clients = [fed_runtime.batched((x.astype("f"), y.astype("f")), 4, steps=10) for x, y in rows]
+    aggregator = compression.CompressedMeanFactory(codec, seed=0)
+    built = build(Scallion(2, 0.5, codec, 0), 4, client_optimizer=SGD(0.05), aggregator=aggregator)
+    np.testing.assert_allclose(train(built, clients, 200)[0], 0.8 * scales.ravel(), atol=1e-3)
+
+
+def test_scallion_keeps_the_server_s_variate_the_clients_mean_though_their_weights_change():
+    def changing(number):
+        return {i: fed_runtime.batched(ARRAYS[i], 2, epochs=1 + number % 2) for i in cohort(number)}
+
+    codec = compression.Drive()
+    aggregator = compression.CompressedMeanFactory(codec, seed=0)
+    built = build(Scallion(5, 0.6, codec, 0), client_optimizer=SGD(RATE), aggregator=aggregator)
+    _, trainer, metrics = train(built, changing, len(COHORTS))
+    own = [state.algorithm for state in trainer.client_states.values()]
+    sums = trainer.state.client_work["algorithm"].sums
+    np.testing.assert_allclose(sums.variates[0], sum(a.weight * a.variate[0] for a in own), 1e-4)
+    assert sums.weight == sum(a.weight for a in own)
+    payload = len(codec.encode(sums.variates, [0, 0]))
+    assert metrics["downlink_bytes"] == 5 * (MODEL_BYTES + payload)
+    assert metrics["uplink_bytes"] == 5 * (payload + 4 + 16)
 
 
 @pytest.mark.parametrize(
