@@ -47,7 +47,7 @@ wheel: setup
 	env/bin/fedlean-train $(ALL_METHODS) --total_rounds=5 --devices=XLA_CPU:0
 
 bench: setup
-	$(BIN)/python benchmarks/rounds/compare.py --write docs/benchmarks.md
+	$(BIN)/python benchmarks/rounds/compare.py --write benchmarks/RESULTS.md
 
 # Pins everything anew, for each Python. It needs uv, which pyproject.toml tells what TFF requires.
 requirements:

@@ -26,7 +26,7 @@ class Workload(NamedTuple):
 
 # linear: 784-10 (7,850 weights). mlp: 784-200-200-10, ReLU (199,210).
 # cnn: conv5x5x32, pool, conv5x5x64, pool, dense 512, dense 10; 'same' padding, ReLU (1,663,370).
-# docs/benchmarks.md describes the others.
+# benchmarks/RESULTS.md describes the others.
 WORKLOADS = {
     "linear": Workload("linear", 2500, 1000, 20, 10, 0.03),
     "mlp": Workload("mlp", 500, 100, 100, 20, 0.05),
