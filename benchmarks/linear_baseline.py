@@ -2,7 +2,7 @@
 
 Usage: python benchmarks/linear_baseline.py FOLDER... [--cases=heart,bike] [--seeds=3] [--flags=...]
 
-The folders hold the files that `_CASES` names; see docs/studies/public-data.md. Each seed is one
+The folders hold the files that `_CASES` names; see docs/studies/methods.md. Each seed is one
 run of fedlean-train, and one logistic or ridge regression on the pooled training rows of that run,
 with a strength that cross-validation chooses.
 """

@@ -53,7 +53,7 @@ class CovarianceReplay(Replay):
     of the block's updates gives the directions U in which it is most sensitive. After a first
     visit, the curvatures h are that covariance's eigenvalues, scaled so that the largest is
     λ = 1.8/(the inner optimizer's rate). After a later one they are measured, as
-    ‖uᵀΔm‖/‖uᵀΔW‖ between the last two visits, and capped at λ. docs/replay.md has the details.
+    ‖uᵀΔm‖/‖uᵀΔW‖ between the last two visits, and capped at λ. docs/algorithms.md has the details.
 
     Args:
         num_blocks: How many blocks there are. `change_block` says which is active.

@@ -87,7 +87,7 @@ def build_fed_avg(
         local_layers: Layers that stay with each client: their names, or N for the last N.
         ditto_strength: Ditto's λ. Each client then also trains a whole model of its own.
         dp_sgd: Clips each example's gradient and adds noise, at each client; see docs/privacy.md.
-        attack: What the attackers that a cohort marks send; see docs/robustness.md.
+        attack: What the attackers that a cohort marks send; see docs/privacy.md.
         seed: Fixes the starting weights and the dropout masks.
     """
     weighting = str(getattr(client_weighting, "name", client_weighting)).lower()

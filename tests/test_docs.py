@@ -12,7 +12,7 @@ import pytest
 from traitlets.config import Config
 
 ROOT = Path(__file__).parent.parent
-PAGES = [*ROOT.glob("*.md"), *sorted(ROOT.glob("docs/**/*.md"))]
+PAGES = [*ROOT.glob("*.md"), *sorted(ROOT.glob("docs/**/*.md")), ROOT / "benchmarks/RESULTS.md"]
 RUNNABLE = [
     *(page for page in PAGES if re.search(r"^```(python|sh)$", page.read_text(), re.M)),
     *(path for path in sorted(ROOT.glob("examples/*.py")) if "print(" in path.read_text()),
@@ -20,6 +20,7 @@ RUNNABLE = [
 name = lambda path: str(path.relative_to(ROOT))
 
 # What each prints, with # for a number, and what must hold of those numbers. Pages train 5 rounds.
+# A page that prints in several sections has an entry for each.
 PRINTS = {
     "block_replay_day_night.py": (
         "FedAvg: day #%, night #%\nreplay: day #%, night #%",
@@ -49,30 +50,30 @@ PRINTS = {
         "Test accuracy #%, with ε = # for each client",
         lambda accuracy, epsilon: accuracy > 75 and epsilon == 4,  # Its noise has no seed.
     ),
-    "algorithms.md": ("w = #\nw = #\n", lambda *weights: weights == (0.69, 0.8)),
+    "algorithms.md#client-drift": ("w = #\nw = #\n", lambda *weights: weights == (0.69, 0.8)),
     "data.md": (
         "patients.csv: # clients (natural) with # training rows",
         lambda *sizes: sizes == (3, 480),
     ),
     # 20 visits, each with 3,208 weights at no more than 2 bits and 68 bytes each way.
     "lean.md": ("# bytes in all", lambda total: 20 * 3208 / 3 / 8 < total < 20 * 2 * (802 + 68)),
-    "notebooks.md": (
+    "python.md#your-own-data-and-model": (
         "#% right, after # bytes",
         # 4 clients exchange 42 weights in each of 30 rounds, and get the statistics once.
         lambda right, size: right > 90 and 0 < size - 4 * 30 * (2 * 42 + 1) * 4 < 4 * 300,
     ),
-    "personal.md": ("at 1: #\nat 1: #\n", lambda *values: values == (1, 5)),
-    "python.md": (
+    "algorithms.md#personal-models": ("at 1: #\nat 1: #\n", lambda *values: values == (1, 5)),
+    "python.md#building-a-round": (
         "# #\n# #\n",
         # About 5 clients in each of 30 rounds send less than their 178 values would take as bytes.
         lambda train, size, pooled, worst: (
             min(train, pooled) > 0.9 and 0.7 < worst <= pooled and 0 < size < 5 * 30 * 178
         ),
     ),
-    "gpu.md": ("# local runtime: XLA on XLA_CPU:0\n", lambda examples: examples == 68),
-    "robustness.md": ("slope #\n", lambda slope: slope == 3),
+    "runtimes.md#gpus": ("# local runtime: XLA on XLA_CPU:0\n", lambda examples: examples == 68),
+    "privacy.md": ("slope #\n", lambda slope: slope == 3),
     "runtimes.md": ("on CPU:0 #\n", lambda mean: mean == 3),
-    "sampling.md": ("[#, #, #, #]", lambda *chances: chances == (0.25, 0.25, 0.5, 1)),
+    "compression.md": ("[#, #, #, #]", lambda *chances: chances == (0.25, 0.25, 0.5, 1)),
     # Five rounds move it a part of the way from the mean, near 300,000, to the true 220,000.
     "tutorial.md": (
         "Keras: #; the file: #",
@@ -85,10 +86,16 @@ PRINTS = {
 def test_it_runs_alone_and_prints_what_it_should(path, run_in_fork):
     printed = run_in_fork(path)
     if re.search(r"^ *print\(", path.read_text(), re.M):
-        assert path.name in PRINTS, f"Say in PRINTS what it should print. It printed:\n{printed}"
-        form, holds = PRINTS[path.name]
-        found = re.search(r"(\d[\d.]*)".join(map(re.escape, form.split("#"))), printed)
-        assert found and holds(*map(float, found.groups())), printed
+        expected = [entry for key, entry in PRINTS.items() if key.split("#")[0] == path.name]
+        assert expected, f"Say in PRINTS what it should print. It printed:\n{printed}"
+        for form, holds in expected:
+            found = re.search(r"(\d[\d.]*)".join(map(re.escape, form.split("#"))), printed)
+            assert found and holds(*map(float, found.groups())), printed
+
+
+def test_every_entry_of_prints_belongs_to_a_file_that_prints():
+    printing = {path.name for path in RUNNABLE if "print(" in path.read_text()}
+    assert {key.split("#")[0] for key in PRINTS} <= printing
 
 
 @pytest.mark.parametrize("page", PAGES, ids=name)

@@ -1,4 +1,4 @@
-"""The frame around every payload, and a reader of its fields. docs/payloads.md has the layout."""
+"""The frame around every payload, and a reader of its fields. docs/formats.md has the layout."""
 
 import hashlib
 from collections.abc import Callable, Sequence

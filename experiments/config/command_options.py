@@ -101,7 +101,7 @@ class ComparisonOptions:
 
 @dataclasses.dataclass(frozen=True)
 class FrontierOptions:
-    """[The search](frontier.md)"""
+    """[The search](lean.md#searching-for-the-fewest-bytes)"""
 
     within: float | None = option(None, _POINTS)
     """How many points the answer may end below the best conventional score; for an error, how many
@@ -130,7 +130,7 @@ class ReportOptions:
 
 @dataclasses.dataclass(frozen=True)
 class PredictionOptions:
-    """[Predicting](data.md#predicting)"""
+    """[Predicting](models.md#predicting)"""
 
     data: Path | None = option(None)
     """The rows to predict: a table, a folder of tables, arrays, or pictures."""

@@ -67,7 +67,7 @@ _BELOW_ONE = Range(lambda value: 0 <= value < 1, "a share, 0 or more and below 1
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
 class SamplingOptions:
-    """[Sampling](sampling.md)"""
+    """[Sampling](compression.md#importance-sampling)"""
 
     expected_clients_per_round: float | None = option(None, POSITIVE, SERVER, dp=_SENDS_NORMS)
     """How many of the cohort upload, on average. Unset, all do."""
@@ -136,7 +136,7 @@ class DownlinkOptions:
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
 class BlockOptions:
-    """[Blocks and replay](replay.md)"""
+    """[Blocks and replay](algorithms.md#replay)"""
 
     rounds_per_block: int | None = option(None, COUNT, _BLOCKS)
     """Rounds before blocks switch. Unset, 5, or fewer so that all train."""
@@ -148,7 +148,7 @@ class BlockOptions:
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
 class NetworkOptions:
-    """[The network](cohorts.md#the-clock)"""
+    """[The network](training.md#the-clock)"""
 
     uplink_mbps: float | None = option(None, POSITIVE, SERVER, dp=SAFE)
     """A client's upload speed, for simulated_seconds. Unset, instant."""
@@ -168,7 +168,7 @@ class NetworkOptions:
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
 class RobustnessOptions:
-    """[Robustness](robustness.md)"""
+    """[Robustness](privacy.md#robust-aggregation)"""
 
     mixing: str = option("none", _ROBUST, dp=AFTER_DP_SGD)
     """nnm or bucketing: averages updates before a robust rule, for non-IID clients."""

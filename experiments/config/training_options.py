@@ -154,7 +154,7 @@ class RoundOptions:
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
 class OptimizerOptions:
-    """[Algorithms](algorithms.md) and [optimizers](tuning.md)"""
+    """[Algorithms](algorithms.md) and [optimizers](training.md#tuning)"""
 
     algorithm: str | Function | objects.ClientRule = option(
         "fedavg", SERVER, dp=AFTER_DP_SGD, names=ALGORITHMS
@@ -201,7 +201,7 @@ class OptimizerOptions:
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
 class PersonalOptions:
-    """[Personal models](personal.md)"""
+    """[Personal models](algorithms.md#personal-models)"""
 
     local_layers: str | int | Sequence[str] | None = option(None, SERVER, dp=_OUTSIDE, items=True)
     """Layers that stay with each client: N for the last N that have weights, or their names."""

@@ -1,4 +1,4 @@
-"""Personal models: the part of a round that gives each client its own. See docs/personal.md."""
+"""Personal models: the part of a round that gives each client its own. See docs/algorithms.md."""
 
 import itertools
 from collections.abc import Collection, Iterable, Iterator

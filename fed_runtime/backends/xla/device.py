@@ -67,7 +67,9 @@ class Device:
         try:
             self.worker = process.Worker(gpu, tf32=self._tf32, cache_bytes=self._cache_bytes)
         except process.WorkerError as error:
-            fix = "Compare what nvidia-smi shows with the oldest card and driver in docs/gpu.md"
+            fix = (
+                "Compare what nvidia-smi shows with the oldest card and driver in docs/runtimes.md"
+            )
             raise self._error(error, "did not start", fix) from None
         call = weakref.WeakMethod(self._call)  # So that the worker ends once the device is dropped.
         write = lambda records, offset: call()({"request": "write", "offset": offset}, [records])  # type: ignore[misc]

@@ -119,7 +119,7 @@ def test_a_device_that_cannot_convolve_is_named_at_the_start(monkeypatch, tmp_pa
     assert str(caught.value) == (
         "The XLA worker of XLA_CPU:0 did not start: RuntimeError: cpu cannot run a convolution: "
         "CUDNN_STATUS_ARCH_MISMATCH. Compare what nvidia-smi shows with the oldest card and driver "
-        "in docs/gpu.md."
+        "in docs/runtimes.md."
     )
 
 
