@@ -3,12 +3,17 @@
 import contextlib
 import fcntl
 import os
+import time
 from collections.abc import Iterator
 from pathlib import Path
+from typing import TextIO
 
 from fed_core.errors import UserError
 
 PARTIAL = ".partial."  # Starts the name of a file that is being written, or was when a run died.
+# NFS shares a lock with other hosts only for a regular file that is open for writing. The file is
+# never removed, as two runs could then each lock a file of this name.
+LOCK = ".lock"
 
 
 @contextlib.contextmanager
@@ -34,14 +39,20 @@ def write_text(path: Path, text: str) -> None:
 def locked(folder: Path) -> Iterator[None]:
     """Creates `folder` and locks it against other runs, until the block or the process ends."""
     folder.mkdir(parents=True, exist_ok=True)
-    with _opened(folder) as descriptor:
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
+    with (folder / LOCK).open("a") as file:
+        if not _try_lock(file):
             raise UserError(
                 f"Another run is using {folder}. Wait for it, or choose another folder."
-            ) from None
+            )
         yield
+
+
+def wait_until_unlocked(folder: Path, seconds: float) -> None:
+    """Returns once no run has locked `folder`, or after `seconds`."""
+    deadline = time.monotonic() + seconds
+    with contextlib.suppress(FileNotFoundError), (folder / LOCK).open("r+") as file:
+        while not _try_lock(file) and time.monotonic() < deadline:
+            time.sleep(1)
 
 
 @contextlib.contextmanager
@@ -58,15 +69,22 @@ def cache_folder(given: str | os.PathLike | None) -> Path:
     return Path(given or usual).expanduser().absolute()
 
 
+def _try_lock(file: TextIO) -> bool:
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    except OSError as error:
+        raise UserError(
+            f"Cannot lock {file.name}: {error.strerror}. Choose a folder on a file system that has "
+            "locks."
+        ) from None
+    return True
+
+
 def _sync(path: Path) -> None:
-    with _opened(path) as descriptor:
-        os.fsync(descriptor)
-
-
-@contextlib.contextmanager
-def _opened(path: Path) -> Iterator[int]:
     descriptor = os.open(path, os.O_RDONLY)
     try:
-        yield descriptor
+        os.fsync(descriptor)
     finally:
         os.close(descriptor)

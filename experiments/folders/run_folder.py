@@ -74,7 +74,7 @@ def check(folder: Path, marker: str) -> dict[str, Any] | None:
     if folder.exists() and not folder.is_dir():
         raise UserError(f"--output_dir: {folder} is a file. Choose a new or empty folder.")
     for entry in sorted(folder.iterdir()) if folder.exists() else ():
-        if not entry.name.startswith(files.PARTIAL):
+        if entry.name != files.LOCK and not entry.name.startswith(files.PARTIAL):
             raise UserError(
                 f"{folder} holds something else, such as {entry.name}, and is left as it is. "
                 f"Choose a new or empty --output_dir."

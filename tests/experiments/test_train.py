@@ -84,7 +84,9 @@ def test_the_default_run_learns_and_writes_the_whole_folder(tmp_path, monkeypatc
     assert summary["uplink_bytes"] == rows["total_uplink_bytes"][100] == 100 * 32 * (55_210 + 1) * 4
     assert list(rows["test_loss"].dropna().index) == list(range(0, 101, 10))
     assert len(pd.read_csv(folder / "clients.csv")) == 3200
-    names = "checkpoints client_test.csv clients.csv figures flags.txt metrics.csv model.keras"
+    names = (
+        ".lock checkpoints client_test.csv clients.csv figures flags.txt metrics.csv model.keras"
+    )
     names += " report.html run.json summary.json tables tensorboard"
     assert sorted(path.name for path in folder.iterdir()) == names.split()
     assert "Warning" not in "".join(capsys.readouterr())

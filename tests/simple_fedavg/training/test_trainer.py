@@ -157,7 +157,7 @@ def test_a_full_disk_loses_nothing_older(tmp_path, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(OSError, match="No space"):
         patch.setattr(np, "savez", fill)
         run(6)
-    assert sorted(os.listdir(tmp_path)) == ["m.csv", "round_00000003.npz"]
+    assert sorted(os.listdir(tmp_path)) == [".lock", "m.csv", "round_00000003.npz"]
     assert run(6) == trainer().run()
     assert [row["round"] for row in read(tmp_path / "m.csv")] == list("0123456")
 
