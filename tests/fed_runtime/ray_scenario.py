@@ -122,6 +122,11 @@ with fed_runtime.set_ray_context(cluster.address) as context:
         train(plain, [*clients, fed_runtime.batched((arrays[0][0], arrays[0][1] + 7), 4)])
     except fed_runtime.ClientError as error:
         found["failed_client"] = error.client
+    absent = tf.data.Dataset.from_tensor_slices(["/absent"]).flat_map(tf.data.TextLineDataset)
+    try:
+        train(plain, [absent.map(lambda _: arrays[0])])
+    except ValueError as error:
+        found["absent_file"] = str(error)
     killed = kill_a_worker_at_phase(context, 3)
     found["gap_after_loss"] = float(abs(train(combined) - undisturbed).max())
     found["worker_died"] = killed not in [child.pid for child in descendants()]
@@ -139,6 +144,9 @@ with only_cores, fed_runtime.set_ray_context() as context:
     found["gap_when_busy"] = float(abs(train(combined) - undisturbed).max())
     ray.kill(others.pop())
     wait_until(lambda: context._pool.member(0) is not context._pool.member(1))
+    with mock.patch.object(ray, "cluster_resources", lambda: {"CPU": 3}):
+        found["gap_when_grown"] = float(abs(train(plain) - expected).max())
+        found["grown"] = context.num_shards
 found["busy_warnings"] = found.pop("warnings")
 ray.shutdown()
 cluster.shutdown()

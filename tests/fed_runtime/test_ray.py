@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -34,6 +35,8 @@ def test_two_nodes_lost_workers_a_busy_cluster_and_a_private_instance(gpu_stand_
     assert max(found["plain_gap"], found["dataset_gap"], found["combined_gap"]) < 1e-5
     assert found["times_sent"] == 1
     assert found["failed_client"] == 9
+    assert re.search("/absent.* Ray's node .* shared --cache_dir", found["absent_file"])
+    assert found["grown"] == 3 and found["gap_when_grown"] < 1e-5
     assert found["worker_died"] and found["gap_after_loss"] == 0
     assert found["gap_out_of_memory"] == 0 and found["gap_when_busy"] == 0
     assert "Using the Ray cluster's cores" in found["gpu_warning"]

@@ -1,5 +1,6 @@
 """The actor that runs shards on a Ray node, and the form in which values travel to it and back."""
 
+import socket
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -89,6 +90,11 @@ class Worker:
         try:
             totals, fetched = self._shards[index].run(self._phases[phase], *map(as_tensors, inputs))
         except UserError as error:
+            if isinstance(error.__cause__, tf.errors.NotFoundError):
+                return UserError(
+                    f"{error}. Ray's node {socket.gethostname()} needs the clients' files "
+                    "at the same paths. Share them; for fedlean's cache, give a shared --cache_dir."
+                )
             return error
         return portable(totals), portable(fetched)
 

@@ -12,6 +12,7 @@ import ray
 
 from fed_core.checks import check_whole
 from fed_core.errors import UserError
+from fed_core.imports import tff
 from fed_runtime.backends.interface import (
     Backend,
     Columns,
@@ -68,33 +69,35 @@ class RayContext(CompilingContext):
         self._counter = itertools.count()
         RayContext._open = self
 
-    def _start_workers(self, limit: int | None, tf32: bool) -> Backend:
-        """Starts a worker for each GPU, or else each core. Returns what compiles for them."""
-        resources = ray.cluster_resources()
-        if gpus := int(resources.get("GPU", 0)):
-            self._kind, self._workers = "GPU", min(limit or gpus, gpus)
-            self._products = f", {'TF32' if tf32 else 'float32'} products"
+    def _start_workers(self, workers: int | None, tf32: bool) -> Backend:
+        """Starts the workers on GPUs, or else on cores. Returns what compiles for them."""
+        if ray.cluster_resources().get("GPU"):
+            self._kind, self._products = "GPU", f", {'TF32' if tf32 else 'float32'} products"
             try:
-                self._pool = Pool(self._workers, True, functools.partial(_on_own_gpu, tf32))
+                self._pool = Pool(workers, True, functools.partial(_on_own_gpu, tf32))
                 return XlaBackend(None)
             except (
                 UserError
             ) as error:  # Ray counts every GPU that the driver reports, usable or not.
                 _log.warning(f"Using the Ray cluster's cores, and not its GPUs. {error}")
-        cores = max(1, int(resources.get("CPU", 0)))
-        self._kind, self._workers = "CPU", min(limit or cores, cores)
-        self._pool, self._products = Pool(self._workers, False, CpuBackend), ""
+        self._kind, self._products = "CPU", ""
+        self._pool = Pool(workers, False, CpuBackend)
         return CpuBackend()
 
     @property
     def num_shards(self) -> int:
-        """One for each worker, even a lost or waiting one, so that results never change."""
-        return self._workers
+        """One for each worker, even a lost or waiting one, so that a loss changes no result."""
+        return self._pool.size
+
+    def invoke(self, comp: tff.Computation, arg: Any) -> Any:
+        """Runs a computation, on the nodes that have joined by now."""
+        self._pool.use_new_nodes()
+        return super().invoke(comp, arg)
 
     def describe(self) -> str:
         """Says what the context runs on."""
         nodes = sum(node["Alive"] for node in ray.nodes())
-        workers = f"{self._workers} {self._kind} worker(s) on {nodes} node(s){self._products}"
+        workers = f"{self.num_shards} {self._kind} worker(s) on {nodes} node(s){self._products}"
         return self._with_notes(f"ray runtime: {workers}")
 
     def close(self) -> None:

@@ -22,7 +22,9 @@ def set_ray_context(address: str | None = None, **options: Any) -> Context:
             called, that connection is used.
 
     Options:
-        workers: At most this many actors; by default one for each GPU, or else each core.
+        workers: How many actors share a cohort, which decides how its sums round. Those that have
+            no room yet start when there is some. By default one for each GPU, or else each core,
+            and more as the cluster grows.
         cache_bytes: How much client data stays in Ray's object store between rounds.
         tf32: Whether a GPU's float32 products round their inputs to 10 bits; True by default.
         default_num_clients: The cohort's size, for a computation with no argument at the clients.

@@ -3,7 +3,8 @@
 import dataclasses
 import functools
 import logging
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import ray
@@ -31,40 +32,63 @@ class Member:
     """A worker, and the programs that it has been sent."""
 
     actor: Any
+    is_second_try: bool
     programs: set[int] = dataclasses.field(default_factory=set)
 
 
 class Pool:
-    """A pool of Ray actors. While one is lost or waits for resources, the others do its work."""
+    """A pool of Ray actors. While one is lost or waits for resources, the others do its work.
 
-    def __init__(self, size: int, on_gpu: bool, backend: Callable[[], Backend]) -> None:
+    Attributes:
+        size: How many it asks Ray for: `workers`, or else the most that the cluster has ever fit.
+        members: Those that have started.
+    """
+
+    def __init__(self, workers: int | None, on_gpu: bool, backend: Callable[[], Backend]) -> None:
         self._needs = ["CPU", "GPU"] if on_gpu else ["CPU"]
         make = ray.remote(num_cpus=1, num_gpus=int(on_gpu))(Worker).remote
         self._make = functools.partial(make, backend)
         self._starting: dict[ray.ObjectRef, Member] = {}
         self.members: list[Member] = []
-        free = min(size, self._room())
+        self._capacity = self._fitting(ray.cluster_resources())
+        self.size, self._may_grow = workers or max(1, self._capacity), workers is None
+        free = min(self.size, self._fitting(ray.available_resources()))
         try:
-            for _ in range(size):
-                self._start_one()
+            self._fill()
             self._await_one(has_room=free > 0)
             self._admit(free - len(self.members), _USUAL_START_SECONDS)
         except BaseException:  # Ctrl-C too: waiting actors would take the room once there is some.
             self.close()
             raise
-        if len(self.members) < size:
+        if len(self.members) < self.size:
             _log.warning(
-                f"{len(self.members)} of {size} Ray workers have started. They do all the work "
-                "until the cluster has room for the others."
+                f"{len(self.members)} of {self.size} Ray workers have started. They do all the "
+                "work until the cluster has room for the others."
             )
 
-    def _room(self) -> int:
-        """How many more workers fit. It may lag behind the cluster by a moment."""
-        free = ray.available_resources()
-        return int(min(free.get(name, 0) for name in self._needs))
+    def use_new_nodes(self) -> None:
+        """Starts workers if the cluster has grown since the last call, and does not wait."""
+        before, self._capacity = self._capacity, self._fitting(ray.cluster_resources())
+        if self._may_grow and self._capacity > self.size:
+            self.size = self._capacity
+            _log.info(
+                f"The Ray cluster has grown to {self.size} workers, so sums now round differently. "
+                "To fix their number, give --threads, or `workers` to set_ray_context."
+            )
+        if self._capacity > before:  # Not always, or one that cannot start is tried without end.
+            self._fill()
 
-    def _start_one(self) -> None:
-        member = Member(self._make())
+    def _fitting(self, resources: Mapping[str, float]) -> int:
+        """Returns how many workers these resources are enough for."""
+        return int(min(resources.get(name, 0) for name in self._needs))
+
+    def _fill(self) -> None:
+        """Asks for the missing workers. Ray holds back those that have no room yet."""
+        for _ in range(self.size - len(self.members) - len(self._starting)):
+            self._start_one()
+
+    def _start_one(self, is_second_try: bool = False) -> None:
+        member = Member(self._make(), is_second_try)
         self._starting[member.actor.ping.remote()] = member
 
     def _await_one(self, has_room: bool) -> None:
@@ -84,19 +108,30 @@ class Pool:
 
     def _admit(self, count: int, seconds: float) -> None:
         """Adds up to `count` workers to `members`, as they start within `seconds`."""
-        if count <= 0:
-            return
-        for ready in ray.wait(list(self._starting), num_returns=count, timeout=seconds)[0]:
-            member = self._starting.pop(ready)
+        wanted, deadline = len(self.members) + count, time.monotonic() + seconds
+        while self._starting and len(self.members) < wanted:
+            ready, _ = ray.wait(list(self._starting), timeout=max(0, deadline - time.monotonic()))
+            if not ready:
+                return
+            member = self._starting.pop(ready[0])
             try:
-                ray.get(ready)
+                ray.get(ready[0])
             except LOST as error:
-                ray.kill(member.actor)
-                if not self.members or getattr(error, "actor_init_failed", False):
-                    raise UserError(f"A Ray worker did not start: {_cause_of(error)}") from None
-                _log.warning(f"Going on without a worker that did not start: {_cause_of(error)}")
+                self._did_not_start(member, error)
             else:
                 self.members.append(member)
+
+    def _did_not_start(self, member: Member, error: Exception) -> None:
+        """Tries once more, since Ray places actors on a dead node until it notices the loss."""
+        ray.kill(member.actor)
+        is_broken = getattr(error, "actor_init_failed", False)
+        out_of_memory = isinstance(error, ray.exceptions.OutOfMemoryError)
+        if not (is_broken or out_of_memory or member.is_second_try):
+            self._start_one(is_second_try=True)
+        elif is_broken or not self.members:
+            raise UserError(f"A Ray worker did not start: {_cause_of(error)}") from None
+        else:
+            _log.warning(f"Going on without a worker that did not start: {_cause_of(error)}")
 
     def member(self, index: int) -> Member:
         """Returns the worker for a shard."""
