@@ -27,6 +27,8 @@ from fed_runtime.contexts.ray import cluster
 from fed_runtime.contexts.ray.pool import LOST
 
 _WITHOUT_JOBS = "or remove --jobs, so that the nodes get each round's clients and need no files."
+# NFS frees a lost host's locks when its lease ends, after 90 s by default. Ray gives up sooner.
+_SECONDS_TO_UNLOCK = 150
 
 _log = logging.getLogger(__name__)
 
@@ -125,14 +127,16 @@ def _train(
     """The task. It trains nothing on a node that would write elsewhere, or read other files."""
     node = f"With --jobs, Ray's nodes read and write the runs' files, and {socket.gethostname()}"
     with messages.about(f"{node} does not share them"):
-        if not Path(directory).is_dir():
-            raise UserError(f"it lacks {directory}. Start in a shared folder, {_WITHOUT_JOBS}")
-        os.chdir(directory)
+        with contextlib.suppress(OSError):  # Only relative paths need it, and they are checked.
+            os.chdir(directory)
         if not (folder / token).exists():
-            raise UserError(f"it lacks {folder}. Give a shared --output_dir, {_WITHOUT_JOBS}")
+            lacking = Path(directory, folder)
+            raise UserError(f"it lacks {lacking}. Give a shared --output_dir, {_WITHOUT_JOBS}")
         here = _inputs(config)
         if other := [name for name, value in inputs.items() if here.get(name) != value]:
             raise UserError(f"{other[0]} is missing there, or differs. Share it, {_WITHOUT_JOBS}")
+    if config.output_dir:  # A lost node may still hold this run's folder.
+        files.wait_until_unlocked(Path(config.output_dir), _SECONDS_TO_UNLOCK)
     with sum_order.in_shards(shards):
         return _inside().train(config, work, folder)
 

@@ -14,10 +14,19 @@ from fed_core.errors import UserError
 from fed_runtime.batches import Batched
 from fed_runtime.contexts.ray.actor import StoredBatches, portable
 
+_ENVIRONMENT = {
+    "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0",  # Or Ray warns about it.
+    # A task on a node that goes silent fails only when a ping does, by default after 5 + 2 minutes.
+    # Ray's servers hang up on a caller that pings more than once a minute.
+    "RAY_grpc_client_keepalive_time_ms": "65000",
+    "RAY_grpc_client_keepalive_timeout_ms": "55000",
+}
+
 
 def connect(address: str | None) -> None:
     """Joins the cluster at `address`, or starts a private one that listens on loopback only."""
-    os.environ.setdefault("RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO", "0")  # Or Ray warns about it.
+    for name, value in _ENVIRONMENT.items():
+        os.environ.setdefault(name, value)
     if address == "auto":  # Ray reads it too, but would not check it.
         address = os.environ.get("RAY_ADDRESS") or address
     options: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}

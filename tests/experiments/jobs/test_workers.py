@@ -1,6 +1,8 @@
+import contextlib
 import os
 import sys
 import time
+import types
 
 import numpy as np
 import pandas as pd
@@ -11,6 +13,7 @@ from command_line import config
 from experiments.jobs.dispatch import WorkerLost, train_whole
 from experiments.jobs.processes import ProcessWorker
 from experiments.runs import run
+from fed_core import files
 from fed_core.errors import UserError
 from fed_data.preprocessing import sum_order
 
@@ -81,16 +84,31 @@ def test_a_node_that_does_not_share_the_files_is_refused_by_name(tmp_path):
     own = settings("--data=t.csv --model=own.py:model")
     inputs = ray_tasks._inputs(own)
 
-    def refused(message, directory=tmp_path, token="token"):
+    def refused(message, token="token"):
         with pytest.raises(UserError, match=f"does not share them: .*{message}.* remove --jobs"):
-            ray_tasks._train(own, None, os.fspath(directory), tmp_path, token, inputs, 1)
+            ray_tasks._train(own, None, os.fspath(tmp_path), tmp_path, token, inputs, 1)
 
-    refused("Start in a shared folder", directory=tmp_path / "absent")
     refused("Give a shared --output_dir", token="another")
     (tmp_path / "own.py").write_text(f"{SOURCE}# Changed.")
     refused("--model=own.py:model is missing there, or differs")
     (tmp_path / "t.csv").unlink()
     refused("--data=t.csv is missing there")
+
+
+def test_a_node_needs_no_working_directory_and_waits_for_a_lost_node_s_lock(tmp_path, monkeypatch):
+    from experiments.jobs import ray_tasks
+
+    def train(config, work, folder):
+        with files.locked(tmp_path / "run"):
+            return "trained"
+
+    (tmp_path / "token").touch()
+    own = settings(f"--output_dir={tmp_path}/run")
+    monkeypatch.setattr(ray_tasks, "_inside", lambda: types.SimpleNamespace(train=train))
+    with contextlib.ExitStack() as lost_node:
+        lost_node.enter_context(files.locked(tmp_path / "run"))
+        monkeypatch.setattr(time, "sleep", lambda seconds: lost_node.close())
+        assert ray_tasks._train(own, None, "absent", tmp_path, "token", {}, 1) == "trained"
 
 
 def test_a_table_s_run_resumes_on_a_machine_with_other_cores():
