@@ -15,6 +15,7 @@ _NOISE = 0.06  # The squared relative error that the uplink may leave in a cohor
 _MOST_NOISE = 0.8  # That of one upload. More would cost as many bytes again, on the downlink.
 _MANY_UPLOADS = 200  # With so many, a quarter of a bit is enough, and far quicker to code.
 _TOLERANCE = 0.2  # The squared relative error of the downlink, for a model with weights to spare.
+_TOLERANCE_ON_COPIES = 0.05  # Fine enough that a copy follows the progress of one round.
 _SPARE, _STRAINED = 1, 4  # Labels for each weight, up to which it has, and from which it needs all.
 _FEW_EXAMPLES = 1000  # On fewer, a server step larger than FedAvg's only overfits sooner.
 _FEW_UPLOADS = 12  # With fewer, the noise of 1-bit codes does not average out.
@@ -123,6 +124,9 @@ def recipe(
         # Coarse steps would miss the progress since a copy, which would then go stale.
         last_copy=is_strained and keeps_copies(_COPIES_SOONER * cohort, population),
     )
+    if cohort >= population:  # As under a relay, the downlink is then cheap and nearly exact.
+        tolerance = min(found.downlink_tolerance or 0, _TOLERANCE_ON_COPIES)
+        found = found._replace(downlink_tolerance=tolerance, last_copy=True)
     if not as_mean:
         return found
     if uploads >= _MANY_UPLOADS:

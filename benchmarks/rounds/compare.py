@@ -56,7 +56,6 @@ SYSTEMS = {
     "fedlean_stock": System("fedlean_round", ("--stock",), keras_2=True),
     "fedlean_one_thread": System("fedlean_round", ("--one-thread",), ["cnn", *DEEP]),
     "fedlean_ray": System("fedlean_round", ("--ray",), ["cnn"]),
-    "fedlean_bfloat16": System("fedlean_round", ("--bfloat16",), ["cnn"]),  # Only on request.
 }
 
 
@@ -140,7 +139,7 @@ def main() -> None:
     parser.add_argument(
         "--systems",
         nargs="+",
-        default=list(SYSTEMS)[:-1],
+        default=list(SYSTEMS),
         choices=SYSTEMS,
         help="to run beside fedlean",
     )

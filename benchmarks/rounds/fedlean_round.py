@@ -4,7 +4,7 @@ from typing import Any
 
 import fed_runtime
 import simple_fedavg
-from fed_core.imports import keras, tf, tff
+from fed_core.imports import tf, tff
 
 # isort: split
 import keras_cases
@@ -29,7 +29,6 @@ def main() -> None:
     parser.add_argument(
         "--stock", action="store_true", help="TFF's own FedAvg; set TF_USE_LEGACY_KERAS=1"
     )
-    parser.add_argument("--bfloat16", action="store_true")
     parser.add_argument("--ray", action="store_true")
     parser.add_argument("--one-thread", action="store_true", help="for each of oneDNN's kernels")
     args = parser.parse_args()
@@ -37,8 +36,6 @@ def main() -> None:
         tf.config.threading.set_intra_op_parallelism_threads(1)
     watch = measure.Stopwatch()
     case = keras_cases.load(args.workload)
-    if args.bfloat16:
-        keras.mixed_precision.set_global_policy("mixed_bfloat16")
 
     with fed_runtime.set_ray_context() if args.ray else fed_runtime.set_local_context():
         if args.stock:

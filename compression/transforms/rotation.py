@@ -87,24 +87,21 @@ class Blocks:
         a, b, width = self.a, self.b, self.width
         first, second = tf.unstack(draws.signs(key, draws.Stream.ROTATION, [2, width]))
         down, across = tf.constant(_transform(a)), tf.constant(_transform(b))
-        if self.count < a or a * width > _CHUNK:
-            second = tf.reshape(tf.transpose(tf.reshape(second, [b, a])), [width])
+        second = tf.reshape(second, [b, 1, a])
+        is_repaid = self.count >= a and a * width <= _CHUNK
+        middle = tf.reshape(down * second, [-1, a]) @ down if is_repaid else None
 
-            def by_four(rows: tf.Tensor) -> tf.Tensor:
-                mixed = tf.reshape(down @ tf.reshape(rows, [-1, a, b]), [-1, b]) @ across
-                mixed = tf.reshape(tf.reshape(mixed, [-1, width]) * second, [-1, b]) @ across
-                return tf.reshape(down @ tf.reshape(mixed, [-1, a, b]), [-1, width])
-
-            return first, by_four
-        middle = tf.reshape(down * tf.reshape(second, [b, 1, a]), [-1, a]) @ down
-
-        def by_three(rows: tf.Tensor) -> tf.Tensor:
+        def mix(rows: tf.Tensor) -> tf.Tensor:
             mixed = tf.matmul(across, tf.reshape(rows, [-1, b]), transpose_b=True)
-            mixed = tf.reshape(mixed, [b, -1, a]) @ tf.reshape(middle, [b, a, a])
+            if is_repaid:
+                mixed = tf.reshape(mixed, [b, -1, a]) @ tf.reshape(middle, [b, a, a])
+            else:
+                mixed = tf.reshape(tf.reshape(mixed, [-1, a]) @ down, [b, -1, a]) * second
+                mixed = tf.reshape(mixed, [-1, a]) @ down
             mixed = tf.matmul(tf.reshape(mixed, [b, -1]), across, transpose_a=True)
             return tf.reshape(mixed, [-1, width])
 
-        return first, by_three
+        return first, mix
 
     def _in_chunks(self, function: Callable[[Any], Any], arrays: Any) -> Any:
         return chunks.map_rows(function, arrays, max(1, _CHUNK // self.width))

@@ -76,7 +76,7 @@ _CLIENT_MOMENTUM = Need(
 _SERVER_MOMENTUM = Need(
     lambda run: (
         run.server_optimizer in ("momentum", "nesterov")
-        or (run.is_from_lean("server_optimizer") and not run.is_pretrained)
+        or (run.is_from_lean("server_optimizer") and not (run.is_pretrained or run.buffer_size))
     ),
     "--server_optimizer=momentum or nesterov",
 )

@@ -94,8 +94,8 @@ def lean_values(
 
     With no data yet, they are only good for checking the other flags.
     """
-    of_matrices = given.replay == "covariance" or given.compression in _OF_MATRICES
-    of_matrices |= given.algorithm in ("scaffold", "scallion")
+    is_whole = given.replay == "covariance" or given.compression in _OF_MATRICES
+    is_whole |= given.algorithm in ("scaffold", "scallion")
     as_mean = given.dp != "client" and not given.is_robust and given.error_feedback == "none"
     parts = lean.recipe(
         trainable,
@@ -103,12 +103,14 @@ def lean_values(
         population=_population(given, data) if data else cohort,
         examples=sum(labels.size for _, labels in data.clients.values()) if data else 1,
         uploads=given.expected_clients_per_round or given.buffer_size,
-        subspace=not (of_matrices or given.tolerance) if given.subspace is None else given.subspace,
+        subspace=not (is_whole or given.tolerance) if given.subspace is None else given.subspace,
         visit_bytes=visit_bytes,
         as_mean=as_mean,
     )._asdict()
     if given.dp != "none":  # Privacy has a clip of its own.
         del parts["clip_norm"]
+    if given.buffer_size:  # Staleness acts as momentum does, and both together overshoot.
+        parts = {name: value for name, value in parts.items() if not name.startswith("server_")}
     parts["recent_average"] = not given.cycle_average
     if given.tolerance or given.bits:
         parts |= {"compression": "lowrank" if given.tolerance else "eden", "tolerance": None}

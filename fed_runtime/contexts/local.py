@@ -8,7 +8,6 @@ from typing import Any
 
 from fed_core.checks import check_whole
 from fed_runtime.backends.interface import Backend, Columns, Outcome, Program
-from fed_runtime.backends.tf_graph import bfloat16
 from fed_runtime.backends.tf_graph.backend import CpuBackend
 from fed_runtime.backends.tf_graph.compiler import Sizes
 from fed_runtime.backends.xla.backend import XlaBackend
@@ -48,8 +47,7 @@ class LocalContext(CompilingContext):
         each = max(1, cores // len(self.devices))
         self.backends: list[Backend] = [XlaBackend(device, each) for device in self.xla_devices]
         if not self.backends:
-            native = bfloat16.on_this_machine()
-            self.backends += [CpuBackend(name, sizes, native) for name in self.devices] * each
+            self.backends += [CpuBackend(name, sizes) for name in self.devices] * each
         super().__init__(self.backends[0], cores, default_num_clients)
 
     @property

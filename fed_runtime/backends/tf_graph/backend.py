@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from typing import Any
 
 from fed_runtime.backends.interface import Backend, Columns, Program
-from fed_runtime.backends.tf_graph import bfloat16
 from fed_runtime.backends.tf_graph.compiler import Compiler, Sizes
 from fed_runtime.backends.tf_graph.shard import CpuShard
 from fed_runtime.execution import splitting
@@ -22,19 +21,16 @@ class CpuBackend(Backend):
     Attributes:
         host_device: TensorFlow's name for the device.
         sizes: How much it works on at a time.
-        native_bfloat16: Whether every processor that will run its programs multiplies bfloat16.
     """
 
     host_device: str = "CPU:0"
     sizes: Sizes = Sizes()
-    native_bfloat16: bool = False
 
     def compile(
         self, computation: Computation, forms: Sequence[Form | None], variant: Any
     ) -> Program:
         compiler = Compiler(computation, forms, self.sizes)
-        with bfloat16.native(self.native_bfloat16):
-            return compiler.program(schedule.schedule(computation), compiler.loop, [])
+        return compiler.program(schedule.schedule(computation), compiler.loop, [])
 
     def split(
         self, grouping: Grouping, columns: Columns, count: int, num_shards: int

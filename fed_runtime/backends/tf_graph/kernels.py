@@ -7,14 +7,12 @@ from typing import Any
 
 from fed_core.compat import private
 from fed_core.imports import tf
-from fed_runtime.backends.tf_graph import bfloat16
 from fed_runtime.frontend import pooling
 from fed_runtime.ir.nodes import CLIENT, SHARED, Node, Op, Ref
 
 CONVOLUTIONS = {"Conv2D", "Conv2DBackpropFilter", "Conv2DBackpropInput"}
 _DEPTHWISE = {f"DepthwiseConv2dNative{part}" for part in ("", "BackpropFilter", "BackpropInput")}
-_BATCHED_PRODUCTS = {"BatchMatMulV2", "Einsum"}
-_PRODUCTS = {"MatMul", *_BATCHED_PRODUCTS, *CONVOLUTIONS}
+_PRODUCTS = {"MatMul", "BatchMatMulV2", "Einsum", *CONVOLUTIONS}
 # oneDNN transposes without a copy. It does a product that fits in the cache on the calling thread,
 # and hands any other to the thread pool, which pays only for a large one. In a matrix's elements:
 _TINY_MATRIX, _SMALL_MATRIX, _LARGE_MATRIX = 1 << 14, 1 << 16, 1 << 19
@@ -34,17 +32,14 @@ def one_dnn(node: Node, inputs: Sequence[tf.Tensor]) -> tf.Operation | None:
     TensorFlow itself uses these kernels only on some processors, or if told so before it is
     imported, and a result must not depend on the order of imports.
     """
-    is_bfloat16 = node.op in _PRODUCTS and node.dtypes == (tf.bfloat16,) and bfloat16.is_native()
-    if node.dtypes != (tf.float32,) and not is_bfloat16:
+    if node.dtypes != (tf.float32,):
         return None
     attrs, inputs, op = dict(node.attrs), list(inputs), f"_MklNative{node.op}"
-    if node.op == "MatMul" and (is_bfloat16 or _suits_one_dnn(node, *inputs)):
+    if node.op == "MatMul" and _suits_one_dnn(node, *inputs):
         op = "_MklMatMul"
         is_gradient = attrs["transpose_a"].b and not attrs["transpose_b"].b
         if is_gradient and _has_many_rows(inputs[1]) and (wider := spread(inputs[1])) is not None:
             return _emit(op, [inputs[0], wider], attrs).outputs[0][:, :-PADDING].op
-    elif node.op in _BATCHED_PRODUCTS and is_bfloat16:
-        op = f"_Mkl{node.op}"
     elif node.op == "BatchMatMulV2" and _suits_batched_product(node, *inputs):
         op = "_MklBatchMatMulV2"
     elif node.op == "MaxPoolGrad" and (workspace := _workspace(inputs[1])) is not None:

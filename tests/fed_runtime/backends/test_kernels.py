@@ -5,12 +5,11 @@ import collections
 import numpy as np
 import pytest
 from keras.src.backend import rnn
-from tensorflow.python.framework import kernels as registry
 
 import fed_runtime
 import simple_fedavg
 from fed_core.imports import keras, tf, tff
-from fed_runtime.backends.tf_graph import bfloat16, functions, narrow_products
+from fed_runtime.backends.tf_graph import functions, narrow_products
 from fed_runtime.backends.tf_graph.compiler import Sizes
 
 layers = keras.layers
@@ -150,6 +149,12 @@ def test_only_a_large_convolution_goes_to_one_dnn(length, op, emitted):
     assert_as_plain(convolve, normal(3, length, 16), normal(3, 16, 20) / 7)
     found = {name for name in count(emitted) if "Conv2D" in name}
     assert found == {f"{op}Conv2D{part}" for part in ("", "BackpropFilter", "BackpropInput")}
+
+
+def test_the_gradient_of_a_window_larger_than_its_image_avoids_one_dnn(emitted):
+    convolve = lambda x, w: tf.nn.conv2d(x, w, 2, "SAME")
+    assert_as_plain(convolve, normal(3, 2, 2, 128), normal(3, 3, 128, 128) / 30)
+    assert {"_MklNativeConv2D", "Conv2DBackpropFilter"} <= count(emitted).keys()
 
 
 @pytest.mark.parametrize("rows", [0, 1, 10, 33, 200])
@@ -296,19 +301,6 @@ def test_the_gradient_of_a_loop_in_a_loop(emitted):
     assert_as_plain(nested, normal(2, 4), normal(4, 4))
 
 
-@pytest.mark.parametrize(
-    "flags, expected",
-    [
-        ("avx2 f16c", False),
-        ("avx2 avx512f avx512_vnni", False),
-        ("avx512f avx512_bf16", True),
-        ("avx512f amx_tile amx_bf16", True),
-    ],
-)
-def test_which_processors_multiply_bfloat16(flags, expected):
-    assert bfloat16.has_instructions(set(flags.split())) == expected
-
-
 def products(dtype):
     def multiply(x, w):
         x, w = tf.cast(x, dtype), tf.cast(w, dtype)
@@ -319,23 +311,10 @@ def products(dtype):
     return with_gradients(multiply), (normal(2, 5, 5, 4) / 3, normal(3, 3, 4, 4) / 3)
 
 
-def test_bfloat16_products_on_this_processor_are_near_float32(emitted):
+def test_bfloat16_products_are_computed_in_float32(emitted):
     function, arrays = products(tf.bfloat16)
     expected = products(tf.float32)[0](*map(tf.constant, arrays))
     for a, b in zip(computation(function, arrays)(arrays), expected, strict=True):
         np.testing.assert_allclose(a, b, atol=0.05 * np.abs(b).max())
     types = {op.outputs[0].dtype for op, _ in emitted if "Conv2D" in op.type}
-    assert types == {tf.bfloat16 if bfloat16.on_this_machine() else tf.float32}
-
-
-def test_with_the_instructions_every_product_has_a_bfloat16_kernel(emitted, monkeypatch):
-    monkeypatch.setattr(bfloat16, "on_this_machine", lambda: True)
-    monkeypatch.setattr(functions.Function, "__call__", lambda *_: 1 / 0)  # It might not run here.
-    function, arrays = products(tf.bfloat16)
-    with fed_runtime.LocalContext("CPU:0", threads=1), pytest.raises(ZeroDivisionError):
-        computation(function, arrays)(arrays)
-    made = [op for op, _ in emitted if any(n in op.type for n in ("MatMul", "Conv2D", "Einsum"))]
-    assert len({op.type for op in made}) == 6
-    for op in made:
-        assert op.type.startswith("_Mkl") and op.outputs[0].dtype == tf.bfloat16
-        assert "DT_BFLOAT16" in str(registry.get_registered_kernels_for_op(op.type))
+    assert types == {tf.float32}
