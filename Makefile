@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PINNED := --no-deps --ignore-requires-python
-ALL_METHODS := --expected_clients_per_round=6 --compression=drive --num_blocks=2 --replay=gaussian
+COMPRESSED := --expected_clients_per_round=12 --compression=drive --downlink=change
 
 # In CI pip compiles no file, since most are never imported. Python keeps those that it compiles.
 unexport PYTHONDONTWRITEBYTECODE
@@ -22,7 +22,8 @@ gpu: setup
 	$(BIN)/pip install --quiet "$$($(BIN)/pip freeze | sed -n 's/^jax==/jax[cuda12]==/p')"
 
 demo: setup
-	$(BIN)/fedlean-train $(ALL_METHODS)
+	$(BIN)/fedlean-compare --num_blocks=5 --replay=covariance --total_rounds=75 --rounds_per_eval=5 \
+		--seeds=0 --within=1 --variant='uncompressed:' --variant='compressed: $(COMPRESSED)'
 
 test: lint unit wheel
 
@@ -44,7 +45,7 @@ wheel: setup
 	env/bin/pip install --quiet --no-compile $(PINNED) tensorflow-federated==0.87.0 \
 		tensorflow-privacy==0.9.0 tensorflow-model-optimization==0.8.1 && \
 	env/bin/python -c 'import tensorflow_federated' 2> import.log && \
-	env/bin/fedlean-train $(ALL_METHODS) --total_rounds=5 --devices=XLA_CPU:0
+	env/bin/fedlean-train $(COMPRESSED) --num_blocks=2 --replay=gaussian --total_rounds=5 --devices=XLA_CPU:0
 
 bench: setup
 	$(BIN)/python benchmarks/rounds/compare.py --write benchmarks/RESULTS.md

@@ -97,7 +97,8 @@ def to_array(value: Any, spec: tf.TensorSpec) -> np.ndarray:
     if array.dtype != spec.dtype.as_numpy_dtype:
         check_cast(array, spec.dtype)
         array = array.astype(spec.dtype.as_numpy_dtype)
-    if not spec.shape.is_compatible_with(array.shape):
+    is_exact = spec.shape.rank is not None and tuple(spec.shape) == array.shape  # Far quicker.
+    if not (is_exact or spec.shape.is_compatible_with(array.shape)):
         raise UserError(f"Expected the shape {spec.shape}; found {array.shape}.")
     return array
 

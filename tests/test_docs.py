@@ -51,6 +51,8 @@ PRINTS = {
         lambda accuracy, epsilon: accuracy > 75 and epsilon == 4,  # Its noise has no seed.
     ),
     "algorithms.md#client-drift": ("w = #\nw = #\n", lambda *weights: weights == (0.69, 0.8)),
+    # 21 clients at work and a buffer of 5: the other 20 take four steps during a visit.
+    "async-and-diloco.md": ("staleness #\n", lambda staleness: 3.5 < staleness < 4.5),
     "data.md": (
         "patients.csv: # clients (natural) with # training rows",
         lambda *sizes: sizes == (3, 480),
