@@ -116,3 +116,14 @@ def test_a_report_names_runs_by_the_recipe_and_what_overrides_it():
     keys = [run["flags"] | results._stood_for(run) | {"output_dir": None} for run in manifests]
     labels = [results._label(key, keys) for key in keys]
     assert labels == ["lean=False", "lean=True", "subspace=500 lean=True"]
+
+
+def test_clients_that_all_take_part_build_on_their_copies_of_the_model():
+    some, everyone = (parts(f"--lean --train_clients_per_round={size}") for size in (32, 50))
+    assert not some["last_copy"]
+    assert everyone == some | {"last_copy": True, "downlink_tolerance": 0.05}
+
+
+def test_a_buffer_leaves_the_momentum_to_its_staleness():
+    assert parts("--lean")["server_optimizer"] == "momentum"
+    assert parts("--lean --buffer_size=8 --examples_per_second=100")["server_optimizer"] == "sgd"
