@@ -38,6 +38,7 @@ def test_only_float_topk_scaled_sign_and_clipping_are_biased():
     assert biased == {
         "Float(dtype=float16)",
         "TopK(density=0.01)",
+        "ChunkedTopK()",
         "ScaledSign()",
         "TernGrad()",
         "Uniform(num_levels=5, bounds=(-1.0, 1.0))",

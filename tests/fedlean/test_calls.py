@@ -131,8 +131,8 @@ def test_a_comparison_equals_the_command_s(monkeypatch):
     [
         ({"epsilon": 1.0}, "`epsilon` needs `dp='client'` or example"),
         (
-            {"algorithm": "scaffold", "lean": True},
-            "`algorithm='scaffold'` needs .* `lean=True` compr",
+            {"algorithm": "scaffold", "expected_clients_per_round": 3},
+            "`algorithm='scaffold'` needs .* `expected_clients_per_round=3",
         ),
         ({"total_round": 3}, "no option total_round. Use `total_rounds`"),
         ({"batch_size": 2.5}, "`batch_size` must be a whole number, not 2.5"),

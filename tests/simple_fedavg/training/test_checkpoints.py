@@ -29,7 +29,7 @@ def test_keeps_the_last_few(tmp_path):
     assert Checkpoints(tmp_path / "absent").load(state(0)) is None
     checkpoints = filled(tmp_path, [1, 9, 10, 11])
     assert checkpoints.rounds() == [9, 10, 11]
-    np.testing.assert_equal(checkpoints.load(state(0)), (11, state(11), {"n": 11}, None))
+    np.testing.assert_equal(checkpoints.load(state(0)), Checkpoint(11, state(11), {"n": 11}))
 
 
 def test_every_kind_of_leaf_comes_back(tmp_path):
@@ -57,7 +57,7 @@ def test_damage_never_gives_a_wrong_state(tmp_path_factory, share, bit):
     at = int(share * len(data))
     data[at:] = b"" if bit < 0 else bytes([data[at] ^ 1 << bit]) + data[at + 1 :]
     newest.write_bytes(data)
-    number, loaded, notes, _ = checkpoints.load(state(0))
+    number, loaded, notes, *_ = checkpoints.load(state(0))
     np.testing.assert_equal((loaded, notes), (state(number), {"n": number}))
     assert number == 1 or bit >= 0  # A flip may hit a byte that means nothing, such as a date.
     assert checkpoints.rounds()[-1] == number
@@ -67,7 +67,7 @@ def test_refusals_leave_the_files_alone(tmp_path):
     checkpoints, path = filled(tmp_path, [1]), tmp_path / "round_00000001.npz"
     with pytest.raises(UserError, match=r"state/w/0 is \(2, 3\) there and \(4,\) here"):
         checkpoints.load(state(0) | {"w": [np.zeros(4, np.float32)]})
-    np.savez(path, fedlean=json.dumps({"format": 5}))
+    np.savez(path, fedlean=json.dumps({"format": 6}))
     with pytest.raises(UserError, match="newer release"):
         checkpoints.load(state(0))
     np.savez(path, fedlean=np.array({"format": 1}, object))  # A pickle is never opened.
@@ -77,4 +77,4 @@ def test_refusals_leave_the_files_alone(tmp_path):
 
 
 def test_version_1_still_opens():
-    np.testing.assert_equal(Checkpoints(SAMPLE).load(state(0)), (7, state(7), {"n": 7}, None))
+    np.testing.assert_equal(Checkpoints(SAMPLE).load(state(0)), Checkpoint(7, state(7), {"n": 7}))
