@@ -31,7 +31,7 @@ _CODEC = Need(
 _CHANGE = Need(
     lambda run: run.downlink == "change" or run.is_from_lean("downlink"), "--downlink=change"
 )
-_OWN_CODER = Need(lambda run: run.downlink_codec is None, "no --downlink_codec; give one, not both")
+_OWN_CODER = Need(lambda run: run.downlink_codec is None, "a run without --downlink_codec")
 _BLOCKS = Need(lambda run: run.block_column or run.num_blocks, "--num_blocks or --block_column")
 _SEVERAL_BLOCKS = Need(
     lambda run: run.block_column or (run.num_blocks or 1) > 1,
@@ -41,18 +41,19 @@ _SPEED = Need(
     lambda run: any(getattr(run, name) is not None for name in CLOCK),
     f"a speed: one of --{', --'.join(CLOCK)}",
 )
-_COMMON_SPEEDS = Need(
-    lambda run: run.client_speeds is None, "no --client_speeds; give one, not both"
-)
+_COMMON_SPEEDS = Need(lambda run: run.client_speeds is None, "a run without --client_speeds")
 _CLASSIC = only("error_feedback", "classic")
-_CODED = Need(lambda run: run.downlink != "relay", "no --downlink=relay, which codes nothing")
-_BUFFER = Need(lambda run: run.buffer_size, "--buffer_size")
-_AT_ONCE = Need(lambda run: not run.buffer_size, "no --buffer_size, as no exact update is kept")
-_FIXED_COHORT = Need(lambda run: run.cohort == "uniform", "--cohort=uniform")
-_WHOLE_ROUNDS = Need(
-    lambda run: not run.has_budget and run.attack == "none",
-    "no budget and no --attack, which go by whole cohorts",
+_CODED = Need(
+    lambda run: run.downlink != "relay", "a downlink with a code: remove it, or --downlink=relay"
 )
+_BUFFER = Need(lambda run: run.buffer_size, "--buffer_size")
+_AT_ONCE = Need(lambda run: not run.buffer_size, "the exact updates: remove it, or --buffer_size")
+_FIXED_COHORT = Need(lambda run: run.cohort == "uniform", "--cohort=uniform")
+_NO_BUDGET = Need(
+    lambda run: not run.has_budget,
+    "a run without --byte_budget or --client_byte_budget, which go by whole cohorts",
+)
+_HONEST = Need(lambda run: run.attack == "none", "a run without --attack, which goes by cohorts")
 _ROBUST = Need(lambda run: run.is_robust, "a robust rule, such as --aggregator=trimmed_mean")
 _ATTACK = Need(lambda run: run.attack != "none", "--attack")
 _PRIVACY = Need(lambda run: run.dp != "none", "--dp=client or example")
@@ -177,7 +178,7 @@ class NetworkOptions:
     most that one client may take."""
     client_dropout: float = option(0.0, _BELOW_ONE, SERVER, dp=SAFE)
     """Each client's chance to vanish from a round after its download."""
-    buffer_size: int | None = option(None, COUNT, _SPEED, _FIXED_COHORT, _WHOLE_ROUNDS)
+    buffer_size: int | None = option(None, COUNT, _SPEED, _FIXED_COHORT, _NO_BUDGET, _HONEST)
     """Makes rounds asynchronous (FedBuff): the server steps when this many uploads have come, and
     --train_clients_per_round clients are at work at any time."""
     staleness_exponent: float = option(0.5, between(0, 10), _BUFFER)

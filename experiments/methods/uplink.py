@@ -41,9 +41,12 @@ def _compression(plan: Plan) -> tff.aggregators.WeightedAggregationFactory | Non
             f"{plan.typed('compression')} takes no --{option}. Remove that, or set --compression "
             f"to {takers}."
         )
-    return compression.build_aggregator(
-        name, **options, seed=seed, measure_error=plan.measure_error
-    )
+    try:
+        return compression.build_aggregator(
+            name, **options, seed=seed, measure_error=plan.measure_error
+        )
+    except UserError as error:  # It begins with the name of the option that is out of range.
+        raise UserError(f"With {plan.typed('compression')}, --{error}") from None
 
 
 def _with_feedback(

@@ -1,7 +1,7 @@
 """The clients of one round, with their sampling probabilities, absences and attackers."""
 
-from collections.abc import Collection, Mapping
-from typing import Any
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -9,6 +9,13 @@ from fed_core.checks import check_range, check_whole
 from fed_core.errors import UserError
 
 _LEAST_PROBABILITY = 1e-12  # Its inverse, times a weight, is still far from overflowing.
+
+
+class Population(NamedTuple):
+    """All the clients that a cohort was drawn from, and what gives a client's batches by its id."""
+
+    ids: Sequence[Any]
+    data: Callable[[Any], Any]
 
 
 class Cohort(dict):
@@ -22,7 +29,12 @@ class Cohort(dict):
             one's id to the bytes that it had uploaded.
         attackers: The clients that forge their updates. It maps each one's id to a number from 1,
             which seeds its random draws. `Attackers.mark` fills this in.
+
+    Attributes:
+        population: Where an asynchronous round finds more clients. A `CohortSampler` sets it.
     """
+
+    population: Population | None = None
 
     def __init__(
         self,

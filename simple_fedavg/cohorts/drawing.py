@@ -7,7 +7,7 @@ import numpy as np
 
 from fed_core.checks import check_positive, check_whole
 from fed_core.errors import UserError
-from simple_fedavg.cohorts.cohort import Cohort
+from simple_fedavg.cohorts.cohort import Cohort, Population
 
 _KINDS = ("uniform", "by_size", "poisson")
 
@@ -58,7 +58,10 @@ class CohortSampler:
         else:
             chosen = _systematic(q, self._size, rng)
         drawn = {self._ids[i]: float(q[i]) for i in np.sort(chosen)}
-        return Cohort({id_: data(id_) for id_ in drawn}, drawn if self._kind == "by_size" else None)
+        probabilities = drawn if self._kind == "by_size" else None
+        cohort = Cohort({id_: data(id_) for id_ in drawn}, probabilities)
+        cohort.population = Population(self._ids, data)
+        return cohort
 
 
 def _capped_shares(sizes: np.ndarray, count: int) -> np.ndarray:

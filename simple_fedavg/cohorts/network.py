@@ -4,7 +4,7 @@ import dataclasses
 import hashlib
 import math
 import statistics
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -110,8 +110,8 @@ class Network:
         purpose = f"round {number}" + "+" * earlier_visits
         return bool(self.client_dropout) and self._uniform(purpose, id_) < self.client_dropout
 
-    def shuffled(self, number: int, ids: Collection[Any]) -> list[Any]:
-        """Returns a cohort's ids in the order in which they would start, if they must wait."""
+    def shuffled(self, number: int, ids: Iterable[Any]) -> list[Any]:
+        """Returns clients' ids in the order in which they would start, if they must wait."""
         ids = list(ids)
         return [ids[i] for i in np.random.default_rng([self.seed, number, 1]).permutation(len(ids))]
 

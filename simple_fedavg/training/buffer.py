@@ -2,10 +2,11 @@
 
 import collections
 import dataclasses
+import functools
 import heapq
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,7 +15,7 @@ import tree
 from fed_core.checks import check_range, check_whole
 from fed_core.errors import UserError
 from fed_core.measurements import DOWNLINK_BYTES, UPLINK_BYTES
-from simple_fedavg.cohorts.cohort import Cohort
+from simple_fedavg.cohorts.cohort import Cohort, Population
 from simple_fedavg.cohorts.network import Network, TimedOutput, client_counts
 from simple_fedavg.process import CohortProcess
 from simple_fedavg.rounds import State
@@ -30,10 +31,11 @@ _OF_LOST = {"examples": 0, "loss": math.nan, "valid": False, "probability": 0}
 class Buffer:
     """Makes a `Trainer`'s rounds asynchronous. A round ends when `size` uploads have come.
 
-    As many clients as a cohort has are at work at any time. When one is done, an idle one of the
-    round's cohort starts from the current model. The server steps by the weighted mean of the
-    buffer's updates, each times (1 + staleness)^-exponent. An update's staleness is the number of
-    steps that the server took while its client was at work.
+    As many clients as a cohort has are at work at any time. When one is done, an idle one starts
+    from the current model: first those of the round's cohort, then the rest of any population that
+    a `CohortSampler` drew it from, and last those that were just at work. The server steps by the
+    weighted mean of the buffer's updates, each times (1 + staleness)^-exponent. An update's
+    staleness is the number of steps that the server took while its client was at work.
 
     Under a replay a buffer must hold one block's updates, so the clients that are at work when
     their block ends are lost, as are those that drop out or pass the network's `deadline`.
@@ -80,6 +82,7 @@ class BufferedRound:
             )
         self._buffer, self._split, self._network = buffer, process.split_round, network
         self._store, self._number, self._state, self._cohort = store, number, state, cohort
+        self._population = cohort.population or Population(list(cohort), cohort.get)
         self._block = process.replayed_block(state)
         self._known: dict[tuple[Any, int], Visit] = {}  # By id, and its starts before in the round.
         self._next_parts: Mapping[str, Any] = {}
@@ -87,30 +90,40 @@ class BufferedRound:
     def run(self, at_work: Sequence[Visit]) -> tuple[TimedOutput, Events]:
         """Returns the round's output and what happened, given the visits that are under way."""
         at_work = [each if each.block == self._block else each.cut_off(0) for each in at_work]
-        drawn = self._network.shuffled(self._number, self._cohort)
         while True:
-            events, unknown = self._play(at_work, drawn)
+            events, unknown = self._play(at_work)
             if not unknown:
                 break
             self._train(unknown)
         events.ended.sort(key=lambda visit: visit.is_lost)
         return TimedOutput(self._step(events), events.seconds), events
 
-    def _play(
-        self, at_work: Sequence[Visit], drawn: list[Any]
-    ) -> tuple[Events, dict[tuple[Any, int], Visit | None]]:
+    @functools.cached_property
+    def _others(self) -> dict[Any, None]:
+        """The population's clients outside the cohort, shuffled."""
+        ids = (id_ for id_ in self._population.ids if id_ not in self._cohort)
+        return dict.fromkeys(self._network.shuffled(self._number, ids))
+
+    def _idle(self, busy: set[Any], ended: list[Visit]) -> Iterator[Any]:
+        """Yields the clients in the order in which they start. `ended` grows meanwhile."""
+        drawn = self._network.shuffled(self._number, self._cohort)
+        yield from (id_ for id_ in drawn if id_ not in busy)
+        yield from (id_ for id_ in self._others if id_ not in busy)
+        yield from (each.id for each in ended if each.id in self._cohort or each.id in self._others)
+
+    def _play(self, at_work: Sequence[Visit]) -> tuple[Events, dict[tuple[Any, int], Visit | None]]:
         """Returns the events, and each start that is not known, with its client's last visit."""
         order, busy = itertools.count(), {visit.id for visit in at_work}
         pending = sorted((visit.ends, next(order), visit) for visit in at_work)
-        idle = collections.deque(id_ for id_ in drawn if id_ not in busy)
         starts: collections.Counter = collections.Counter()
         started, ended, latest = list[Visit](), list[Visit](), dict[Any, Visit]()
         unknown, now, arrived = {}, 0.0, 0
-        most_ended = _MOST_LOST * self._buffer.size + len(at_work) + len(drawn)
+        idle, places = self._idle(set(busy), ended), len(self._cohort)
+        most_ended = _MOST_LOST * self._buffer.size + len(at_work) + places
         while arrived < self._buffer.size and len(ended) < most_ended:
             # Uploads that come at the same moment are taken before anyone starts.
-            while len(busy) < len(drawn) and not (pending and pending[0][0] <= now):
-                busy.add(id_ := idle.popleft())
+            while len(busy) < places and not (pending and pending[0][0] <= now):
+                busy.add(id_ := next(idle))
                 if known := self._known.get((id_, starts[id_])):
                     started.append(visit := known.later(now))
                     heapq.heappush(pending, (visit.ends, next(order), visit))
@@ -122,8 +135,6 @@ class BufferedRound:
             now, _, visit = heapq.heappop(pending)
             busy.remove(visit.id)
             ended.append(visit)
-            if visit.id in self._cohort:
-                idle.append(visit.id)
             if not visit.is_lost:
                 arrived, latest[visit.id] = arrived + 1, visit
         left = tuple(visit.later(-now) for *_, visit in sorted(pending))
@@ -133,7 +144,7 @@ class BufferedRound:
         """Runs the visits of clients that start from this round's model."""
         network, ids = self._network, [id_ for id_, _ in starts]
         gone = [network.drops_out(self._number, *start) for start in starts]
-        data: list[Any] = [[] if is_gone else self._cohort[id_] for id_, is_gone in zip(ids, gone)]
+        data: list[Any] = [[] if lost else self._batches(*each) for each, lost in zip(starts, gone)]
         kept = []
         if self._store is not None:
             pairs = zip(self._store.fetch(ids), starts.values())
@@ -150,6 +161,11 @@ class BufferedRound:
             visit = Visit(start[0], self._number, self._block, *times, *sizes, upload, state)
             limit = min(visit.ready if gone[i] else math.inf, network.deadline or math.inf)
             self._known[start] = visit.cut_off(limit) if gone[i] or visit.ends > limit else visit
+
+    def _batches(self, id_: Any, earlier_visits: int) -> Any:
+        """Those of a later visit are asked for anew, so that they may be shuffled afresh."""
+        is_drawn = id_ in self._cohort and not earlier_visits
+        return self._cohort[id_] if is_drawn else self._population.data(id_)
 
     def _step(self, events: Events) -> Any:
         """Returns the server's output. A download counts in the round in which it starts."""

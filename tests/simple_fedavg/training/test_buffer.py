@@ -193,6 +193,20 @@ def test_idle_clients_take_turns_and_staleness_is_the_clients_at_work_over_the_b
     assert np.mean([record.row["staleness"] for record in records[20:]]) == pytest.approx(4, 0.1)
 
 
+def test_a_round_goes_beyond_its_cohort_before_a_client_starts_again():
+    asked = []
+
+    def data(id_):
+        asked.append(id_)
+        return CLIENTS[0]
+
+    sampler = simple_fedavg.CohortSampler(dict.fromkeys(range(9), 1), 2)
+    cohort, network = functools.partial(sampler.draw, data), Network(examples_per_second=1)
+    _, (record,) = train("plain", 1, cohort, network, buffer=Buffer(12))
+    assert sorted(record.ids[:9]) == list(range(9))
+    assert asked[2:] == record.ids[2:]  # Each visit has batches of its own.
+
+
 def test_a_replay_gets_no_update_of_another_block():
     def switch(state, number):
         return block_replay.change_block(process("replay"), state, int(number > 2), 1)
