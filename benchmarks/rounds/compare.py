@@ -54,7 +54,6 @@ SYSTEMS = {
     "torch": System("torch_round", ("--processes=2", "--threads=1")),
     "keras": System("keras_round", only=["one_client"]),
     "fedlean_stock": System("fedlean_round", ("--stock",), keras_2=True),
-    "fedlean_one_thread": System("fedlean_round", ("--one-thread",), ["cnn", *DEEP]),
     "fedlean_ray": System("fedlean_round", ("--ray",), ["cnn"]),
 }
 

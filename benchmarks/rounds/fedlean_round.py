@@ -4,7 +4,7 @@ from typing import Any
 
 import fed_runtime
 import simple_fedavg
-from fed_core.imports import tf, tff
+from fed_core.imports import tff
 
 # isort: split
 import keras_cases
@@ -30,10 +30,7 @@ def main() -> None:
         "--stock", action="store_true", help="TFF's own FedAvg; set TF_USE_LEGACY_KERAS=1"
     )
     parser.add_argument("--ray", action="store_true")
-    parser.add_argument("--one-thread", action="store_true", help="for each of oneDNN's kernels")
     args = parser.parse_args()
-    if args.one_thread:
-        tf.config.threading.set_intra_op_parallelism_threads(1)
     watch = measure.Stopwatch()
     case = keras_cases.load(args.workload)
 

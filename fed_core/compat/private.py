@@ -23,6 +23,7 @@ from tensorflow.python.eager.polymorphic_function import eager_function_run
 from tensorflow.python.framework import op_callbacks, op_def_registry
 from tensorflow.python.framework.ops import EagerTensor
 from tensorflow.python.ops.control_flow_v2_func_graphs import WhileBodyFuncGraph
+from tensorflow.python.pywrap_tfe import TFE_SetLogicalCpuDevices as add_cpu_devices
 from tensorflow.python.util.nest import flatten_up_to, get_traverse_shallow_structure, list_to_tuple
 from tensorflow_federated.python.core.backends.native.compiler import (
     desugar_and_transform_to_native,

@@ -20,10 +20,11 @@ class Threads:
 
     def run(self, jobs: Sequence[tuple[str, Callable[[], Any]]], cores: int) -> list[Any]:
         """Runs each (TensorFlow device, function) side by side, with an equal share of `cores`."""
+        share = max(1, cores // max(1, len(jobs)))
 
         def run(device: str, function: Callable[[], Any]) -> Any:
-            kernel_threads.limit(max(1, cores // len(jobs)))
-            with tf.device(device):
+            kernel_threads.limit(share)
+            with tf.device(kernel_threads.with_one_thread(device) if share == 1 else device):
                 return function()
 
         futures = [self._pool.submit(run, *job) for job in jobs]

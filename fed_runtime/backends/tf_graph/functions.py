@@ -20,6 +20,8 @@ def register(library: Iterable[Any]) -> None:
 
 def _config(inline: bool) -> bytes:
     config = tf.compat.v1.ConfigProto(allow_soft_placement=True)
+    # The graph is simplified already. Grappler's passes slow a start, and speed up no round.
+    config.graph_options.rewrite_options.disable_meta_optimizer = True
     if inline:  # This also keeps loops and branches as functions, which that executor needs.
         config.experimental.executor_type = _INLINE_EXECUTOR
     return config.SerializeToString()

@@ -13,10 +13,11 @@ from fed_runtime.ir.nodes import CLIENT, SHARED, Node, Op, Ref
 CONVOLUTIONS = {"Conv2D", "Conv2DBackpropFilter", "Conv2DBackpropInput"}
 _DEPTHWISE = {f"DepthwiseConv2dNative{part}" for part in ("", "BackpropFilter", "BackpropInput")}
 _PRODUCTS = {"MatMul", "BatchMatMulV2", "Einsum", *CONVOLUTIONS}
-# oneDNN transposes without a copy. It does a product that fits in the cache on the calling thread,
-# and hands any other to the thread pool, which pays only for a large one. In a matrix's elements:
-_TINY_MATRIX, _SMALL_MATRIX, _LARGE_MATRIX = 1 << 14, 1 << 16, 1 << 19
-# It hands every batched product and convolution to the pool. That pays from so many
+# oneDNN's product is the faster, and transposes without a copy. But at the server it hands any that
+# does not fit in the cache to the thread pool, which pays only for a large one. In elements:
+_SMALL_MATRIX, _LARGE_MATRIX = 1 << 16, 1 << 19
+_WIDE_BATCH = 128  # From so many columns TensorFlow's own kernel packs a stack, value by value.
+# oneDNN's batched products and convolutions take long to begin. They pay from so many
 # multiplications for each example:
 LEAST_BATCHED_WORK, _LEAST_CONVOLUTION_WORK = 1 << 16, 1 << 17
 _USUAL_LENGTH = 32  # Stands for a side of a stack's matrices that is not known while tracing.
@@ -35,7 +36,7 @@ def one_dnn(node: Node, inputs: Sequence[tf.Tensor]) -> tf.Operation | None:
     if node.dtypes != (tf.float32,):
         return None
     attrs, inputs, op = dict(node.attrs), list(inputs), f"_MklNative{node.op}"
-    if node.op == "MatMul" and _suits_one_dnn(node, *inputs):
+    if node.op == "MatMul" and (node.depth != SHARED or _suits_server(node, *inputs)):
         op = "_MklMatMul"
         is_gradient = attrs["transpose_a"].b and not attrs["transpose_b"].b
         if is_gradient and _has_many_rows(inputs[1]) and (wider := spread(inputs[1])) is not None:
@@ -74,6 +75,15 @@ def batched_product(
     return _emit("_MklBatchMatMulV2", [left, right], attrs).outputs[0]
 
 
+def group_product(
+    left: tf.Tensor, right: tf.Tensor, transpose_left: bool, transpose_right: bool
+) -> tf.Tensor:
+    """Is `tf.matmul`, where a side has a matrix for each client of a group."""
+    is_wide = left.dtype == tf.float32 and (left.shape[-1] or 0) >= _WIDE_BATCH
+    multiply = batched_product if is_wide and left.shape.rank == 3 else tf.matmul
+    return multiply(left, right, transpose_left, transpose_right)
+
+
 def spread(matrix: tf.Tensor) -> tf.Tensor | None:
     """Returns a matrix with `PADDING` more columns, if its rows would clash in the cache."""
     width = likely_width(matrix)
@@ -95,15 +105,14 @@ def _emit(op: str, inputs: list[tf.Tensor], attrs: Mapping[str, Any]) -> tf.Oper
     return tf.compat.v1.get_default_graph().create_op(op, inputs, attrs=attrs, name=op.lstrip("_"))
 
 
-def _suits_one_dnn(node: Node, left: tf.Tensor, right: tf.Tensor) -> bool:
+def _suits_server(node: Node, left: tf.Tensor, right: tf.Tensor) -> bool:
     sizes = lambda t, flag: t.shape.with_rank(2).as_list()[:: -1 if node.attrs[flag].b else 1]
     (rows, _), (inner, columns) = sizes(left, "transpose_a"), sizes(right, "transpose_b")
     size = max(rows or 0, inner or 0) * (columns or 0)
     transposes = node.attrs["transpose_a"].b or node.attrs["transpose_b"].b
     if node.attrs["transpose_b"].b and size:
         return True  # The usual kernel takes many times as long to transpose its right side.
-    is_large = size >= _LARGE_MATRIX or (_has_many_rows(left) and not 0 < size < _TINY_MATRIX)
-    return is_large or (transposes and 0 < size <= _SMALL_MATRIX)
+    return size >= _LARGE_MATRIX or (transposes and 0 < size <= _SMALL_MATRIX)
 
 
 def _suits_batched_product(node: Node, left: tf.Tensor, right: tf.Tensor) -> bool:

@@ -11,7 +11,7 @@ import numpy as np
 
 from fed_core.imports import tf
 from fed_runtime.backends.inference import Inference
-from fed_runtime.backends.tf_graph import narrow_products
+from fed_runtime.backends.tf_graph import kernels
 from fed_runtime.execution.columns import stacked_shape
 from fed_runtime.ir.nodes import Node
 
@@ -167,7 +167,7 @@ def _has_known_rank(node: Node, inference: Inference) -> bool:
 
 def _matmul(call: _Call, left: Any, right: Any) -> Any:
     flags = call.attr("transpose_a").b, call.attr("transpose_b").b
-    return narrow_products.multiply(_aligned(left, 2), _aligned(right, 2), *flags)
+    return kernels.group_product(_aligned(left, 2), _aligned(right, 2), *flags)
 
 
 def _has_channels_last(node: Node, inference: Inference) -> bool:

@@ -9,7 +9,7 @@ from keras.src.backend import rnn
 import fed_runtime
 import simple_fedavg
 from fed_core.imports import keras, tf, tff
-from fed_runtime.backends.tf_graph import functions, narrow_products
+from fed_runtime.backends.tf_graph import functions, kernels
 from fed_runtime.backends.tf_graph.compiler import Sizes
 
 layers = keras.layers
@@ -160,10 +160,11 @@ def test_the_gradient_of_a_window_larger_than_its_image_avoids_one_dnn(emitted):
 @pytest.mark.parametrize("rows", [0, 1, 10, 33, 200])
 @pytest.mark.parametrize("stacks", [((3,), (3,)), ((3,), ()), ((), (3,))])
 @pytest.mark.parametrize("is_gradient", [False, True])
-def test_narrow_products_in_blocks(rows, stacks, is_gradient):
+def test_a_group_s_wide_products(rows, stacks, is_gradient):
     left = normal(*stacks[0], rows, 360)
     right = normal(*stacks[1], rows if is_gradient else 360, 7)
-    found = narrow_products.multiply(tf.constant(left), tf.constant(right), is_gradient, False)
+    multiply = tf.function(kernels.group_product, autograph=False)
+    found = multiply(tf.constant(left), tf.constant(right), is_gradient, False)
     expected = (left.swapaxes(-1, -2) if is_gradient else left) @ right
     np.testing.assert_allclose(found, expected, atol=1e-4, strict=True)
 
