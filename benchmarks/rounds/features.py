@@ -53,13 +53,14 @@ def _robust(name: str) -> Feature:
     return Feature(f"--aggregator={name}", build)
 
 
-def _lean(case: keras_cases.Case) -> dict[str, Any]:
-    return lean.recipe(
+def _lean(case: keras_cases.Case, **changes: Any) -> dict[str, Any]:
+    recipe = lean.recipe(
         case.model_fn().trainable_weights,
         cohort=case.workload.cohort,
         population=case.workload.population,
         examples=sum(len(labels) for _, labels in case.clients),
-    ).arguments(seed=0)
+    )
+    return recipe._replace(**changes).arguments(seed=0)
 
 
 def _sliced(arrays: Any, size: int) -> tf.data.Dataset:
@@ -93,6 +94,7 @@ FEATURES = {
         lambda _: {"distributor": compression.build_downlink(1, change=True, seed=0)},
     ),
     "lean": Feature("--lean", _lean),
+    "lean_no_copies": Feature("--lean --nolast_copy", lambda case: _lean(case, last_copy=False)),
     "gaussian": Feature(
         "--num_blocks=5 --replay=gaussian",
         lambda _: {"server_optimizer": block_replay.GaussianReplay(5, seed=0)},
