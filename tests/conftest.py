@@ -12,6 +12,9 @@ import pytest
 import fed_runtime
 from fed_core.imports import tff
 
+# isort: split
+from tensorflow.python.util import tf_stack
+
 RUN_USER_CODE = [sys.executable, Path(__file__).with_name("run_user_code.py")]
 # The slowest files come first, and the quickest last, so that the workers end together.
 FIRST = ["test_docs.py", "fed_runtime", "experiments"]
@@ -20,6 +23,8 @@ LAST = ["block_replay", "fed_core", "fed_data"]
 os.environ["CUDA_VISIBLE_DEVICES"] = ""  # The tests give the same results on a machine with a GPU.
 gc.freeze()  # TensorFlow's modules, which the collector need not go over.
 gc.set_threshold(50_000)  # As in the binaries.
+# Each op records the stack that made it, which under pytest is deep. No test reads those.
+tf_stack.extract_stack = lambda stacklevel=1, stack=tf_stack.extract_stack(): stack  # noqa: B008
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=25, database=None
 )

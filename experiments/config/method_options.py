@@ -31,7 +31,9 @@ _CODEC = Need(
 _CHANGE = Need(
     lambda run: run.downlink == "change" or run.is_from_lean("downlink"), "--downlink=change"
 )
-_OWN_CODER = Need(lambda run: run.downlink_codec is None, "a run without --downlink_codec")
+_OWN_CODER = Need(
+    lambda run: run.downlink_codec is None, "a run without --downlink_codec; give one, not both"
+)
 _BLOCKS = Need(lambda run: run.block_column or run.num_blocks, "--num_blocks or --block_column")
 _SEVERAL_BLOCKS = Need(
     lambda run: run.block_column or (run.num_blocks or 1) > 1,
@@ -41,7 +43,9 @@ _SPEED = Need(
     lambda run: any(getattr(run, name) is not None for name in CLOCK),
     f"a speed: one of --{', --'.join(CLOCK)}",
 )
-_COMMON_SPEEDS = Need(lambda run: run.client_speeds is None, "a run without --client_speeds")
+_COMMON_SPEEDS = Need(
+    lambda run: run.client_speeds is None, "a run without --client_speeds; give one, not both"
+)
 _CLASSIC = only("error_feedback", "classic")
 _CODED = Need(
     lambda run: run.downlink != "relay", "a downlink with a code: remove it, or --downlink=relay"

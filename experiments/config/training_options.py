@@ -46,7 +46,10 @@ _COHORT = Need(
     lambda run: run.baseline != "local_only",
     "a cohort, and under --baseline=local_only every client trains in every round",
 )
-_EPOCHS = Need(lambda run: not run.client_steps_per_round, "a run without --client_steps_per_round")
+_EPOCHS = Need(
+    lambda run: not run.client_steps_per_round,
+    "a run without --client_steps_per_round; give one, not both",
+)
 _STEPS = Need(
     lambda run: run.client_steps_per_round != 1 or run.baseline == "centralized",
     "more than one local step: raise --client_steps_per_round",

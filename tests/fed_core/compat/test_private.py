@@ -3,14 +3,23 @@
 import ast
 import collections
 import concurrent.futures
+import contextlib
 import ctypes
+import os
 import re
 from pathlib import Path
 
 import numpy as np
 import pytest
 
-from fed_core.compat import autograph, dataset_internals, inlining, keras_internals, private
+from fed_core.compat import (
+    autograph,
+    dataset_internals,
+    inlining,
+    keras_internals,
+    kernel_threads,
+    private,
+)
 from fed_core.imports import keras, tf, tff
 
 ROOT = Path(__file__).parents[3]
@@ -236,3 +245,15 @@ def test_xla_s_own_ops_are_written_as_an_hlo_proto():
     module = private.HloModuleProto.FromString(write(stage="hlo_serialized"))
     opcodes = {op.opcode for each in module.computations for op in each.instructions}
     assert {"dynamic-slice", "dynamic-update-slice"} <= opcodes
+
+
+def test_an_added_device_has_a_pool_of_one_thread_and_changes_nothing_else():
+    """`private.add_cpu_devices` makes it."""
+    cores, confined = os.sched_getaffinity(0), 0
+    with tf.device(kernel_threads.with_one_thread("CPU:0")):
+        assert (tf.ones(2) + 1).device.endswith("CPU:1")
+    assert len(tf.config.list_logical_devices("CPU")) == 1 and os.sched_getaffinity(0) == cores
+    for thread in os.listdir("/proc/self/task"):
+        with contextlib.suppress(ProcessLookupError):
+            confined += os.sched_getaffinity(int(thread)) != cores
+    assert confined == (len(cores) > 1)  # That pool's thread has the one core that sized it.
