@@ -130,6 +130,21 @@ def test_unknown_devices_are_refused():
         fed_runtime.LocalContext(["GPU:7"])
 
 
+def test_shards_side_by_side_each_get_their_own_strings():
+    spec = tff.TensorType(np.str_, [None])
+    weigh = tff.tensorflow.computation(
+        lambda words, n: tf.strings.length(words) * n, spec, np.int32
+    )
+    types = at_clients(spec), at_clients(np.int32)
+    each = tff.federated_computation(lambda a, b: tff.federated_map(weigh, (a, b)), *types)
+    numbers = range(1, 25)
+    words = [np.array(["x" * n] * n, object) for n in numbers]
+    with fed_runtime.set_local_context(threads=24):
+        for _ in range(100):
+            found = each(words, list(numbers))
+            assert [list(row) for row in found] == [[n * n] * n for n in numbers]
+
+
 def test_logical_devices_one_thread_and_ctrl_c():
     script = """
         import os, signal, threading

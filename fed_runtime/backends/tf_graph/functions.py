@@ -1,5 +1,6 @@
 """A traced TensorFlow function that runs on the calling thread, and can be sent to a worker."""
 
+import contextlib
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -43,6 +44,9 @@ class Function:
         self._traced = tf.function(fn, autograph=False).get_concrete_function(*specs)
         self._traced.add_to_graph()
         inline = not _waits_for_threads(self._traced.graph)
+        # TensorFlow puts such arguments on CPU:0. On another device it would cut the function in
+        # two, and calls at the same time would get each other's tensors.
+        self._needs_host = any(spec.dtype in (tf.string, tf.resource) for spec in specs)
         self._count = len(self._traced.outputs)
         self._attrs = (
             *("Tin", [spec.dtype.as_datatype_enum for spec in specs]),
@@ -54,9 +58,9 @@ class Function:
     def __call__(self, args: Sequence[tf.Tensor], cancellation: Cancellation) -> list[tf.Tensor]:
         """Runs the function. If `cancellation` starts, it raises at the next turn of any loop."""
         context = private.eager_context.context()
-        return private.execute_with_cancellation(
-            b"StatefulPartitionedCall", self._count, list(args), self._attrs, context, cancellation
-        )
+        op = b"StatefulPartitionedCall", self._count, list(args), self._attrs
+        with tf.device("CPU:0") if self._needs_host else contextlib.nullcontext():
+            return private.execute_with_cancellation(*op, context, cancellation)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_traced": None}
