@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import ctypes
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
@@ -10,6 +11,17 @@ from fed_core.imports import tf
 
 Cancellation: TypeAlias = private.CancellationManager
 _M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD = -1, -2, -3
+# TensorFlow keeps strings and resources here. It cuts an op on another device in two if that takes
+# any, and calls at the same time then get each other's tensors. So all ops run here, but for the
+# compiled functions that take none.
+HOST = "CPU:0"
+
+
+class _Current(threading.local):
+    device = HOST  # That of the calling thread's compiled functions.
+
+
+current = _Current()
 
 
 class Threads:
@@ -24,7 +36,8 @@ class Threads:
 
         def run(device: str, function: Callable[[], Any]) -> Any:
             kernel_threads.limit(share)
-            with tf.device(kernel_threads.with_one_thread(device) if share == 1 else device):
+            current.device = kernel_threads.with_one_thread(device) if share == 1 else device
+            with tf.device(HOST):
                 return function()
 
         futures = [self._pool.submit(run, *job) for job in jobs]

@@ -140,7 +140,7 @@ def test_shards_side_by_side_each_get_their_own_strings():
     numbers = range(1, 25)
     words = [np.array(["x" * n] * n, object) for n in numbers]
     with fed_runtime.set_local_context(threads=24):
-        for _ in range(100):
+        for _ in range(300):
             found = each(words, list(numbers))
             assert [list(row) for row in found] == [[n * n] * n for n in numbers]
 

@@ -1,11 +1,11 @@
 """A traced TensorFlow function that runs on the calling thread, and can be sent to a worker."""
 
-import contextlib
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from fed_core.compat import private
 from fed_core.imports import tf
+from fed_runtime.execution import threads
 from fed_runtime.execution.threads import Cancellation
 
 _INLINE_EXECUTOR = "SINGLE_THREADED_EXECUTOR"
@@ -44,8 +44,6 @@ class Function:
         self._traced = tf.function(fn, autograph=False).get_concrete_function(*specs)
         self._traced.add_to_graph()
         inline = not _waits_for_threads(self._traced.graph)
-        # TensorFlow puts such arguments on CPU:0. On another device it would cut the function in
-        # two, and calls at the same time would get each other's tensors.
         self._needs_host = any(spec.dtype in (tf.string, tf.resource) for spec in specs)
         self._count = len(self._traced.outputs)
         self._attrs = (
@@ -59,7 +57,7 @@ class Function:
         """Runs the function. If `cancellation` starts, it raises at the next turn of any loop."""
         context = private.eager_context.context()
         op = b"StatefulPartitionedCall", self._count, list(args), self._attrs
-        with tf.device("CPU:0") if self._needs_host else contextlib.nullcontext():
+        with tf.device(threads.HOST if self._needs_host else threads.current.device):
             return private.execute_with_cancellation(*op, context, cancellation)
 
     def __getstate__(self) -> dict[str, Any]:
