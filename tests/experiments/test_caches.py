@@ -8,6 +8,7 @@ import pandas as pd
 import pytest
 from command_line import config
 
+import fed_runtime
 import simple_fedavg
 from experiments import compare
 from experiments.fingerprints import Cache, fingerprint
@@ -32,11 +33,13 @@ def test_a_comparison_s_cached_runs_equal_uncached_ones():
     table |= {"colour": rng.choice(list("abcdefg"), 1200), "label": table["x"] > 0}
     pd.DataFrame(table).to_csv("t.csv", index=False)
     base = "--data=t.csv --client_column=site --total_rounds=2 --noprogress --batch_size=100"
-    compare.main([*base.split(), "--grid=client_learning_rate=0.01,0.1", "--output_dir=c"])
+    grid = "--grid=client_learning_rate=0.01,0.1"
+    compare.main([*base.split(), grid, "--threads=1", "--output_dir=c"])
     sizes = set()
     for cached in sorted(Path("c/base").glob("client_learning_rate=0.1/seed_*")):
         alone = Run(config(f"--flagfile={cached}/flags.txt", "--output_dir=alone"))
-        alone.train()
+        with fed_runtime.set_local_context(threads=1):  # As many shards, so that sums round alike.
+            alone.train()
         sizes.add(alone.model.model_fn().count_params())
         logs = (
             pd.read_csv(f"{each}/metrics.csv").drop(columns="seconds") for each in (cached, "alone")
