@@ -46,7 +46,8 @@ def test_predictions_from_raw_text_have_the_run_s_score(lora, reviews):
     right = found["prediction"] == reviews["label"][300:]
     chances = np.where(right, *np.sort(found.filter(like="probability"), 1).T[::-1])
     assert right.mean() == pytest.approx(lora.summary["test_accuracy"])
-    assert -np.log(chances).mean() == pytest.approx(lora.summary["test_loss"], rel=1e-3)
+    step = float(np.finfo(np.float32).eps)  # A chance near 1 cannot tell a smaller loss.
+    assert -np.log(chances).mean() == pytest.approx(lora.summary["test_loss"], rel=1e-3, abs=step)
     alone = lora.predict(np.array(reviews["text"][300:301], str))  # With no padding.
     assert alone["probability_bad"][0] == pytest.approx(found["probability_bad"][300], abs=1e-5)
 
